@@ -1,0 +1,59 @@
+"""Streaming metrics: one data set has one score, however it is batched or sharded."""
+
+from deepml.metrics.averaging import Counts
+from deepml.metrics.calibration import CalibrationError
+from deepml.metrics.classification import (
+    Accuracy,
+    BalancedAccuracy,
+    BinaryAccuracy,
+    CohenKappa,
+    ConfusionMatrix,
+    F1Score,
+    FBetaScore,
+    MatthewsCorrCoef,
+    Precision,
+    Recall,
+    Specificity,
+    TopKAccuracy,
+)
+from deepml.metrics.confusion import ConfusionMetric
+from deepml.metrics.kernels import active_kernel
+from deepml.metrics.metric_set import MetricSet
+from deepml.metrics.ranking import AUROC, MeanAveragePrecision
+from deepml.metrics.regression import (
+    MeanAbsoluteError,
+    MeanSquaredError,
+    R2Score,
+    RootMeanSquaredError,
+)
+from deepml.metrics.segmentation import BoundaryIoU, DiceCoefficient, IoU, PixelAccuracy
+
+__all__ = [
+    "AUROC",
+    "Accuracy",
+    "BalancedAccuracy",
+    "BinaryAccuracy",
+    "BoundaryIoU",
+    "CalibrationError",
+    "CohenKappa",
+    "ConfusionMatrix",
+    "ConfusionMetric",
+    "Counts",
+    "DiceCoefficient",
+    "F1Score",
+    "FBetaScore",
+    "IoU",
+    "MatthewsCorrCoef",
+    "MeanAbsoluteError",
+    "MeanAveragePrecision",
+    "MeanSquaredError",
+    "MetricSet",
+    "PixelAccuracy",
+    "Precision",
+    "R2Score",
+    "Recall",
+    "RootMeanSquaredError",
+    "Specificity",
+    "TopKAccuracy",
+    "active_kernel",
+]

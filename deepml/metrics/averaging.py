@@ -1,0 +1,152 @@
+"""Counts for each class, and the rules that turn a formula on them into one number."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from deepml.metrics.settings import Settings, one_of
+from deepml.metrics.tally import Form, Vote, wide_float
+
+Average = Literal["macro", "micro", "weighted"] | None
+
+
+class Counts(NamedTuple):
+    """True and false positives and negatives: float64 tensors with the classes last.
+
+    Further dimensions, such as images, may come first, so write a formula entry by entry.
+
+    >>> counts = Counts(*torch.tensor([[3.0, 1.0], [1.0, 0.0], [0.0, 1.0], [1.0, 3.0]]))
+    >>> counts.tp / (counts.tp + counts.fp)
+    tensor([0.7500, 1.0000])
+    """
+
+    tp: Tensor
+    fp: Tensor
+    fn: Tensor
+    tn: Tensor
+
+
+Formula = Callable[[Counts], Tensor]
+
+
+def counts_of(form: Form, cells: Tensor, logits: Vote) -> Counts:
+    hits, predicted, targets = form.margins(cells, logits)
+    if form.layout == "binary":
+        tn = hits[..., 0]
+        hits, predicted, targets = hits[..., 1], predicted[..., 1], targets[..., 1]
+    else:
+        tn = targets.sum(-1, keepdim=True) - targets - predicted + hits
+    wide = wide_float(cells.device)
+    return Counts(*(count.to(wide) for count in (hits, predicted - hits, targets - hits, tn)))
+
+
+def iou(counts: Counts) -> Tensor:
+    return counts.tp / (counts.tp + counts.fp + counts.fn)
+
+
+def f_beta(counts: Counts, beta: float = 1.0) -> Tensor:
+    hits = (1 + beta**2) * counts.tp
+    return hits / (hits + beta**2 * counts.fn + counts.fp)
+
+
+def precision(counts: Counts) -> Tensor:
+    return counts.tp / (counts.tp + counts.fp)
+
+
+def recall(counts: Counts) -> Tensor:
+    return counts.tp / (counts.tp + counts.fn)
+
+
+class Averaging(NamedTuple):
+    """Methods take the classes in the last dimension. NaN marks a score that is left out."""
+
+    average: Average
+    ignored: tuple[int, ...] = ()
+    skips_background: bool = False
+    absent: float = math.nan
+    zero_division: float = 0.0
+
+    @classmethod
+    def parse(
+        cls,
+        settings: Settings,
+        average: Average,
+        include_background: bool,
+        absent: float = math.nan,
+        zero_division: float = 0.0,
+    ) -> "Averaging":
+        one_of("average", average, ("macro", "micro", "weighted", None))
+        one_of("include_background", include_background, (True, False))
+        # In other tasks, `ignore_index` names a target's value and not a channel.
+        classes = range(settings.classes or 0) if settings.task == "multiclass" else ()
+        return cls(
+            average,
+            tuple(label for label in settings.ignore if label in classes),
+            not include_background and settings.task != "binary",
+            number("absent", absent),
+            number("zero_division", zero_division),
+        )
+
+    def only_averaged(self, values: Tensor, other: float) -> Tensor:
+        return _fill_classes(values, self.ignored + (0,) * self.skips_background, other)
+
+    def units(self, counts: Counts) -> Counts:
+        """What the formula is applied to: each class, or for "micro" their sum."""
+        if self.average != "micro":
+            return counts
+        return Counts(*(self.only_averaged(count, 0).sum(-1, keepdim=True) for count in counts))
+
+    def scores(self, formula: Formula, units: Counts) -> Tensor:
+        scores = formula(units)
+        scores = scores.masked_fill(scores.isnan(), self.zero_division)
+        scores = scores.masked_fill(units.tp + units.fp + units.fn == 0, self.absent)
+        scores = scores.masked_fill(_nothing_counted(units), math.nan)
+        return scores if self.average == "micro" else _fill_classes(scores, self.ignored, math.nan)
+
+    def mean(self, scores: Tensor, support: Tensor) -> Tensor:
+        if self.average in (None, "micro"):
+            return scores.squeeze(-1)
+        scores = self.only_averaged(scores, math.nan)
+        if self.average == "macro":
+            return scores.nanmean(-1)
+        weights = support.masked_fill(scores.isnan(), 0)
+        total = weights.sum(-1)
+        return torch.where(total > 0, (scores * weights).nansum(-1) / total, scores.nanmean(-1))
+
+    def value(
+        self, formula: Formula, counts: Counts, blank: float | None, scores: Tensor | None = None
+    ) -> Tensor:
+        """`blank` is the value when every class is absent; None leaves that to the formula."""
+        units = self.units(counts)
+        scores = self.scores(formula, units) if scores is None else scores
+        value = self.mean(scores, units.tp + units.fn)
+        if self.average is None or not math.isnan(self.absent):
+            return value
+        together = self._replace(average="micro").units(counts)
+        fallback = formula(together)
+        if blank is not None:
+            fallback = torch.full_like(fallback, blank)
+        fallback = fallback.masked_fill(fallback.isnan(), self.zero_division)
+        all_absent = (together.tp + together.fp + together.fn == 0) & ~_nothing_counted(together)
+        return torch.where(all_absent[..., 0], fallback[..., 0], value)
+
+
+def _nothing_counted(counts: Counts) -> Tensor:
+    return counts.tp + counts.fp + counts.fn + counts.tn == 0
+
+
+def _fill_classes(values: Tensor, classes: tuple[int, ...], fill: float) -> Tensor:
+    for label in classes:
+        values = values.masked_fill(
+            torch.arange(values.shape[-1], device=values.device) == label, fill
+        )
+    return values
+
+
+def number(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__"):
+        raise ValueError(f"{name} must be a number or NaN, got {value!r}.")
+    return float(value)

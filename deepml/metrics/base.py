@@ -1,0 +1,382 @@
+"""The torchmetrics contract. No other module touches that library's private names."""
+
+import contextlib
+import functools
+import math
+import warnings
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
+from torchmetrics.utilities.exceptions import TorchMetricsUserError
+from torchmetrics.wrappers.abstract import WrapperMetric
+
+from deepml._extras import require
+from deepml.metrics import collectives
+from deepml.metrics.kernels.decode import on_host
+from deepml.metrics.source import Source
+from deepml.metrics.tally import (
+    BAD_PREDS,
+    BAD_TARGETS,
+    FLAGS,
+    NAN_SCORES,
+    OUTSIDE_UNIT,
+    Vote,
+    wide_float,
+)
+
+# One tensor for each declared state. The first is a tally, and so starts with the flags.
+State = Sequence[Tensor]
+Merge = Callable[[Tensor], Tensor]
+
+
+class StreamingMetric(Metric):
+    """A metric whose state is a value: a batch is measured on its own, then merged in.
+
+    A subclass declares its states, and gives `_measure` (a batch's state) and `_value` (a state's
+    score). States are replaced and never changed in place, because a `MetricCollection` or a
+    loaded checkpoint may hold the same tensors.
+    """
+
+    is_differentiable: bool | None = False
+    higher_is_better: bool | None = True
+    full_state_update: bool | None = False
+
+    _from_logits: bool | None = None
+
+    def __init__(self, **kwargs: Any) -> None:
+        # A cached value goes stale on a load, and skips a sync that other processes wait for.
+        super().__init__(**{"compute_with_cache": False, **kwargs})
+        self._empty: dict[str, Tensor] = {}
+        self._merges: dict[str, Merge] = {}
+        self._growing: set[str] = set()
+        self._outside_before: Tensor | int = 0
+
+    @abstractmethod
+    def _measure(self, source: Source) -> State: ...
+
+    @abstractmethod
+    def _value(self, state: State, logits: Vote) -> Any: ...
+
+    def _declare(
+        self, name: str, *shape: int, dtype: torch.dtype = torch.int64, merge: Merge | None = None
+    ) -> None:
+        """Add a state. It is summed, unless `merge` reduces a stack or `shape` starts with 0.
+
+        A `MetricCollection` merges metrics whose states have equal names and look alike after one
+        batch, so the name has to spell every option that the state depends on.
+        """
+        self._empty[name] = torch.zeros(shape, dtype=dtype, device="cpu")
+        if shape[0] == 0:
+            self._growing.add(name)
+            self.add_state(name, [], "cat")
+        else:
+            self.add_state(name, self._empty[name], merge or "sum")
+        if merge:
+            self._merges[name] = merge
+        self._move(self.device)
+
+    def update(self, preds: Any, target: Any) -> None:
+        """Add a batch. If it is refused, the state stays as it was."""
+        self._commit(self._measure(Source(preds, target)))
+
+    def compute(self) -> Any:
+        """The value of all batches since the last `reset`, over all processes."""
+        with self._reading() as (state, logits):
+            return self._finish(self._value(state, logits), state[0])
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Add a batch, as `update` does, and return that batch's own value."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self.forward)(*args, **kwargs)
+        if not is_built_in(self):
+            return self._stock_forward(args, kwargs)
+        batch = self._measure(self._source(*args, **kwargs))
+        self._commit(batch)
+        stream = self._tally
+        if self.dist_sync_on_step and self.distributed_available_fn():
+            sync = self.dist_sync_fn or gather_all_tensors, self.process_group
+            stream = collectives.total(stream[:FLAGS], *sync)
+            batch = [self._combined(*item, *sync) for item in zip(self._empty, batch, strict=True)]
+        value = self._finish(self._value(batch, self._vote(stream)), batch[0])
+        self.__dict__["_forward_cache"] = value  # Lightning logs this.
+        return value
+
+    _source: Callable[..., Source] = Source
+
+    def _stock_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The stock `forward` resets the state first, and an error there would lose it."""
+        before = {**self.__dict__, **self._copy_state_dict()}
+        self._outside_before = self._tally[OUTSIDE_UNIT]
+        try:
+            return super().forward(*args, **kwargs)
+        except BaseException:
+            self.__dict__.update(before)
+            raise
+        finally:
+            self._outside_before = 0
+
+    def _commit(self, batch: State) -> None:
+        if self._is_synced:
+            raise TorchMetricsUserError(
+                "This metric is synced: it holds all processes' totals. Call reset() or unsync()."
+            )
+        # Writing to the dict spares each step a dozen microseconds in nn.Module.__setattr__.
+        own, device = self.__dict__, batch[0].device
+        if device != own["_device"]:
+            self._move(device)
+        for name, part in zip(self._empty, batch):  # noqa: B905
+            if name in self._growing:
+                own[name].append(part.cpu() if self.compute_on_cpu else part)
+            elif name in self._merges:
+                own[name] = self._merges[name](torch.stack([own[name], part]))
+            else:
+                own[name] = own[name] + part
+        own["_update_count"] += is_built_in(self)  # Otherwise the stock wrapper has counted.
+        own["_computed"] = None
+
+    @property
+    def _tally(self) -> Tensor:
+        return self.__dict__[next(iter(self._empty))]
+
+    def _state(self) -> State:
+        if self.compute_on_cpu:
+            return [self._joined(name).cpu() for name in self._empty]
+        return [self._joined(name) for name in self._empty]
+
+    def _joined(self, name: str) -> Tensor:
+        state = self.__dict__[name]
+        if not isinstance(state, list):
+            return state
+        return torch.cat(state) if state else _moved(self._empty[name], self.device)
+
+    def _vote(self, tally: Tensor) -> Vote:
+        if self._from_logits is not None:
+            return self._from_logits
+        outside = tally.numpy()[OUTSIDE_UNIT] if on_host(tally) else tally[OUTSIDE_UNIT]
+        vote = outside + self._outside_before > 0
+        return bool(vote) if on_host(tally) else vote
+
+    def _finish(self, value: Any, tally: Tensor) -> Any:
+        """The value as float32, and NaN if the tally has flagged a fault."""
+        if isinstance(value, dict):
+            return {key: self._finish(item, tally) for key, item in value.items()}
+        if not on_host(tally):
+            # Without a look at the flags, a matrix of counts cannot turn into floats.
+            mark = math.nan if value.is_floating_point() else -1
+            value = value.masked_fill(tally[:OUTSIDE_UNIT].any(), mark)
+        elif any(tally.numpy()[:OUTSIDE_UNIT].tolist()):
+            value = torch.full_like(value, math.nan, dtype=torch.float32)
+        return value.float() if value.is_floating_point() else value
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[tuple[State, Vote]]:
+        """The checked state of all processes, and whether it came from logits."""
+        with self._all_processes():
+            state = self._state()
+            tally = state[0][:FLAGS].cpu()
+            self._report_faults(tally.tolist())
+            yield state, bool(self._vote(tally))
+
+    def _out_of_range(self, flags: list[int]) -> str:
+        return (
+            f"{flags[BAD_TARGETS]} targets and {flags[BAD_PREDS]} predicted labels that are out of "
+            "range. Check num_classes, set ignore_index for a void label such as 255, or divide a "
+            "0/255 mask. On the CPU, update names the values."
+        )
+
+    def _report_faults(self, flags: list[int]) -> None:
+        name = type(self).__name__
+        if flags[BAD_TARGETS] or flags[BAD_PREDS]:
+            raise ValueError(f"{name} was given {self._out_of_range(flags)}")
+        if flags[NAN_SCORES]:
+            message = f"{name} saw {flags[NAN_SCORES]} NaN scores, so it is NaN until reset()."
+            warnings.warn(message, stacklevel=2)
+        if flags[OUTSIDE_UNIT] and self._from_logits is False:
+            message = f"{name} has from_logits=False, but saw scores outside [0, 1]. Logits?"
+            warnings.warn(message, stacklevel=2)
+
+    @contextlib.contextmanager
+    def _all_processes(self) -> Iterator[None]:
+        was_synced = self._is_synced
+        self.sync(self.dist_sync_fn, should_sync=self._to_sync and not was_synced)
+        try:
+            yield
+        finally:
+            self.unsync(self._is_synced and self._should_unsync and not was_synced)
+
+    def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(update)
+        def wrapped(*args: Any, **kwargs: Any) -> None:
+            if torch.compiler.is_compiling():
+                return torch.compiler.disable(update)(*args, **kwargs)
+            return update(*args, **kwargs)
+
+        if is_built_in(self):
+            return wrapped
+        return super()._wrap_update(wrapped)
+
+    def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
+        # Unlike the stock wrapper, this one leaves no sync behind after an error.
+        @functools.wraps(compute)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if self._computed is not None:
+                return self._computed
+            with self._all_processes():
+                value = compute(*args, **kwargs)
+            self._computed = value if self.compute_with_cache else None
+            return value
+
+        return wrapped
+
+    def _combined(self, name: str, part: Tensor, gather: Callable[..., Any], group: Any) -> Tensor:
+        if name in self._growing:
+            # Every process has to send the same dtype, also one that saw no data.
+            rows = collectives.gathered(part.to(self._empty[name].dtype), gather, group)
+            return torch.cat(rows)
+        if name in self._merges:
+            return self._merges[name](torch.stack(collectives.gathered(part, gather, group)))
+        return collectives.total(part, gather, group)
+
+    def _sync_dist(
+        self, dist_sync_fn: Callable[..., Any] = gather_all_tensors, process_group: Any = None
+    ) -> None:
+        group = process_group or self.process_group
+        for name in self._empty:
+            state = self._combined(name, self._joined(name), dist_sync_fn, group)
+            setattr(self, name, [state] if name in self._growing else state)
+        reductions = self._reductions
+        self._reductions = {key: fn for key, fn in reductions.items() if key not in self._empty}
+        try:
+            super()._sync_dist(dist_sync_fn, process_group)  # States that a subclass has added.
+        finally:
+            self._reductions = reductions
+
+    def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
+        """Add the state of a metric with the same options, as if this one had seen its batches."""
+        other = getattr(incoming_state, "metric_state", incoming_state)
+        if not isinstance(other, dict) or other.keys() != self._defaults.keys():
+            got = list(other) if isinstance(other, dict) else type(other).__name__
+            raise ValueError(
+                f"Cannot merge states that were counted with different options: expected "
+                f"{list(self._defaults)}, got {got}."
+            )
+        rows = {name: self.__dict__[name] + list(other[name]) for name in self._growing}
+        self._reduce_states(other)
+        self.__dict__.update(rows)  # The stock order, theirs first, is meant for `forward`.
+        self._move(self.device)
+        self._update_count += getattr(incoming_state, "update_count", 1)
+        self._computed = None
+
+    def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
+        fixed = self._empty.keys() - self._growing
+        moved = {name: _moved(incoming_state[name], self.device) for name in fixed}
+        super()._reduce_states(incoming_state | moved)
+
+    def _copy_state_dict(self) -> dict[str, Any]:
+        if len(self._defaults) > len(self._empty):
+            return super()._copy_state_dict()
+        return {name: _unshared(self.__dict__[name]) for name in self._empty}
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        for name, empty in self._empty.items():
+            state = state_dict.get(prefix + name)
+            if isinstance(state, Tensor) and state.shape != empty.shape:
+                raise ValueError(f"{name} needs the shape {empty.shape}, got {state.shape}.")
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        self._move(self.device)
+        self._computed = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("_empty", ()):
+            # A collection hands one metric's state to another, and both may go on to add to it.
+            value = _unshared(value)
+            if isinstance(value, Tensor) and name == next(iter(self._empty)):
+                self.__dict__["_device"] = value.device
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = ()) -> nn.Module:
+        """Take the device from `to`, `half` and their kin, and never the dtype."""
+        super()._apply(fn, [*exclude_state, *self._empty])
+        self._move(self.device)
+        self._computed = None
+        return self
+
+    def _move(self, device: torch.device) -> None:
+        own = self.__dict__
+        for name, empty in self._empty.items():
+            if name in self._growing:
+                rows = [part for part in own[name] if device.type == "meta" or not part.is_meta]
+                own[name] = rows if self.compute_on_cpu else _moved(rows, device)
+            else:
+                own[name] = _moved(empty if own[name].is_meta else own[name], device)
+        own["_device"] = device
+
+    def reset(self) -> None:
+        """Forget all batches."""
+        for name, empty in self._empty.items():
+            self._defaults[name] = [] if name in self._growing else _moved(empty, self.device)
+        super().reset()
+
+    def plot(self, val: Any = None, ax: Any = None) -> Any:
+        """Plot a value or a list of values, by default `compute()`. Returns (figure, axes)."""
+        require("matplotlib", "Plotting")
+        return self._plot(val, ax)
+
+
+def _unshared(state: Any) -> Any:
+    return list(state) if isinstance(state, list) else state
+
+
+def _moved(state: Any, device: torch.device) -> Any:
+    if isinstance(state, list):
+        return [_moved(part, device) for part in state]
+    if state.dtype == torch.uint8:  # Text, which only the host reads.
+        return state.cpu()
+    dtype = wide_float(device) if state.dtype == torch.float64 else state.dtype
+    return state.to(dtype).to(device, non_blocking=state.is_cpu)
+
+
+def is_built_in(metric: object) -> bool:
+    """Whether `_measure` and `_value` tell all: no subclass has its own `update` or `compute`."""
+    return _is_built_in(type(metric))
+
+
+@functools.cache
+def _is_built_in(kind: Any) -> bool:
+    return issubclass(kind, StreamingMetric) and all(
+        method.__module__.startswith("deepml.") for method in (kind.update, kind.compute)
+    )
+
+
+def grows(module: nn.Module) -> bool:
+    """Whether the state grows with the data, here or in a wrapped metric."""
+    states = (state for metric in _metrics(module) for state in metric._defaults.values())
+    return any(isinstance(state, list) for state in states)
+
+
+@contextlib.contextmanager
+def computing(module: nn.Module, *, sync: bool) -> Iterator[None]:
+    """Make `compute` of any metric local, or else safe for a process that saw no data."""
+    before = [(metric, metric._to_sync, metric.dist_sync_fn) for metric in _metrics(module)]
+    for metric, to_sync, gather in before:
+        metric._to_sync, metric._computed = to_sync and sync, None
+        if not isinstance(metric, StreamingMetric):
+            metric.dist_sync_fn = gather or collectives.gather_any_shapes
+    try:
+        yield
+    finally:
+        for metric, to_sync, gather in before:
+            metric._to_sync, metric.dist_sync_fn = to_sync, gather
+            if not sync:
+                metric._computed = None
+
+
+def _metrics(module: nn.Module) -> list[Metric]:
+    """Wrappers leave the syncing to the metrics inside them."""
+    found = (part for part in module.modules() if isinstance(part, Metric))
+    return [metric for metric in found if not isinstance(metric, WrapperMetric)]

@@ -1,0 +1,309 @@
+"""Classification metrics from confusion counts."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from deepml import plotting
+from deepml.metrics import averaging
+from deepml.metrics.averaging import Counts
+from deepml.metrics.base import State
+from deepml.metrics.confusion import ConfusionMetric, CountingMetric
+from deepml.metrics.settings import (
+    IgnoreIndex,
+    Threshold,
+    one_of,
+    parse_class_names,
+    parse_settings,
+    positive_float,
+    positive_int,
+    spell,
+)
+from deepml.metrics.tally import FLAGS, Vote, wide_float
+
+__all__ = [
+    "Accuracy",
+    "BalancedAccuracy",
+    "BinaryAccuracy",
+    "CohenKappa",
+    "ConfusionMatrix",
+    "F1Score",
+    "FBetaScore",
+    "MatthewsCorrCoef",
+    "Precision",
+    "Recall",
+    "Specificity",
+    "TopKAccuracy",
+]
+
+
+class _ShareCorrect(CountingMetric):
+    def _value(self, state: State, logits: Vote) -> Tensor:
+        return self._form.accuracy(state[0][FLAGS:], logits)
+
+
+class Accuracy(_ShareCorrect):
+    """The share of entries that are right.
+
+    Without `num_classes`, the shapes give the task: scores (N, C, ...) or labels (N, ...) against
+    labels (N, ...) are multiclass, and scores (N, ...) or (N, 1, ...) against 0/1 are binary.
+    `ConfusionMetric` describes the arguments.
+
+    >>> Accuracy()(torch.tensor([[2.0, 1.0, 0.0], [0.0, 1.0, 2.0]]), torch.tensor([0, 1]))
+    tensor(0.5000)
+    """
+
+    def __init__(
+        self,
+        num_classes: int | None = None,
+        is_multiclass: bool | None = None,
+        *,
+        threshold: Threshold = 0.5,
+        from_logits: bool | None = None,
+        ignore_index: IgnoreIndex = None,
+        **kwargs: Any,
+    ) -> None:
+        settings = parse_settings(
+            num_classes, is_multiclass, threshold, from_logits, ignore_index, infers_classes=True
+        )
+        super().__init__(settings, **kwargs)
+
+
+class BinaryAccuracy(_ShareCorrect):
+    """Accuracy of scores or 0/1 labels against 0/1 targets, each (N, ...) or (N, 1, ...).
+
+    `threshold` is a probability, also when the scores are logits.
+
+    >>> BinaryAccuracy(threshold=0.7)(torch.tensor([0.6, 0.9]), torch.tensor([1, 1]))
+    tensor(0.5000)
+    """
+
+    def __init__(
+        self,
+        threshold: float = 0.5,
+        *,
+        from_logits: bool | None = None,
+        ignore_index: IgnoreIndex = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(parse_settings(1, False, threshold, from_logits, ignore_index), **kwargs)
+
+
+class TopKAccuracy(_ShareCorrect):
+    """The share of targets (N, ...) among the `k` best classes of scores (N, C, ...).
+
+    Of equal scores, the lower class ranks first.
+
+    >>> TopKAccuracy(k=2)(torch.tensor([[3.0, 2.0, 1.0], [3.0, 2.0, 1.0]]), torch.tensor([1, 2]))
+    tensor(0.5000)
+    """
+
+    def __init__(self, k: int = 5, *, ignore_index: IgnoreIndex = None, **kwargs: Any) -> None:
+        settings = parse_settings(
+            None, True, ignore_index=ignore_index, infers_classes=True, needs_scores=True
+        )
+        super().__init__(settings._replace(top_k=positive_int("k", k)), **kwargs)
+
+
+class Precision(ConfusionMetric):
+    """tp / (tp + fp), for scores (N, C, ...) or labels (N, ...). See `ConfusionMetric`.
+
+    >>> Precision()(torch.tensor([1, 1, 0, 0]), torch.tensor([1, 0, 1, 1]))
+    tensor(0.5000)
+    """
+
+    def score(self, counts: Counts) -> Tensor:
+        return averaging.precision(counts)
+
+
+class Recall(ConfusionMetric):
+    """tp / (tp + fn), for scores (N, C, ...) or labels (N, ...). See `ConfusionMetric`.
+
+    >>> Recall()(torch.tensor([1, 1, 0, 0]), torch.tensor([1, 0, 1, 1]))
+    tensor(0.3333)
+    """
+
+    def score(self, counts: Counts) -> Tensor:
+        return averaging.recall(counts)
+
+
+class Specificity(ConfusionMetric):
+    """tn / (tn + fp), for scores (N, C, ...) or labels (N, ...). See `ConfusionMetric`.
+
+    >>> Specificity()(torch.tensor([1, 0, 0, 0]), torch.tensor([0, 0, 0, 0]))
+    tensor(0.7500)
+    """
+
+    def score(self, counts: Counts) -> Tensor:
+        return counts.tn / (counts.tn + counts.fp)
+
+
+class F1Score(ConfusionMetric):
+    """2 tp / (2 tp + fp + fn), for scores (N, C, ...) or labels (N, ...). See `ConfusionMetric`.
+
+    >>> F1Score(3, average=None)(torch.tensor([0, 1, 1]), torch.tensor([0, 1, 2]))
+    tensor([1.0000, 0.6667, 0.0000])
+    """
+
+    def score(self, counts: Counts) -> Tensor:
+        return averaging.f_beta(counts)
+
+
+class FBetaScore(ConfusionMetric):
+    """The F-score in which recall weighs `beta` times as much as precision.
+
+    Takes scores (N, C, ...) or labels (N, ...), and the options of `ConfusionMetric`.
+
+    >>> FBetaScore(beta=0.5)(torch.tensor([1, 0]), torch.tensor([1, 1]))
+    tensor(0.8333)
+    """
+
+    def __init__(
+        self, num_classes: int = 1, is_multiclass: bool | None = None, *, beta: float, **kwargs: Any
+    ) -> None:
+        self.beta = positive_float("beta", beta)
+        super().__init__(num_classes, is_multiclass, **kwargs)
+
+    def score(self, counts: Counts) -> Tensor:
+        return averaging.f_beta(counts, self.beta)
+
+    def _formula_name(self) -> str:
+        return super()._formula_name() + spell(self.beta)
+
+
+class _WholeMatrixMetric(CountingMetric):
+    """A formula on all classes at once. A multilabel task gives the mean over its labels."""
+
+    def __init__(
+        self,
+        num_classes: int = 1,
+        is_multiclass: bool | None = None,
+        *,
+        threshold: Threshold = 0.5,
+        from_logits: bool | None = None,
+        ignore_index: IgnoreIndex = None,
+        zero_division: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
+        super().__init__(settings, **kwargs)
+        self._zero_division = averaging.number("zero_division", zero_division)
+
+    @abstractmethod
+    def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor: ...
+
+    def _value(self, state: State, logits: Vote) -> Tensor:
+        cells = state[0][FLAGS:].to(wide_float(state[0].device))
+        hits, predicted, targets = self._form.margins(cells, logits)
+        total = targets.sum(-1, keepdim=True)
+        scores = self._score(hits, predicted, targets, total)
+        scores = scores.masked_fill(scores.isnan(), self._zero_division)
+        return scores.masked_fill(total[..., 0] == 0, math.nan).nanmean()
+
+
+def _covariance(hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
+    """As tp tn - fp fn, which does not cancel when one class holds nearly all of 10^12 pixels."""
+    fp, fn = predicted - hits, targets - hits
+    return (hits * (total - targets - fp) - fp * fn).sum(-1)
+
+
+class BalancedAccuracy(_WholeMatrixMetric):
+    """The mean recall of the classes in the targets. Binary tasks count both of their classes.
+
+    Takes scores (N, C, ...) or labels (N, ...). `ConfusionMetric` describes the arguments.
+
+    >>> BalancedAccuracy()(torch.tensor([0, 0, 0, 0]), torch.tensor([0, 0, 0, 1]))
+    tensor(0.5000)
+    """
+
+    def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
+        return (hits / targets).nanmean(-1)
+
+
+class MatthewsCorrCoef(_WholeMatrixMetric):
+    """The correlation of predictions and targets, from -1 to 1, over all classes at once.
+
+    Takes scores (N, C, ...) or labels (N, ...). `ConfusionMetric` describes the arguments.
+
+    >>> MatthewsCorrCoef()(torch.tensor([1, 0, 0, 0]), torch.tensor([1, 1, 0, 0]))
+    tensor(0.5774)
+    """
+
+    plot_lower_bound = -1.0
+
+    def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
+        # Predictions of a void label are one more predicted class.
+        columns = torch.cat([predicted, total - predicted.sum(-1, keepdim=True)], -1)
+        spread = [(margin * (total - margin)).sum(-1).sqrt() for margin in (columns, targets)]
+        return _covariance(hits, predicted, targets, total) / (spread[0] * spread[1])
+
+
+class CohenKappa(_WholeMatrixMetric):
+    """Agreement beyond what chance gives, unweighted: 1 is perfect and 0 is chance.
+
+    Takes scores (N, C, ...) or labels (N, ...). `ConfusionMetric` describes the arguments.
+
+    >>> CohenKappa()(torch.tensor([1, 0, 0, 0]), torch.tensor([1, 1, 0, 0]))
+    tensor(0.5000)
+    """
+
+    plot_lower_bound = -1.0
+
+    def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
+        return _covariance(hits, predicted, targets, total) / (targets * (total - predicted)).sum(
+            -1
+        )
+
+
+class ConfusionMatrix(CountingMetric):
+    """Counts with targets in rows and predictions in columns, for up to 5,792 classes.
+
+    Takes scores (N, C, ...) or labels (N, ...). Gives (C, C) for a multiclass task, (2, 2) for a
+    binary one and (C, 2, 2) for a multilabel one.
+
+    Args:
+        normalize: None keeps int64 counts. "true" divides by the targets of each class, "pred" by
+            its predictions and "all" by the total. An empty row or column stays 0.
+        class_names: The labels of `plot`. `ConfusionMetric` describes the other arguments.
+
+    >>> ConfusionMatrix(2)(torch.tensor([0, 1, 1]), torch.tensor([0, 0, 1]))
+    tensor([[1, 1],
+            [0, 1]])
+    """
+
+    higher_is_better = None
+
+    def __init__(
+        self,
+        num_classes: int = 1,
+        is_multiclass: bool | None = None,
+        *,
+        threshold: Threshold = 0.5,
+        from_logits: bool | None = None,
+        ignore_index: IgnoreIndex = None,
+        normalize: Literal["true", "pred", "all"] | None = None,
+        class_names: Sequence[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        one_of("normalize", normalize, (None, "true", "pred", "all"))
+        settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
+        super().__init__(settings._replace(dense=True), **kwargs)
+        self._normalize = normalize
+        self.class_names = parse_class_names(class_names, settings)
+
+    def _value(self, state: State, logits: Vote) -> Tensor:
+        matrix = self._matrix(state[0], logits)
+        if self._normalize is None:
+            return matrix[..., :-1].clone()
+        dims = {"true": (-1,), "pred": (-2,), "all": (-2, -1)}[self._normalize]
+        shares = matrix.to(wide_float(matrix.device)) / matrix.sum(dims, keepdim=True).clamp(min=1)
+        return shares[..., :-1].masked_fill(matrix.sum() == 0, math.nan)
+
+    def plot(self, val: Tensor | None = None, ax: Any = None) -> Any:
+        """Draw `val`, by default `compute()`, as a heat map. Returns (figure, axes)."""
+        matrix = (self.compute() if val is None else val).cpu().numpy()
+        return plotting.confusion_matrix(matrix, self.class_names, ax)

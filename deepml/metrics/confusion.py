@@ -1,0 +1,147 @@
+"""Metrics whose state is a tally of confusion counts."""
+
+import math
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deepml.metrics.averaging import Average, Averaging, Counts, counts_of
+from deepml.metrics.base import State, StreamingMetric
+from deepml.metrics.settings import IgnoreIndex, Settings, Threshold, parse_settings, spell
+from deepml.metrics.source import Source
+from deepml.metrics.tally import FLAGS, MAX_MATRIX_CLASSES, Vote, by_vote, check_state_size
+
+
+class CountingMetric(StreamingMetric):
+    plot_lower_bound: float | None = 0.0
+    plot_upper_bound: float | None = 1.0
+    plot_legend_name: str | None = "Class"
+
+    def __init__(self, settings: Settings, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._settings, self._form = settings, settings.form
+        self._from_logits = settings.from_logits
+        self.num_classes = settings.classes
+        check_state_size(
+            self._form.size,
+            f"{type(self).__name__} with {settings.classes or 0:,} classes",
+            "Use fewer classes." + settings.dense * " Other metrics keep no dense matrix.",
+        )
+        self._declare(f"{self._form.layout}_{settings.spelled()}", FLAGS + self._form.size)
+
+    def _measure(self, source: Source) -> State:
+        return (source.count(self._settings).pooled,)
+
+    @property
+    def confusion_matrix(self) -> Tensor:
+        """This process's int64 counts, with targets in rows and predictions in columns.
+
+        The shape is (C, C) for multiclass, (2, 2) for binary and (C, 2, 2) for multilabel.
+        """
+        return self._matrix(self._tally, self._vote(self._tally))[..., :-1].clone()
+
+    def _matrix(self, tally: Tensor, logits: Vote) -> Tensor:
+        """With the last column, which holds predictions of a void label."""
+        if self._form.layout not in ("matrix", "binary"):
+            raise ValueError(
+                f"A confusion matrix is kept only if num_classes is given and at most "
+                f"{MAX_MATRIX_CLASSES}; it is {self.num_classes}. Use ConfusionMatrix."
+            )
+        return self._form.matrix(tally[FLAGS:], logits).squeeze(0)
+
+
+class ConfusionMetric(CountingMetric):
+    """The base of a metric that is one formula on each class's counts. Define `score`.
+
+    Shapes:
+        Multiclass: float scores (N, C, ...) or integer labels (N, ...), against labels (N, ...) or
+        one-hot rows (N, C, ...). Binary: scores or 0/1, against 0/1, each (N, ...) or (N, 1, ...).
+        Multilabel: both (N, C, ...).
+
+    Args:
+        num_classes: 1 for a binary task, else the number of classes or labels.
+        is_multiclass: False makes several classes independent labels.
+        threshold: The probability above which an entry is positive, or one for each label.
+        from_logits: Whether scores are logits. None decides it once, from the whole stream.
+        ignore_index: One or several target values whose entries are left out.
+        average: "macro", "micro", "weighted", or None for one value a class.
+        include_background: False leaves class 0 out of the average.
+        absent: The score of a class in neither targets nor predictions. NaN leaves it out.
+        zero_division: The score of any other 0/0. NaN leaves it out.
+        per_image: Score each image, then average over images, then over classes.
+        kwargs: The keyword arguments of `torchmetrics.Metric`.
+
+    >>> class MissRate(ConfusionMetric):
+    ...     higher_is_better = False
+    ...
+    ...     def score(self, counts):
+    ...         return counts.fn / (counts.fn + counts.tp)
+    >>> MissRate()(torch.tensor([0.9, 0.2, 0.4, 0.1]), torch.tensor([1, 1, 1, 0]))
+    tensor(0.6667)
+    """
+
+    # The average when every class is absent. None leaves it to the formula.
+    _blank: float | None = None
+
+    def __init__(
+        self,
+        num_classes: int = 1,
+        is_multiclass: bool | None = None,
+        *,
+        threshold: Threshold = 0.5,
+        from_logits: bool | None = None,
+        ignore_index: IgnoreIndex = None,
+        average: Average = "macro",
+        include_background: bool = True,
+        absent: float = math.nan,
+        zero_division: float = 0.0,
+        per_image: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
+        super().__init__(settings._replace(per_image=bool(per_image)), **kwargs)
+        self._averaging = Averaging.parse(
+            settings, average, include_background, absent, zero_division
+        )
+        if per_image:
+            readings = 2 if self._form.layout == "binary" else 1
+            units = 1 if average == "micro" else self._form.classes
+            self._declare(self._image_state_name(), readings, 2, units, dtype=torch.float64)
+
+    @abstractmethod
+    def score(self, counts: Counts) -> Tensor:
+        """One value for each class. Let 0/0 be NaN: `absent` and `zero_division` fill it in."""
+
+    def _formula_name(self) -> str:
+        return type(self).__name__.lower()
+
+    def _image_state_name(self) -> str:
+        words, averaging = ["image", self._formula_name()], self._averaging
+        if averaging.average == "micro":
+            words.append("micro" + "foreground" * averaging.skips_background)
+        if not math.isnan(averaging.absent):
+            words.append("absent" + spell(averaging.absent))
+        if averaging.zero_division != 0:
+            words.append("zerodivision" + spell(averaging.zero_division))
+        return "_".join(words)
+
+    def _measure(self, source: Source) -> State:
+        pooled, images = source.count(self._settings)
+        if images is None or not self._settings.per_image:
+            return (pooled,)
+        sums = []
+        for logits in (False, True) if self._form.layout == "binary" else (False,):
+            units = self._averaging.units(counts_of(self._form.of_one_image, images, logits))
+            scores = self._averaging.scores(self.score, units)
+            sums.append(torch.stack([scores.nansum(0), (~scores.isnan()).sum(0)]))
+        return pooled, torch.stack(sums)
+
+    def _value(self, state: State, logits: Vote) -> Tensor:
+        scores = None
+        if self._settings.per_image:
+            total, images = by_vote(logits, state[1][0], state[1][-1])
+            scores = total / images
+        counts = counts_of(self._form, state[0][FLAGS:], logits)
+        return self._averaging.value(self.score, counts, self._blank, scores)

@@ -1,0 +1,246 @@
+"""Shapes, dtypes and settings -> one canonical batch, or an error that names the fix."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepml.metrics.settings import Settings
+from deepml.metrics.tally import TOTALS, Form
+
+Shape = tuple[int, ...]
+
+# Stands for a target that no `ignore_index` can name and no range can hold.
+NO_LABEL = -(2**63)
+
+
+class Plan(NamedTuple):
+    """How one batch is read. Both shapes are (samples, channels, pixels)."""
+
+    settings: Settings
+    form: Form
+    preds_shape: Shape
+    target_shape: Shape
+    binary: bool
+    scores: bool
+    one_hot: bool
+    classes: int  # Labels lie below it. 0 if nothing bounds them.
+
+
+class Batch(NamedTuple):
+    """The tensors keep their given shapes, so that a kernel can take the cheapest view."""
+
+    plan: Plan
+    raw_preds: Tensor
+    raw_target: Tensor
+
+    @property
+    def preds(self) -> Tensor:
+        return self.raw_preds.reshape(self.plan.preds_shape)
+
+    @property
+    def target(self) -> Tensor:
+        return self.raw_target.reshape(self.plan.target_shape)
+
+    def samples(self, start: int, stop: int) -> "Batch":
+        preds, target = self.preds[start:stop], self.target[start:stop]
+        plan = self.plan._replace(preds_shape=preds.shape, target_shape=target.shape)
+        return Batch(plan, preds, target)
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """A plain, dense, detached tensor with a batch dimension."""
+    if type(value) is not Tensor:
+        value = value.as_subclass(Tensor) if isinstance(value, Tensor) else _convert(value, name)
+    if value.requires_grad:
+        value = value.detach()
+    if value.layout is not torch.strided:
+        value = value.to_dense()
+    return value if value.ndim else value[None]
+
+
+def _convert(value: Any, name: str) -> Tensor:
+    try:
+        array = np.asarray(value)
+        # torch takes no negative strides, foreign byte order or read-only memory.
+        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"{name} must be a tensor or an array of numbers, got {type(value).__name__}. "
+            "If a model returns several outputs, pass the one to be scored."
+        ) from error
+
+
+def canonical(plan: Plan, preds: Tensor, target: Tensor) -> Batch:
+    if plan.one_hot:
+        target = _labels_of_rows(target, plan.settings.ignore)
+    return Batch(plan, preds, target)
+
+
+def _labels_of_rows(rows: Tensor, ignore: tuple[int, ...]) -> Tensor:
+    if rows.dtype not in (torch.uint8, torch.int64, torch.float64):
+        rows = rows.float()
+    top, labels = rows.max(1)
+    # An argmax would turn an empty or multi-hot row into a class that nobody meant.
+    labels = labels.where((top > 0) & ((rows == 1).sum(1) <= 1), NO_LABEL)
+    top = top if top.is_floating_point() else top.long()
+    for label in set(ignore) - {0, 1}:
+        labels = labels.masked_fill(top == label, label)
+    return labels
+
+
+@functools.lru_cache(maxsize=512)
+def make_plan(
+    settings: Settings,
+    preds: Shape,
+    preds_dtype: torch.dtype,
+    target: Shape,
+    target_dtype: torch.dtype,
+) -> Plan:
+    preds, target = tuple(preds), tuple(target)
+    if preds_dtype.is_complex or target_dtype.is_complex:
+        raise ValueError(f"Expected real numbers, got {preds_dtype} and {target_dtype}.")
+    scores = preds_dtype.is_floating_point
+    if 0 in preds and 0 in target and preds[0] == target[0]:
+        return _plan_empty(settings, preds[0])
+    task = settings.task or _infer_task(preds, target, preds_dtype)
+    if task != "multiclass":
+        return _plan_binary(settings, preds, target, scores)
+    if not scores and settings.needs_scores:
+        raise ValueError(
+            f"This metric needs float scores of shape (N, C, ...), got {preds_dtype} preds of "
+            f"shape {preds}. Pass the model's output without an argmax."
+        )
+    return (_plan_scores if scores else _plan_labels)(settings, preds, target)
+
+
+def _without_channel(shape: Shape) -> Shape:
+    return shape[:1] + shape[2:]
+
+
+def same_entries(first: Shape, second: Shape) -> bool:
+    """Whether the shapes differ by at most a channel dimension of 1."""
+    short, long = sorted((first, second), key=len)
+    return short == long or (long[1:2] == (1,) and _without_channel(long) == short)
+
+
+def has_channels(shape: Shape) -> bool:
+    """Whether dimension 1 looks like several channels. (N, H, W) is taken for masks."""
+    return len(shape) not in (1, 3) and shape[1] > 1
+
+
+def _got(preds: Shape, target: Shape) -> str:
+    return f"got preds of shape {preds} and target of shape {target}"
+
+
+def _infer_task(preds: Shape, target: Shape, preds_dtype: torch.dtype) -> str:
+    if not same_entries(preds, target):
+        return "multiclass" if max(preds[1:2] + target[1:2], default=1) > 1 else "binary"
+    if not preds_dtype.is_floating_point:
+        return "binary" if preds_dtype == torch.bool else "multiclass"
+    if preds == target and has_channels(preds):
+        raise ValueError(
+            f"Float preds and a target of the same shape {preds} are ambiguous. Pass "
+            "is_multiclass=True if target holds one-hot or mixup rows, or is_multiclass=False "
+            "if each entry is its own yes or no."
+        )
+    return "binary"
+
+
+def _plan_empty(settings: Settings, samples: int) -> Plan:
+    classes, binary = settings.classes or 1, settings.task != "multiclass"
+    target = (samples, classes if binary else 1, 0)
+    return Plan(
+        settings, settings.form, (samples, classes, 0), target, binary, True, False, classes
+    )
+
+
+def _plan_binary(settings: Settings, preds: Shape, target: Shape, scores: bool) -> Plan:
+    channels = settings.classes or 1
+    if channels > 1 and (preds != target or preds[1:2] != (channels,)):
+        raise ValueError(
+            f"A multilabel task with {channels} labels needs preds and target of one shape, "
+            f"(N, {channels}, ...); {_got(preds, target)}. If each entry has exactly one class, "
+            "use is_multiclass=True."
+        )
+    if scores and channels == 1 and _two_columns(settings, preds, target):
+        raise ValueError(
+            f"A binary task takes one score for each entry, but preds of shape {preds} has two "
+            "columns. Use num_classes=2, or pass the positive class's probability, preds[:, 1]. "
+            "If dimension 1 is spatial, add a channel: preds[:, None]."
+        )
+    if not same_entries(preds, target):
+        raise ValueError(
+            "A binary task needs preds and target of one shape, (N, ...) or (N, 1, ...); "
+            f"{_got(preds, target)}. For scores of C classes, set num_classes=C."
+        )
+    shape = (preds[0], channels, math.prod(preds[1:]) // channels)
+    return Plan(settings, Form("binary", channels), shape, shape, True, scores, False, 2)
+
+
+def _two_columns(settings: Settings, preds: Shape, target: Shape) -> bool:
+    if preds[1:2] != (2,):
+        return False
+    if preds != target:
+        return same_entries(_without_channel(preds), target)
+    rows_are_images = settings.per_image and len(preds) == 2
+    return settings.task == "binary" and has_channels(preds) and not rows_are_images
+
+
+def _plan_scores(settings: Settings, preds: Shape, target: Shape) -> Plan:
+    classes = settings.classes or max(preds[1:2] + (2,))
+    if preds[1:2] != (classes,):
+        raise ValueError(
+            f"Multiclass scores need the shape (N, {settings.classes or 'C'}, ...), with the "
+            f"classes in dimension 1; {_got(preds, target)}. Check num_classes (1 for a single "
+            "channel), move the class dimension, or pass labels as integers: preds.long()."
+        )
+    entries = _without_channel(preds)
+    if target not in (entries, (preds[0], 1, *preds[2:]), preds):
+        raise ValueError(
+            f"target must hold labels of shape {entries} or one-hot rows of shape {preds}; "
+            f"{_got(preds, target)}. Classes go in dimension 1, and other sizes must match."
+        )
+    samples, pixels = preds[0], math.prod(preds[2:])
+    shapes = (samples, classes, pixels), (samples, 1, pixels)
+    return Plan(settings, settings.form, *shapes, False, True, target == preds, classes)
+
+
+def _plan_labels(settings: Settings, preds: Shape, target: Shape) -> Plan:
+    classes = settings.classes or 0
+    if len(preds) >= 4 and preds[1] == settings.classes:
+        raise ValueError(
+            f"Integer preds of shape {preds} are ambiguous with {classes} classes. If they are "
+            "one-hot, pass preds.argmax(1). If they are a volume of labels, add a channel: "
+            "preds[:, None]."
+        )
+    one_hot = not same_entries(preds, target)
+    if one_hot:
+        width = target[1] if len(target) > 1 else 0
+        fits = preds in (_without_channel(target), (target[0], 1, *target[2:]))
+        if not fits or width < 2 or classes not in (0, width):
+            raise ValueError(
+                f"Integer preds are labels and need a target of their shape; {_got(preds, target)}"
+                ". Pass scores as floats, and one-hot preds as preds.argmax(1)."
+            )
+        classes = width
+    shape = (preds[0], 1, math.prod(preds[1:]))
+    return Plan(settings, settings.form, shape, shape, False, False, one_hot, classes)
+
+
+def covers(counted: Plan, wanted: Plan) -> bool:
+    """Whether the tally of one plan holds all that another wants from the same tensors."""
+    if wanted.settings.per_image and not counted.settings.per_image:
+        return False
+    if wanted.settings.form != TOTALS and wanted.form != counted.form:
+        return False
+    return _reading(counted) == _reading(wanted)
+
+
+def _reading(plan: Plan) -> tuple[Any, ...]:
+    settings = plan.settings
+    cuts = (settings.thresholds, settings.from_logits) if plan.binary else None
+    return plan.binary, plan.one_hot, settings.ignore, settings.top_k, cuts

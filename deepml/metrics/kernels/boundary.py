@@ -1,0 +1,49 @@
+"""Counts the bands along the outlines of 2D masks, in torch operations."""
+
+import torch
+from torch import Tensor
+
+from deepml.metrics.inputs import Batch
+from deepml.metrics.kernels import decode, portable
+from deepml.metrics.tally import VOID
+
+
+def count(batch: Batch, size: tuple[int, ...], depth: int) -> Tensor:
+    """The flags, then (reading, shared | predicted | true | counted, class)."""
+    plan = batch.plan
+    target = decode.targets(batch.target, plan)
+    predicted = decode.predictions(batch, target)
+    flags = decode.flags(batch, target, predicted[0]).sum(0)
+    counted = target >= 0
+    true = _bands(target.unflatten(-1, size), depth).flatten(-2)
+    guessed = _bands(predicted.where(counted, VOID).unflatten(-1, size), depth).flatten(-2)
+    if plan.binary:
+        true, guessed, counted = torch.broadcast_tensors(true == 1, guessed == 1, counted)
+        marks = true & guessed, guessed, true, counted
+        cells = torch.stack([decode.count_true(mark).sum(1) for mark in marks], 1)
+    else:
+        margins = portable.margins(
+            true.view(1, -1).long(), guessed.view(1, -1).long(), plan.classes
+        )
+        cells = torch.cat([margins[0], counted.sum().expand(plan.classes)]).repeat(2)
+    return torch.cat([flags, cells.flatten()])
+
+
+def _bands(codes: Tensor, depth: int) -> Tensor:
+    """The codes, with VOID where a pixel survives the erosions.
+
+    It survives if the square around it holds one class only, so all classes erode in one go.
+    """
+    codes = eroded = codes.int()
+    for dim in (-1, -2):
+        margin = (0, 0) * (dim == -2) + (depth, depth)
+        eroded = torch.nn.functional.pad(eroded, margin, value=VOID)
+        covered = 1
+        while covered <= 2 * depth:
+            # Two uniform runs that touch or overlap, and agree, make one that is twice as long.
+            step = min(covered, 2 * depth + 1 - covered)
+            length = eroded.shape[dim] - step
+            first, second = eroded.narrow(dim, 0, length), eroded.narrow(dim, step, length)
+            eroded = first.where(first == second, VOID)
+            covered += step
+    return codes.where(eroded < 0, VOID)

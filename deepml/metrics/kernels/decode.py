@@ -1,0 +1,140 @@
+"""Entry-by-entry readings of a batch, in torch operations that never make the host wait."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from deepml.metrics.inputs import NO_LABEL, Batch, Plan
+from deepml.metrics.settings import Settings
+from deepml.metrics.tally import BAD, NAN, UNIT_HIGH, UNIT_LOW, VOID
+
+
+def on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu
+
+
+def widen(scores: Tensor) -> Tensor:
+    return scores if scores.dtype == torch.float64 else scores.float()
+
+
+def targets(target: Tensor, plan: Plan) -> Tensor:
+    """int64 classes, with VOID for an ignored entry and BAD for one that is no class."""
+    if target.is_floating_point():
+        values = widen(target)
+        whole = (values == values.trunc()) & (values.abs() < 2.0**62)
+        labels = values.where(whole, 0).long().where(whole, NO_LABEL)
+        soft = (values > 0) & (values < 1) if plan.binary else None
+    else:
+        labels, soft = target.long(), None
+    codes = labels.where(_in_range(labels, plan), BAD)
+    if soft is not None:
+        codes = torch.where(soft, values > 0.5, codes)
+    for label in plan.settings.ignore:
+        codes.masked_fill_(labels == label, VOID)
+    return codes
+
+
+def predicted_labels(preds: Tensor, plan: Plan) -> Tensor:
+    """Integer preds as int64 classes, with VOID for an ignored label out of range, else BAD."""
+    labels = preds.long()
+    others = torch.full_like(labels, BAD)
+    for label in plan.settings.ignore:
+        others.masked_fill_(labels == label, VOID)
+    return labels.where(_in_range(labels, plan), others)
+
+
+def _in_range(labels: Tensor, plan: Plan) -> Tensor:
+    return (labels >= 0) & (labels < plan.classes) if plan.classes else labels >= 0
+
+
+def argmax(scores: Tensor) -> Tensor:
+    """(N, C, P) -> (N, 1, P): the first best class, or NAN."""
+    classes = scores.shape[1]
+    scores = widen(scores)
+    if on_host(scores) and scores.stride(2) == 1 and scores.shape[2] >= 32 and classes < 2**24:
+        # On a CPU, `amax` and `eq` use vector instructions across pixels and `argmax` does not.
+        best = scores.amax(1, keepdim=True)
+        countdown = torch.arange(classes, 0, -1, dtype=scores.dtype, device="cpu")[:, None]
+        is_best = torch.eq(scores, best, out=torch.empty_like(scores))
+        labels = classes - is_best.mul_(countdown).amax(1, keepdim=True).long()
+    else:
+        best, labels = scores.max(1, keepdim=True)
+    return labels.masked_fill_(best.isnan(), NAN)
+
+
+def top_k_hits(scores: Tensor, target: Tensor, k: int) -> Tensor:
+    """The target itself where it ranks among the first k classes, else VOID or NAN."""
+    scores = widen(scores)
+    own = scores.gather(1, target.clamp(min=0))
+    earlier = torch.arange(scores.shape[1], device=scores.device)[:, None] < target
+    ahead = (scores > own) | ((scores == own) & earlier)
+    hits = target.where(ahead.sum(1, keepdim=True, dtype=torch.int32) < k, VOID)
+    return hits.masked_fill_(scores.amax(1, keepdim=True).isnan(), NAN)
+
+
+def predictions(batch: Batch, target: Tensor) -> Tensor:
+    """The predicted codes, (readings, N, channels, P). Only binary tasks have two readings."""
+    plan, preds = batch.plan, batch.preds
+    if not plan.scores:
+        labels = predicted_labels(preds, plan)
+        return labels.expand(1 + plan.binary, *labels.shape)
+    if plan.binary:
+        preds = widen(preds)
+        above = preds > cuts(plan.settings, preds.dtype, preds.device)[:, None, :, None]
+        return above.to(torch.int8).masked_fill_(preds.isnan(), NAN)
+    k = plan.settings.top_k
+    return (argmax(preds) if k == 1 else top_k_hits(preds, target, k))[None]
+
+
+@functools.lru_cache(maxsize=64)
+def cuts(settings: Settings, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """(reading, 1 or channels): a score above its cut is positive."""
+    probabilities = list(settings.thresholds)
+    logits = [_logit(threshold) for threshold in probabilities]
+    readings = {
+        None: [probabilities, logits],
+        False: [probabilities, probabilities],
+        True: [logits, logits],
+    }[settings.from_logits]
+    return torch.tensor(readings, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+def _logit(probability: float) -> float:
+    if probability in (0, 1):
+        return math.inf if probability else -math.inf
+    return math.log(probability / (1 - probability))
+
+
+def outside_unit(scores: Tensor) -> Tensor:
+    scores = widen(scores)
+    return (scores < UNIT_LOW) | (scores > UNIT_HIGH)
+
+
+def flags(batch: Batch, target: Tensor, predicted: Tensor) -> Tensor:
+    """(N, FLAGS), from the codes of the targets and of one reading's predictions."""
+    counted = target >= 0
+    marks = [target == BAD, counted & (predicted == BAD), counted & (predicted == NAN)]
+    if batch.plan.binary and batch.plan.scores:
+        marks.append(counted & outside_unit(batch.preds))
+    totals = [count_true(mark.flatten(1)) for mark in marks]
+    return torch.nn.functional.pad(torch.stack(totals, 1), (0, 4 - len(totals)))
+
+
+def count_true(marks: Tensor) -> Tensor:
+    """Sums the last dimension. The narrow accumulator spares a CPU a copy in int64."""
+    return marks.sum(-1, dtype=torch.int32 if marks.shape[-1] < 2**31 else None).long()
+
+
+def histogram(cells: Tensor, size: int) -> Tensor:
+    """How often each of 0 .. size - 1 occurs. Cells equal to `size` are dropped."""
+    cells = cells.flatten()
+    if on_host(cells):
+        return torch.bincount(cells, minlength=size + 1)[:size]
+    # Masks send long runs to one cell. Neighbours add to separate copies, so atomics don't queue.
+    copies = max(1, min(256, len(cells) // (size + 1)))
+    spread = cells * copies + torch.arange(len(cells), device=cells.device) % copies
+    totals = cells.new_zeros((size + 1) * copies)
+    totals.scatter_add_(0, spread, cells.new_ones(1).expand_as(spread))
+    return totals.view(size + 1, copies).sum(1)[:size]

@@ -1,0 +1,215 @@
+"""Several metrics of any kind, fed from one reading of each batch."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from deepml.metrics.base import StreamingMetric, computing, grows, is_built_in
+from deepml.metrics.collectives import gather_objects
+from deepml.metrics.source import Labels, Source
+from deepml.metrics.tally import wide_float
+
+
+class MetricSet(nn.Module):
+    """Named metrics that are updated together. Those that read a batch alike share one reading.
+
+    A member is a deepml metric, any torchmetrics metric, or a plain `nn.Module` that maps
+    (preds, target) to a value. A plain module is reported as the mean of its batch values,
+    weighted by samples. That is not exact for a ratio such as F1: see `ConfusionMetric`.
+    `preds` and `target` have the shapes (N, ...) that the members take.
+
+    >>> from deepml.metrics import IoU, PixelAccuracy
+    >>> metrics = MetricSet({"acc": PixelAccuracy(), "iou": IoU(2, average=None)})
+    >>> metrics.update(torch.tensor([[0, 1, 1, 1]]), torch.tensor([[0, 0, 1, 1]]))
+    >>> metrics.compute()
+    {'acc': tensor(0.7500), 'iou/0': tensor(0.5000), 'iou/1': tensor(0.6667)}
+    """
+
+    def __init__(self, metrics: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        if not hasattr(metrics, "items"):
+            raise TypeError(f"Expected a dict of names and metrics, got {type(metrics).__name__}.")
+        self._given = dict(metrics.items())
+        places: dict[int, int] = {}
+        self._first_keys: list[str] = []
+        # A list, because a ModuleDict refuses keys such as "map@0.5" and "train".
+        self.members = nn.ModuleList()
+        for key, metric in self._given.items():
+            if not isinstance(key, str):
+                raise TypeError(f"A metric's name must be a string, got {key!r}.")
+            if not isinstance(metric, nn.Module):
+                kind = "a class; call it" if isinstance(metric, type) else type(metric).__name__
+                raise TypeError(f"Metric {key!r} must be a torch.nn.Module instance, got {kind}.")
+            if id(metric) not in places:
+                places[id(metric)] = len(self.members)
+                streams = all(hasattr(metric, name) for name in ("update", "compute", "reset"))
+                self.members.append(metric if streams else _BatchMean(metric))
+                self._first_keys.append(key)
+        self._places = {key: places[id(metric)] for key, metric in self._given.items()}
+
+    def __getitem__(self, key: str) -> nn.Module:
+        return self._given[key]
+
+    def _distinct(self) -> list[tuple[str, Any]]:
+        return list(zip(self._first_keys, self.members, strict=True))
+
+    def update(self, preds: Any, target: Any) -> None:
+        """Add a batch to every member. If a deepml metric refuses it, none takes it."""
+        self._update(preds, target, Labels())
+
+    def _update(self, preds: Any, target: Any, labels: Labels) -> None:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._update)(preds, target, labels)
+        ours = [item for item in self._distinct() if is_built_in(item[1])]
+        others = [item for item in self._distinct() if not is_built_in(item[1])]
+        source, measured = None, []
+        for key, metric in sorted(ours, key=lambda item: _detail(item[1]), reverse=True):
+            with _naming(key):
+                source = source or Source(preds, target, labels)
+                measured.append((metric, metric._measure(source)))
+        if others and isinstance(preds, Tensor) and preds.is_floating_point():
+            preds = preds.detach().to(torch.promote_types(preds.dtype, torch.float32))
+        for key, metric in others:
+            with _naming(key), torch.no_grad():
+                metric.update(preds, target)
+        for metric, state in measured:
+            metric._commit(state)
+
+    def compute(self) -> dict[str, Tensor]:
+        """A flat dict of scalars. A vector gives `name/0`, a dict `name/key`, a matrix nothing."""
+        values = []
+        for key, metric in self._distinct():
+            with _naming(key), computing(metric, sync=True):
+                values.append(metric.compute())
+        return self._flat(values)
+
+    def _running(self) -> dict[str, Tensor]:
+        """This process's values so far, of the members that are cheap to compute."""
+        values: list[Any] = []
+        for key, metric in self._distinct():
+            values.append(None)
+            # A stock metric may refuse to compute early on, such as R2Score on one sample.
+            tolerated = () if is_built_in(metric) else (ValueError, RuntimeError)
+            if not grows(metric):
+                with _naming(key), warnings.catch_warnings(), contextlib.suppress(*tolerated):
+                    warnings.simplefilter("ignore")
+                    with computing(metric, sync=False):
+                        values[-1] = _local_value(metric)
+        return self._flat(values)
+
+    def _flat(self, values: list[Any]) -> dict[str, Tensor]:
+        flat = [item for key, at in self._places.items() for item in _scalars(key, values[at])]
+        names = [name for name, _ in flat]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise ValueError(f"Two metrics give a value named {twice!r}. Rename one of them.")
+        return dict(flat)
+
+    def _known_keys(self, key: str) -> list[str] | None:
+        """The names of a member's values, if they can be told before it has seen data."""
+        metric: Any = self._given[key]
+        if not is_built_in(metric):
+            return None
+        metric.reset()
+        with computing(metric, sync=False):
+            return [name for name, _ in _scalars(key, metric.compute())]
+
+    def _keep_synced(self) -> None:
+        """Leave the totals of all processes in our metrics, so that one process can read them."""
+        for _, metric in self._distinct():
+            if isinstance(metric, StreamingMetric):
+                metric.sync(metric.dist_sync_fn, should_sync=metric.sync_on_compute)
+
+    def reset(self) -> None:
+        """Forget all batches."""
+        for _, metric in self._distinct():
+            metric.reset()
+
+
+def _detail(metric: Any) -> tuple[bool, bool]:
+    """The most detailed count goes first, because the others can be derived from it."""
+    settings = getattr(metric, "_settings", None)
+    return (settings.per_image, settings.classes is not None) if settings else (False, False)
+
+
+def _local_value(metric: Any) -> Any:
+    if isinstance(metric, MetricSet):
+        return metric._running()
+    return metric.mean([metric.own()]) if isinstance(metric, _BatchMean) else metric.compute()
+
+
+@contextlib.contextmanager
+def _naming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (f"Metric {key!r}: {error.args[0]}",)
+            raise
+        raise RuntimeError(f"Metric {key!r}: {error!r}") from error
+
+
+def _scalars(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _scalars(f"{name}/{key}" if name else str(key), item)
+    elif isinstance(value, list | tuple):
+        yield from _scalars(name, dict(enumerate(value)))
+    elif value is not None:
+        value = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, float))
+        if value.numel() == 1:
+            yield name, value.reshape(())
+        elif value.ndim == 1:
+            yield from _scalars(name, value.unbind())
+
+
+class _BatchMean(nn.Module):
+    """A plain module's batch values, weighted by samples."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.reset()
+
+    def reset(self) -> None:
+        self.sums: dict[str, tuple[Tensor, int]] = {}
+
+    def update(self, preds: Any, target: Any) -> None:
+        samples = count_samples(target)
+        if not samples:
+            return
+        values = dict(_scalars("", self.module(preds, target)))
+        if not values:
+            raise ValueError("Its forward must return a scalar, a vector or a dict of them.")
+        for name, value in values.items():
+            total, seen = self.sums.get(name, (0, 0))
+            weighted = value.detach().to(wide_float(value.device)) * samples
+            self.sums[name] = total + weighted, seen + samples
+
+    def own(self) -> dict[str, tuple[float, int]]:
+        return {name: (total.item(), seen) for name, (total, seen) in self.sums.items()}
+
+    def compute(self) -> Any:
+        return self.mean(gather_objects(self.own()))
+
+    @staticmethod
+    def mean(parts: list[dict[str, tuple[float, int]]]) -> Any:
+        means = {}
+        for name in dict.fromkeys(name for part in parts for name in part):
+            totals, seen = zip(*(part[name] for part in parts if name in part), strict=True)
+            means[name] = torch.tensor(sum(totals) / sum(seen), dtype=torch.float32)
+        return means.get("", means or torch.tensor(torch.nan, dtype=torch.float32))
+
+
+def count_samples(target: Any) -> int:
+    """The length of the first tensor in a target, which may be a dict or tuple of them."""
+    if isinstance(target, Mapping):
+        return count_samples(next(iter(target.values())))
+    if isinstance(target, list | tuple) and target and isinstance(target[0], Tensor):
+        return count_samples(target[0])
+    return len(target) if getattr(target, "ndim", 1) else 1

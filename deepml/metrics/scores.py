@@ -1,0 +1,73 @@
+"""Raw scores as rows, for the metrics that need more of a score than its side of a threshold."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from deepml.metrics.inputs import Batch
+from deepml.metrics.kernels import decode
+from deepml.metrics.source import refuse_bad_values
+from deepml.metrics.tally import BAD, VOID, wide_float
+
+# Rows go through float64 in pieces that stay in a CPU's cache.
+_PIECE = 2**17
+
+
+class Rows(NamedTuple):
+    """One row for each sample or pixel. Entries that are void or flagged have a negative target."""
+
+    scores: Tensor  # (M, C), float32 or float64
+    target: Tensor  # (M, 1) classes, or (M, C) of 0 and 1
+
+    def positive(self) -> Tensor:
+        """(M, C)"""
+        if self.target.shape == self.scores.shape:
+            return self.target == 1
+        return self.target == torch.arange(self.scores.shape[1], device=self.target.device)
+
+    def pieces(self) -> Iterator["Rows"]:
+        step = max(1, _PIECE // self.scores.shape[1]) if decode.on_host(self.scores) else 2**62
+        return map(Rows, self.scores.split(step), self.target.split(step))
+
+
+def read_rows(batch: Batch) -> tuple[Tensor, Rows]:
+    """The flags, and rows that may share memory with the batch."""
+    plan = batch.plan
+    target, scores = decode.targets(batch.target, plan), decode.widen(batch.preds)
+    counted = target >= 0
+    low, high = (scores, scores) if plan.binary else (scores.amin(1, True), scores.amax(1, True))
+    bad_preds = (scores != 0) & (scores != 1) if not plan.scores else torch.zeros_like(counted)
+    outside = decode.outside_unit(low) | decode.outside_unit(high)
+    marks = [target == BAD, counted & bad_preds, counted & high.isnan(), counted & outside]
+    flags = torch.stack([decode.count_true(mark.flatten()) for mark in marks])
+    refuse_bad_values(batch, flags)
+    target = target.masked_fill_(high.isnan(), VOID).to(torch.int8 if plan.binary else torch.int32)
+    return flags, Rows(*(part.transpose(1, 2).flatten(0, 1) for part in (scores, target)))
+
+
+def log_odds(logits: Tensor) -> Tensor:
+    """log(p / (1 - p)) of the softmax of (M, C) logits, without forming a p that rounds to 1."""
+    wide = wide_float(logits.device)
+    largest = torch.finfo(wide).max / 8
+    logits = logits.to(wide, copy=True).clamp_(-2 * largest, 2 * largest)
+    top, at = logits.max(1, keepdim=True)
+    others = logits.scatter(1, at, -torch.inf)
+    second = others.amax(1, keepdim=True)
+    terms = others.sub_(second).exp_()
+    if wide == torch.float64:
+        # On this grid the sum is exact, so equal rows tie whatever the order of the additions.
+        grid = float(2 ** logits.shape[1].bit_length())
+        terms.add_(grid).sub_(grid)
+    rest = terms.sum(1, keepdim=True)
+    against = terms.neg_().add_(rest).mul_((second - top).exp()).add_(1).log_()
+    odds = logits.sub_(top).sub_(against).scatter_(1, at, top - second - rest.log())
+    return odds.clamp_(-largest, largest)
+
+
+def top_probability(logits: Tensor) -> Tensor:
+    """The largest entry of the softmax. Infinite logits are ordinary scores."""
+    wide = wide_float(logits.device)
+    largest = torch.finfo(wide).max / 4
+    return logits.to(wide).clamp(-largest, largest).softmax(1).amax(1, keepdim=True)

@@ -1,0 +1,132 @@
+"""Segmentation metrics, for masks of any number of spatial dimensions."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deepml.metrics import averaging
+from deepml.metrics.averaging import Average, Averaging, Counts
+from deepml.metrics.base import State, StreamingMetric
+from deepml.metrics.classification import Accuracy
+from deepml.metrics.confusion import ConfusionMetric
+from deepml.metrics.kernels import boundary
+from deepml.metrics.settings import IgnoreIndex, Threshold, parse_settings, positive_float, spell
+from deepml.metrics.source import Source, refuse_bad_values
+from deepml.metrics.tally import FLAGS, Vote, by_vote, wide_float
+
+__all__ = ["BoundaryIoU", "DiceCoefficient", "IoU", "PixelAccuracy"]
+
+
+class IoU(ConfusionMetric):
+    """Intersection over union, or the Jaccard index: tp / (tp + fp + fn).
+
+    Takes scores (N, C, H, W) or labels (N, H, W) against labels (N, H, W), and volumes alike.
+    `ConfusionMetric` describes the arguments.
+
+    >>> IoU(3, ignore_index=255)(torch.tensor([[0, 1, 1, 2]]), torch.tensor([[0, 0, 1, 255]]))
+    tensor(0.5000)
+    """
+
+    _blank = 1.0
+
+    def score(self, counts: Counts) -> Tensor:
+        return averaging.iou(counts)
+
+
+class DiceCoefficient(ConfusionMetric):
+    """The F1 score of masks: 2 tp / (2 tp + fp + fn).
+
+    Takes scores (N, C, H, W) or labels (N, H, W) against labels (N, H, W), and volumes alike.
+    `ConfusionMetric` describes the arguments.
+
+    >>> DiceCoefficient()(torch.tensor([[[[3.0, 2.0, -1.0]]]]), torch.tensor([[[1, 0, 0]]]))
+    tensor(0.6667)
+    """
+
+    _blank = 1.0
+
+    def score(self, counts: Counts) -> Tensor:
+        return averaging.f_beta(counts)
+
+
+class PixelAccuracy(Accuracy):
+    """The share of pixels that are right: `Accuracy`, by the name that it has for masks.
+
+    Takes scores (N, C, H, W) or labels (N, H, W) against labels (N, H, W), and volumes alike.
+
+    >>> PixelAccuracy()(torch.tensor([[[0, 1], [2, 2]]]), torch.tensor([[[0, 1], [2, 0]]]))
+    tensor(0.7500)
+    """
+
+
+class BoundaryIoU(StreamingMetric):
+    """IoU of the bands along the inside of each class's outline (Cheng et al. 2021).
+
+    Takes scores (N, C, H, W) or labels (N, H, W) against labels (N, H, W). A band is a mask minus
+    d erosions by a 3x3 square, with nothing beyond the image's edge. A pixel whose target is void
+    belongs to no class in either mask, so both have an outline around it.
+
+    Args:
+        ratio: d as a share of the image's diagonal; d is at least one pixel. `ConfusionMetric`
+            describes the other arguments.
+
+    >>> target = torch.zeros(1, 8, 8, dtype=torch.int64)
+    >>> target[:, 1:5, 1:5] = 1
+    >>> BoundaryIoU()(target.roll(1, 2), target)
+    tensor(0.3333)
+    """
+
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+    plot_legend_name = "Class"
+
+    def __init__(
+        self,
+        num_classes: int = 1,
+        is_multiclass: bool | None = None,
+        *,
+        ratio: float = 0.02,
+        threshold: Threshold = 0.5,
+        from_logits: bool | None = None,
+        ignore_index: IgnoreIndex = None,
+        average: Average = "macro",
+        include_background: bool = True,
+        absent: float = math.nan,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
+        self._settings, self._from_logits = settings, settings.from_logits
+        self._averaging = Averaging.parse(settings, average, include_background, absent)
+        self._ratio = positive_float("ratio", ratio)
+        self.num_classes = int(num_classes)
+        name = f"bands_{settings.spelled()}" + f"_ratio{spell(self._ratio)}" * (self._ratio != 0.02)
+        self._declare(name, FLAGS + 8 * self.num_classes)
+
+    def _measure(self, source: Source) -> State:
+        batch = source.batch(self._settings)
+        plan, shape = batch.plan, tuple(source.preds.shape)
+        if 0 in shape:
+            return (source.preds.new_zeros(len(self._tally), dtype=torch.int64),)
+        if (
+            len(shape) not in (3, 4)
+            or shape[-2:] != source.target.shape[-2:]
+            or (plan.preds_shape[2] != shape[-2] * shape[-1])
+        ):
+            raise ValueError(
+                "BoundaryIoU takes 2D masks, as scores (N, C, H, W) or labels (N, H, W); got preds "
+                f"of shape {shape}. Score a volume slice by slice."
+            )
+        depth = max(1, round(self._ratio * math.hypot(*shape[-2:])))
+        tally = boundary.count(batch, shape[-2:], depth)
+        refuse_bad_values(batch, tally)
+        return (tally,)
+
+    def _value(self, state: State, logits: Vote) -> Tensor:
+        readings = state[0][FLAGS:].view(2, 4, -1).to(wide_float(state[0].device))
+        shared, predicted, true, counted = by_vote(logits, *readings)
+        fp, fn = predicted - shared, true - shared
+        counts = Counts(shared, fp, fn, counted - shared - fp - fn)
+        return self._averaging.value(averaging.iou, counts, blank=1.0)

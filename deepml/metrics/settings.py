@@ -1,0 +1,164 @@
+"""Constructor options that decide how a batch is counted: their checks and their spelling."""
+
+import hashlib
+import math
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from deepml.metrics.tally import MAX_MATRIX_CLASSES, TOTALS, Form
+
+Task = Literal["binary", "multiclass", "multilabel"]
+Threshold = float | Sequence[float] | Tensor
+IgnoreIndex = int | Sequence[int] | None
+
+
+class Settings(NamedTuple):
+    """`task` and `classes` are None where the shapes of each batch decide them."""
+
+    task: Task | None
+    classes: int | None
+    ignore: tuple[int, ...] = ()
+    thresholds: tuple[float, ...] = (0.5,)
+    from_logits: bool | None = None
+    top_k: int = 1
+    dense: bool = False
+    per_image: bool = False
+    needs_scores: bool = False
+
+    @property
+    def form(self) -> Form:
+        if self.classes is None:
+            return TOTALS
+        if self.task != "multiclass":
+            return Form("binary", self.classes)
+        dense = self.dense or self.classes <= MAX_MATRIX_CLASSES
+        return Form("matrix" if dense else "margins", self.classes)
+
+    def spelled(self) -> str:
+        """The options as part of a state's name. A stored format: defaults stay out of it."""
+        words = [self.task or "any"]
+        if self.classes not in (None, 1):
+            words[0] += str(self.classes)
+        if self.top_k != 1:
+            words.append(f"top{self.top_k}")
+        words += [f"ignore{spell(label)}" for label in self.ignore]
+        if len(self.thresholds) > 1:
+            listed = ",".join(map(spell, self.thresholds))
+            words.append("thresholds" + hashlib.sha256(listed.encode()).hexdigest()[:16])
+        elif self.thresholds != (0.5,):
+            words.append("threshold" + spell(self.thresholds[0]))
+        if self.from_logits is not None:
+            words.append("logits" if self.from_logits else "probabilities")
+        return "_".join(words)
+
+
+def spell(number: float) -> str:
+    """A number without the dot that `state_dict` would take for a path: -0.5 is m0p5."""
+    return repr(number).replace(".", "p").replace("-", "m").replace("+", "")
+
+
+def parse_settings(
+    num_classes: int | None,
+    is_multiclass: bool | None,
+    threshold: Threshold = 0.5,
+    from_logits: bool | None = None,
+    ignore_index: IgnoreIndex = None,
+    *,
+    infers_classes: bool = False,
+    needs_scores: bool = False,
+) -> Settings:
+    """`needs_scores` refuses predicted labels, and keeps `from_logits` for a multiclass task."""
+    is_multiclass = _switch("is_multiclass", is_multiclass)
+    from_logits = _switch("from_logits", from_logits)
+    task: Task | None
+    if num_classes is None and infers_classes:
+        task = None if is_multiclass is None else "multiclass" if is_multiclass else "multilabel"
+    elif (num_classes := positive_int("num_classes", num_classes)) > 1:
+        task = "multilabel" if is_multiclass is False else "multiclass"
+    elif is_multiclass:
+        raise ValueError(
+            "is_multiclass=True needs num_classes of 2 or more, got 1. "
+            "For a single output channel, use is_multiclass=False."
+        )
+    else:
+        task = "binary"
+
+    thresholds = _thresholds(threshold, num_classes if task == "multilabel" else None)
+    if task == "multiclass":
+        # An argmax depends on neither, and metrics that count alike should share a state.
+        thresholds = (0.5,)
+        from_logits = from_logits if needs_scores else None
+    ignore = _ignored_labels(ignore_index)
+    return Settings(task, num_classes, ignore, thresholds, from_logits, needs_scores=needs_scores)
+
+
+def positive_int(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value!r}.")
+    return operator.index(value)
+
+
+def positive_float(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__") or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive number, got {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
+
+
+def as_list(value: Any) -> list[Any]:
+    """One value or several, from any container, as Python values."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, str) or not hasattr(value, "__iter__"):
+        return [value]
+    return [item.item() if isinstance(item, Tensor | np.generic) else item for item in value]
+
+
+def _switch(name: str, value: bool | None) -> bool | None:
+    one_of(name, value, (None, False, True))
+    return None if value is None else bool(value)
+
+
+def _ignored_labels(ignore_index: IgnoreIndex) -> tuple[int, ...]:
+    labels = [] if ignore_index is None else as_list(ignore_index)
+    if not all(type(label) is int and abs(label) < 2**62 for label in labels):
+        raise ValueError(f"ignore_index must be an integer or several, got {ignore_index!r}.")
+    return tuple(sorted(set(labels)))
+
+
+def _thresholds(threshold: Threshold, labels: int | None) -> tuple[float, ...]:
+    values = as_list(threshold)
+    if not all(isinstance(value, int | float) and 0 <= value <= 1 for value in values):
+        raise ValueError(
+            f"threshold must be a probability in [0, 1], also for logits, got {threshold!r}."
+        )
+    if len(values) not in (1, labels):
+        raise ValueError(
+            f"Got {len(values)} thresholds. Give one, or one for each label of a multilabel "
+            "task (num_classes=<labels>, is_multiclass=False)."
+        )
+    return tuple(map(float, values if len(set(values)) > 1 else values[:1]))
+
+
+def parse_class_names(class_names: Any, settings: Settings) -> tuple[str, ...]:
+    """One name for each class or label. A binary task names its two sides."""
+    binary = settings.task == "binary"
+    wanted = 2 if binary else settings.classes or 0
+    if class_names is None:
+        return ("negative", "positive") if binary else tuple(map(str, range(wanted)))
+    if isinstance(class_names, Mapping):
+        raise ValueError("class_names must be a list in the order of the classes, got a mapping.")
+    names = tuple(map(str, as_list(class_names)))
+    if binary and len(names) == 1:
+        names = (f"not {names[0]}", names[0])
+    if len(names) != wanted:
+        raise ValueError(f"Got {len(names)} class_names for num_classes={settings.classes}.")
+    return names

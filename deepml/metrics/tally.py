@@ -1,0 +1,110 @@
+"""The tally: the flat int64 vector that kernels fill and metrics store.
+
+It starts with four flags and goes on with the cells of one `Form`. This is a stored format.
+"""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+BAD_TARGETS, BAD_PREDS, NAN_SCORES, OUTSIDE_UNIT = range(4)
+FLAGS = 4
+
+# A score beyond these is no probability. The slack forgives a softmax that rounds past 1.
+UNIT_LOW, UNIT_HIGH = -0.001, 1.001
+
+# What a kernel makes of an entry that is no class.
+VOID, BAD, NAN = -1, -2, -3
+
+MAX_MATRIX_CLASSES = 256
+MAX_STATE_BYTES = 256 * 2**20
+
+Layout = Literal["matrix", "margins", "totals", "binary"]
+
+# Whether the stream holds logits. It stays a tensor where reading it would make the host wait.
+Vote = bool | Tensor
+
+
+def wide_float(device: torch.device) -> torch.dtype:
+    """The dtype in which scores are worked out."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def by_vote(logits: Vote, as_probabilities: Tensor, as_logits: Tensor) -> Tensor:
+    if isinstance(logits, Tensor):
+        return torch.where(logits, as_logits, as_probabilities)
+    return as_logits if logits else as_probabilities
+
+
+def check_state_size(cells: int, what: str, fix: str) -> None:
+    if cells * 8 > MAX_STATE_BYTES:
+        raise ValueError(
+            f"{what} would need {cells * 8 / 2**20:,.0f} MiB of state, and the limit is "
+            f"{MAX_STATE_BYTES // 2**20} MiB. {fix}"
+        )
+
+
+class Form(NamedTuple):
+    """How cells are laid out. A reading is 0 for probabilities and 1 for logits.
+
+    matrix:  (target, predicted); one more column holds predictions of a void label
+    margins: (hits | predicted | targets, class)
+    totals:  (reading, wrong | right)
+    binary:  (reading, channel, target 0 | 1, predicted 0 | 1 | void)
+
+    Methods take cells, without the flags, in the last dimension.
+    """
+
+    layout: Layout
+    classes: int
+
+    @property
+    def size(self) -> int:
+        if self.layout == "matrix":
+            return self.classes * (self.classes + 1)
+        if self.layout == "totals":
+            return 4
+        return self.classes * (3 if self.layout == "margins" else 12)
+
+    @property
+    def of_one_image(self) -> "Form":
+        return Form("margins", self.classes) if self.layout == "matrix" else self
+
+    def matrix(self, cells: Tensor, logits: Vote) -> Tensor:
+        """(..., C, C + 1), or (..., channels, 2, 3) if binary."""
+        if self.layout == "matrix":
+            return cells.unflatten(-1, (self.classes, self.classes + 1))
+        return by_vote(logits, *cells.unflatten(-1, (2, self.classes, 2, 3)).unbind(-4))
+
+    def margins(self, cells: Tensor, logits: Vote) -> tuple[Tensor, ...]:
+        """Hits, predictions and targets: each (..., C), or (..., channels, 2) if binary."""
+        if self.layout == "margins":
+            return cells.unflatten(-1, (3, self.classes)).unbind(-2)
+        matrix = self.matrix(cells, logits)
+        return matrix.diagonal(dim1=-2, dim2=-1), matrix.sum(-2)[..., :-1], matrix.sum(-1)
+
+    def correct_and_total(self, cells: Tensor, logits: Vote) -> tuple[Tensor, Tensor]:
+        if self.layout == "totals":
+            wrong, right = by_vote(logits, cells[..., :2], cells[..., 2:]).unbind(-1)
+            return right, wrong + right
+        if self.layout == "matrix":
+            return cells[..., :: self.classes + 2].sum(-1), cells.sum(-1)
+        hits, _, targets = self.margins(cells, logits)
+        dims = (-2, -1) if self.layout == "binary" else -1
+        return hits.sum(dims), targets.sum(dims)
+
+    def accuracy(self, cells: Tensor, logits: Vote) -> Tensor:
+        right, total = self.correct_and_total(cells, logits)
+        return right.to(wide_float(cells.device)) / total
+
+    def to_totals(self, tally: Tensor) -> Tensor:
+        """A whole tally of this form as one of the form `totals`."""
+        cells = []
+        for logits in (False, True):
+            right, total = self.correct_and_total(tally[FLAGS:], logits)
+            cells += [total - right, right]
+        return torch.cat([tally[:FLAGS], torch.stack(cells)])
+
+
+TOTALS = Form("totals", 0)

@@ -1,0 +1,158 @@
+"""Drawing, from plain arrays. Every function returns (figure, axes)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deepml._extras import require
+
+__all__ = ["plot_history"]
+
+Array = NDArray[Any]
+
+_BLUE, _ORANGE, _GREY = "#2a6fb0", "#d9731a", "#777777"
+_MAX_NAMED_CLASSES = 200
+# Class names are users' text: a pair of $ in one must not start a formula.
+_AS_TEXT = {"parse_math": False, "usetex": False}
+
+
+def _panels(count: int, size: tuple[float, float], ax: Any, columns: int = 3) -> tuple[Any, Any]:
+    pyplot = require("matplotlib.pyplot", "Plotting")
+    if ax is not None:
+        axes = list(np.ravel(ax))
+        if len(axes) < count:
+            raise ValueError(f"This plot has {count} panels, but ax holds {len(axes)}.")
+        return axes[0].figure, axes
+    rows = math.ceil(count / columns)
+    columns = math.ceil(count / rows)
+    figure = pyplot.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def _plain(ax: Any) -> None:
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.set_axisbelow(True)
+    ax.grid(alpha=0.25)
+
+
+def plot_history(history: Mapping[str, Sequence[float]], ax: Any = None) -> tuple[Any, Any]:
+    """Draw `trainer.history`: a panel for each score, with training and validation together.
+
+    >>> figure, axes = plot_history({"train_loss": [0.9, 0.5], "val_loss": [1.0, 0.7]})
+    >>> [panel.get_title() for panel in axes]
+    ['loss']
+    """
+    lines: dict[str, dict[str, Sequence[float]]] = {}
+    for key, values in history.items():
+        phase, _, name = key.partition("_")
+        phase, name = (phase, name) if phase in ("train", "val") else ("", key)
+        if phase or len(set(values)) > 1:  # A constant learning rate is not worth a panel.
+            lines.setdefault(name, {})[phase] = values
+    if not lines:
+        raise ValueError("The history is empty. Call fit first.")
+    figure, axes = _panels(len(lines), (3.6, 2.7), ax, columns=4 if len(lines) == 4 else 3)
+    for panel, (name, phases) in zip(axes, lines.items(), strict=False):
+        for phase, values in phases.items():
+            colour = {"train": _BLUE, "val": _ORANGE}.get(phase, _GREY)
+            marker = "." if len(values) <= 30 else None
+            panel.plot(range(1, len(values) + 1), values, color=colour, marker=marker, label=phase)
+        panel.set_title(name, **_AS_TEXT)
+        panel.set_xlabel("epoch")
+        panel.locator_params(axis="x", integer=True, min_n_ticks=1)
+        if any(phases):
+            panel.legend(frameon=False)
+        _plain(panel)
+    return figure, axes
+
+
+def confusion_matrix(matrix: Array, names: Sequence[str], ax: Any) -> tuple[Any, Any]:
+    """One (C, C) matrix, or (C, 2, 2) with a panel for each label."""
+    if matrix.ndim == 3:
+        figure, axes = _panels(len(matrix), (2.4, 2.2), ax, max(4, math.isqrt(len(matrix))))
+        for panel, cells, name in zip(axes, matrix, names, strict=False):
+            _heat_map(panel, cells, ("no", "yes"))
+            panel.set_title(name, **_AS_TEXT)
+        return figure, axes
+    side = max(4.5, 2.5 + min(len(names) * 0.45, 7), 2.5 + min(len(names), 200) * 0.115)
+    figure, (ax, *_) = _panels(1, (side + 0.8, side), ax)
+    figure.colorbar(_heat_map(ax, matrix, names), ax=ax, shrink=0.7)
+    return figure, ax
+
+
+def _heat_map(ax: Any, matrix: Array, names: Sequence[str]) -> Any:
+    classes, counts = len(names), matrix.dtype.kind in "iu"
+    # A root scale keeps the confusions visible beside a heavy diagonal.
+    norm = require("matplotlib.colors", "Plotting").PowerNorm(0.5, vmin=0)
+    image = ax.imshow(matrix, cmap="Blues", norm=norm, interpolation="nearest")
+    ticks = range(0, classes, math.ceil(classes / _MAX_NAMED_CLASSES))
+    labels = [names[tick] for tick in ticks]
+    style = {"fontsize": 9 if classes <= 40 else 7, **_AS_TEXT}
+    ax.set_xticks(
+        ticks, labels, rotation=90 if max(map(len, labels)) * classes > 30 else 0, **style
+    )
+    ax.set_yticks(ticks, labels, **style)
+    ax.set(xlabel="Predicted", ylabel="Target")
+    if classes <= 20:
+        for (row, column), value in np.ndenumerate(matrix):
+            colour = "white" if norm(value) > 0.6 else "black"
+            text = _short(value) if counts else f"{value:.2f}"
+            size = 8 if classes <= 14 else 6
+            ax.text(column, row, text, ha="center", va="center", color=colour, fontsize=size)
+    return image
+
+
+def _short(count: int) -> str:
+    for unit, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if count >= 10 * scale:
+            return f"{count / scale:.0f}{unit}"
+    return str(count)
+
+
+def curves(
+    lines: Sequence[tuple[Array, Array]], across: str, up: str, ax: Any, steps: bool
+) -> tuple[Any, Any]:
+    figure, (ax, *_) = _panels(1, (5, 4.5), ax)
+    for label, (x, y) in enumerate(lines):
+        few = {"label": f"class {label}"} if len(lines) <= 10 else {"color": _BLUE, "alpha": 0.3}
+        ax.plot(x, y, drawstyle="steps-pre" if steps else "default", linewidth=1.3, **few)
+    ax.set(xlabel=across, ylabel=up, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    if 1 < len(lines) <= 10:
+        ax.legend(frameon=False, fontsize=8)
+    _plain(ax)
+    return figure, ax
+
+
+def reliability(*sums: Array, error: float, ax: Any) -> tuple[Any, Any]:
+    """From the entries, the right ones and the summed confidence of each bin."""
+    entries, right, confidence = sums
+    figure, (ax, *_) = _panels(1, (5, 4.5), ax)
+    bins, used = len(entries), entries > 0
+    shares = entries / max(1, entries.sum())
+    ax.bar(
+        (np.arange(bins) + 0.5) / bins, shares, 0.9 / bins, color="#cfcfcf", label="share of data"
+    )
+    ax.plot([0, 1], [0, 1], "--", color=_GREY, linewidth=1, label="calibrated")
+    points = confidence[used] / entries[used], right[used] / entries[used]
+    ax.plot(*points, "o-", color=_BLUE, label="observed")
+    ax.set(xlabel="Confidence", ylabel="Frequency", xlim=(0, 1.02), ylim=(0, 1.02))
+    ax.set_title(f"Expected calibration error {error:.4f}")
+    ax.legend(frameon=False, loc="upper left")
+    _plain(ax)
+    return figure, ax
+
+
+def bars(names: Sequence[str], intervals: Array, label: str, ax: Any) -> tuple[Any, Any]:
+    """From rows of (value, low, high)."""
+    figure, (ax, *_) = _panels(1, (6.5, 1.2 + 0.24 * min(len(names), 1000)), ax)
+    values, low, high = intervals.T
+    places = np.arange(len(names))
+    ax.barh(places, values, 0.7, color="#8fb8de")
+    ax.hlines(places, low, high, color="black", linewidth=1.4)
+    ax.set_yticks(places, names, fontsize=9, **_AS_TEXT)
+    ax.set(xlabel=label, xlim=(0, 1), ylim=(len(names) - 0.4, -0.6))
+    _plain(ax)
+    ax.grid(False, axis="y")
+    return figure, ax
