@@ -1,4 +1,4 @@
-"""Optional packages, imported on first use."""
+"""Packages that are imported on first use."""
 
 import importlib
 from types import ModuleType

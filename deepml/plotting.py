@@ -1,4 +1,4 @@
-"""Drawing, from plain arrays. Every function returns (figure, axes)."""
+"""Drawing, from plain arrays. Every function returns (figure, axes). None is public."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from deepml._extras import require
-
-__all__ = ["plot_history"]
 
 Array = NDArray[Any]
 
@@ -38,15 +36,9 @@ def _plain(ax: Any) -> None:
     ax.grid(alpha=0.25)
 
 
-def plot_history(history: Mapping[str, Sequence[float]], ax: Any = None) -> tuple[Any, Any]:
-    """Draw `trainer.history`: a panel for each score, with training and validation together.
-
-    >>> figure, axes = plot_history({"train_loss": [0.9, 0.5], "val_loss": [1.0, 0.7]})
-    >>> [panel.get_title() for panel in axes]
-    ['loss']
-    """
+def history(scores: Mapping[str, Sequence[float]], ax: Any) -> tuple[Any, Any]:
     lines: dict[str, dict[str, Sequence[float]]] = {}
-    for key, values in history.items():
+    for key, values in scores.items():
         phase, _, name = key.partition("_")
         phase, name = (phase, name) if phase in ("train", "val") else ("", key)
         if phase or len(set(values)) > 1:  # A constant learning rate is not worth a panel.
@@ -144,10 +136,10 @@ def reliability(*sums: Array, error: float, ax: Any) -> tuple[Any, Any]:
     return figure, ax
 
 
-def bars(names: Sequence[str], intervals: Array, label: str, ax: Any) -> tuple[Any, Any]:
+def bars(names: Sequence[str], intervals: Sequence[Any], label: str, ax: Any) -> tuple[Any, Any]:
     """From rows of (value, low, high)."""
     figure, (ax, *_) = _panels(1, (6.5, 1.2 + 0.24 * min(len(names), 1000)), ax)
-    values, low, high = intervals.T
+    values, low, high = np.transpose(intervals)
     places = np.arange(len(names))
     ax.barh(places, values, 0.7, color="#8fb8de")
     ax.hlines(places, low, high, color="black", linewidth=1.4)

@@ -90,6 +90,9 @@ class Averaging(NamedTuple):
             number("zero_division", zero_division),
         )
 
+    def without_ignored(self, values: Tensor, other: float) -> Tensor:
+        return _fill_classes(values, self.ignored, other)
+
     def only_averaged(self, values: Tensor, other: float) -> Tensor:
         return _fill_classes(values, self.ignored + (0,) * self.skips_background, other)
 
@@ -104,7 +107,7 @@ class Averaging(NamedTuple):
         scores = scores.masked_fill(scores.isnan(), self.zero_division)
         scores = scores.masked_fill(units.tp + units.fp + units.fn == 0, self.absent)
         scores = scores.masked_fill(_nothing_counted(units), math.nan)
-        return scores if self.average == "micro" else _fill_classes(scores, self.ignored, math.nan)
+        return scores if self.average == "micro" else self.without_ignored(scores, math.nan)
 
     def mean(self, scores: Tensor, support: Tensor) -> Tensor:
         if self.average in (None, "micro"):

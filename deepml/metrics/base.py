@@ -106,7 +106,8 @@ class StreamingMetric(Metric):
         self.__dict__["_forward_cache"] = value  # Lightning logs this.
         return value
 
-    _source: Callable[..., Source] = Source
+    def _source(self, preds: Any, target: Any) -> Source:
+        return Source(preds, target)
 
     def _stock_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The stock `forward` resets the state first, and an error there would lose it."""
@@ -321,6 +322,7 @@ class StreamingMetric(Metric):
         for name, empty in self._empty.items():
             self._defaults[name] = [] if name in self._growing else _moved(empty, self.device)
         super().reset()
+        self.__dict__.update({name: [] for name in self._growing})
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot a value or a list of values, by default `compute()`. Returns (figure, axes)."""
@@ -341,9 +343,9 @@ def _moved(state: Any, device: torch.device) -> Any:
     return state.to(dtype).to(device, non_blocking=state.is_cpu)
 
 
-def is_built_in(metric: object) -> bool:
+def is_built_in(metric: Any) -> bool:
     """Whether `_measure` and `_value` tell all: no subclass has its own `update` or `compute`."""
-    return _is_built_in(type(metric))
+    return _is_built_in(metric.__class__)
 
 
 @functools.cache

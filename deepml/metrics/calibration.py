@@ -96,7 +96,7 @@ class CalibrationError(StreamingMetric):
         return ((confidence - right).abs().sum(1) / entries.sum(1)).nanmean()
 
     def plot_reliability(self, ax: Any = None) -> Any:
-        """Draw how often each bin's confidence came true, all labels pooled. Gives (figure, axes)."""
+        """Draw how often each confidence came true, all labels pooled. Returns (figure, axes)."""
         with self._reading() as (state, logits):
             sums = [part.sum(0).cpu().numpy() for part in self._by_bin(state, logits)]
             error = self._finish(self._value(state, logits), state[0]).item()

@@ -191,7 +191,7 @@ def _two_columns(settings: Settings, preds: Shape, target: Shape) -> bool:
 
 
 def _plan_scores(settings: Settings, preds: Shape, target: Shape) -> Plan:
-    classes = settings.classes or max(preds[1:2] + (2,))
+    classes = settings.classes or max((*preds[1:2], 2))
     if preds[1:2] != (classes,):
         raise ValueError(
             f"Multiclass scores need the shape (N, {settings.classes or 'C'}, ...), with the "

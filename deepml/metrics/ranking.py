@@ -166,7 +166,7 @@ class _RankingMetric(StreamingMetric):
             state = [part.cpu() for part in state]
         if self._bins:
             edges = torch.linspace(-_REACH, _REACH, self._bins + 1, dtype=torch.float64)
-            points = [_points_of_histogram(*counts, edges) for counts in self._histogram(state)]
+            points = [_points_of_histogram(counts, edges) for counts in self._histogram(state)]
         else:
             rows = self._rows(state, logits)
             counted = (rows.target >= 0).expand_as(rows.scores)
@@ -205,7 +205,8 @@ def _points_of_scores(scores: Tensor, positive: Tensor, logits: bool) -> _Points
     return _accumulate(*counts, cuts=cuts)
 
 
-def _points_of_histogram(negatives: Tensor, positives: Tensor, edges: Tensor) -> _Points:
+def _points_of_histogram(counts: Tensor, edges: Tensor) -> _Points:
+    negatives, positives = counts
     cuts = edges[:-1].sigmoid()
     cuts[0] = -math.inf
     used = negatives + positives > 0

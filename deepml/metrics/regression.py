@@ -149,7 +149,8 @@ class MeanSquaredError(_RegressionMetric):
         ignore_index: One or several target values that mark missing entries; NaN may be one.
         average: "macro" for the mean over outputs, or None for one value an output.
 
-    >>> MeanSquaredError(ignore_index=0)(torch.tensor([1.0, 5.0, 9.0]), torch.tensor([2.0, 2.0, 0.0]))
+    >>> depth = torch.tensor([2.0, 2.0, 0.0])
+    >>> MeanSquaredError(ignore_index=0)(torch.tensor([1.0, 5.0, 9.0]), depth)
     tensor(5.)
     """
 

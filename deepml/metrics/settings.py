@@ -40,7 +40,7 @@ class Settings(NamedTuple):
 
     def spelled(self) -> str:
         """The options as part of a state's name. A stored format: defaults stay out of it."""
-        words = [self.task or "any"]
+        words: list[str] = [self.task or "any"]
         if self.classes not in (None, 1):
             words[0] += str(self.classes)
         if self.top_k != 1:

@@ -75,13 +75,13 @@ def count(batch: Batch) -> Tally:
     if not plan.settings.per_image:
         return Tally(kernel(batch))
 
-    pooled, images = [], []
+    pooled, images = batch.raw_preds.new_zeros(FLAGS + form.size, dtype=torch.int64), []
     step = max(1, _MAX_CELLS_AT_ONCE // form.size)
     for start in range(0, samples, step):
-        rows = kernel(batch.samples(start, start + step))
-        pooled = [sum(pooled, rows.sum(0))]
+        rows = kernel(batch if step >= samples else batch.samples(start, start + step))
+        pooled += rows.sum(0)
         cells = rows[:, FLAGS:]
         images.append(
             torch.cat(form.margins(cells, False), 1) if form.layout == "matrix" else cells
         )
-    return Tally(pooled[0], torch.cat(images))
+    return Tally(pooled, torch.cat(images))

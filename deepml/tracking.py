@@ -1,0 +1,66 @@
+"""Where the Trainer sends each epoch's scores."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
+
+from deepml._extras import require
+
+__all__ = ["Logger", "TensorboardLogger"]
+
+
+@runtime_checkable
+class Logger(Protocol):
+    """Any object with these two methods. The Trainer calls them on rank 0 only.
+
+    >>> class PrintLogger:
+    ...     def log(self, scores, epoch):
+    ...         print(epoch, dict(scores))
+    ...
+    ...     def flush(self):
+    ...         pass
+    >>> isinstance(PrintLogger(), Logger)
+    True
+    """
+
+    def log(self, scores: Mapping[str, float], epoch: int) -> None:
+        """Record one float for each history key. Epochs count from 1."""
+
+    def flush(self) -> None:
+        """Write out what is pending. Called after each epoch, and however `fit` ends."""
+
+
+class TensorboardLogger:
+    """Writes one float a key and epoch. `train_iou` and `val_iou` become `iou/train`, `iou/val`.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as log_dir:
+    ...     logger = TensorboardLogger(log_dir)
+    ...     logger.log({"train_loss": 0.5, "val_loss": 0.7}, epoch=1)
+    ...     logger.close()
+    """
+
+    def __init__(self, log_dir: str | os.PathLike[str]) -> None:
+        self.log_dir = os.fspath(log_dir)
+        require("tensorboard", "TensorboardLogger")
+        # The file is opened by the first `log`, so that other ranks leave none.
+        self._writer: Any = None
+
+    def log(self, scores: Mapping[str, float], epoch: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = self._writer or SummaryWriter(self.log_dir)
+        for key, score in scores.items():
+            phase, _, name = key.partition("_")
+            tag = f"{name}/{phase}" if phase in ("train", "val") else key
+            self._writer.add_scalar(tag, score, epoch)
+
+    def flush(self) -> None:
+        if self._writer:
+            self._writer.flush()
+
+    def close(self) -> None:
+        """Flush and release the file. A later `log` starts another."""
+        if self._writer:
+            self._writer.close()
+            self._writer = None

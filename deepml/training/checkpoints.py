@@ -1,0 +1,136 @@
+"""The folder with last.pt and best.pt, and their format."""
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from deepml._files import remove_partials, replacing
+
+_FORMAT, _VERSION = "deepml checkpoint", 1
+_KEYS = {"model", "criterion", "optimizer", "scheduler", "scaler", "history", "best", "random"}
+
+
+class Checkpoints:
+    """Used by rank 0 alone, so the other machines need not share its disk."""
+
+    def __init__(self, folder: Path) -> None:
+        self._last, self._best = folder / "last.pt", folder / "best.pt"
+        self._own: tuple[int, int] | None = None
+
+    def open(self, resume: bool) -> dict[str, Any] | None:
+        """Claim the folder. Gives the checkpoint to go on from, if there is one."""
+        self._last.parent.mkdir(parents=True, exist_ok=True)
+        checkpoint = None
+        if resume and self._last.exists():
+            checkpoint, self._own = _read(self._last), _stamp(self._last)
+        self._refuse_other_runs()
+        for path in (self._last, self._best):
+            remove_partials(path)
+        return checkpoint
+
+    def _refuse_other_runs(self) -> None:
+        stamp = _stamp(self._last)
+        if stamp not in (None, self._own) or (self._own is None and self._best.exists()):
+            advice = "Pass resume=True to go on with it, or choose" if stamp else "Choose"
+            raise FileExistsError(
+                f"{self._last.parent} holds another run's checkpoints. {advice} another "
+                "checkpoint_dir."
+            )
+
+    def save(self, contents: dict[str, Any]) -> None:
+        self._refuse_other_runs()
+        _write(self._last, contents)
+        self._own = _stamp(self._last)
+        self.save_if_best(contents)
+
+    def save_if_best(self, contents: dict[str, Any]) -> None:
+        """Also called on resuming, because a kill may have come between the two files."""
+        if contents["best"]["epoch"] == len(contents["history"]["train_loss"]):
+            _write(self._best, contents)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    status = path.stat() if path.exists() else None
+    return None if status is None else (status.st_ino, status.st_mtime_ns)
+
+
+def _write(path: Path, contents: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        try:
+            torch.save({"format": _FORMAT, "version": _VERSION, **contents}, file)
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as either.
+            raise OSError(f"Could not write {path}; the last one is kept: {error}") from error
+        file.seek(0)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+            raise TypeError(
+                f"A state_dict holds {', '.join(unsafe)}, which torch.load(weights_only=True) "
+                "refuses. Keep only tensors and plain Python values in it."
+            )
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:  # torch.load checks no checksums.
+                raise zipfile.BadZipFile("wrong checksum")
+        contents = torch.load(path, map_location="cpu", weights_only=True)
+    except PermissionError:
+        raise
+    except Exception as error:
+        raise ValueError(
+            f"{path} is damaged or is not a deepml checkpoint, and was left as it is. If best.pt "
+            "is whole, copy it over last.pt to go on from there."
+        ) from error
+    if not isinstance(contents, dict) or contents.get("format") != _FORMAT:
+        raise ValueError(f"{path} is not a deepml checkpoint, and was left as it is.")
+    if contents.get("version") != _VERSION:
+        raise ValueError(
+            f"{path} has format version {contents.get('version')}, and this deepml reads "
+            f"{_VERSION}. A newer file needs a newer deepml."
+        )
+    if missing := _KEYS - contents.keys():
+        raise ValueError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}.")
+    return contents
+
+
+def plain_values(state: Any) -> Any:
+    """NumPy scalars, as from `lr=np.float64(...)`, would need a pickle to load."""
+    if isinstance(state, np.generic):
+        return state.item()
+    if type(state) is dict:
+        return {key: plain_values(item) for key, item in state.items()}
+    return type(state)(map(plain_values, state)) if type(state) in (list, tuple) else state
+
+
+def _plain_names(model: nn.Module) -> dict[str, str]:
+    """Each key of the state_dict, as it would be without torch.compile and DDP around any part."""
+    wrapped = [
+        f"{name}.module.".lstrip(".")
+        for name, part in model.named_modules()
+        if isinstance(part, DistributedDataParallel)
+    ]
+    names = {}
+    for key in model.state_dict():
+        prefix = next((prefix for prefix in wrapped if key.startswith(prefix)), "")
+        plain = prefix.removesuffix("module.") + key.removeprefix(prefix)
+        names[key] = plain.replace("_orig_mod.", "")
+    return names
+
+
+def weights_of(model: nn.Module) -> dict[str, Any]:
+    names = _plain_names(model)
+    return {names[key]: value for key, value in model.state_dict().items()}
+
+
+def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
+    # The model's own state_dict carries the version marks that some layers look for.
+    state, names = model.state_dict(), _plain_names(model)
+    if differing := sorted(set(names.values()) ^ weights.keys()):
+        raise ValueError(f"The checkpoint is of another model. These weights differ: {differing}")
+    state.update({key: weights[plain] for key, plain in names.items()})
+    model.load_state_dict(state)

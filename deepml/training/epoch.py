@@ -1,0 +1,121 @@
+"""One pass over a loader, for training and for evaluation alike."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from deepml.metrics.collectives import gather_objects
+from deepml.metrics.metric_set import MetricSet
+from deepml.metrics.source import Labels
+from deepml.training.batches import Predict, first_rows, to_device
+from deepml.training.loss import Loss, MeanLoss, Weight, mean_of
+from deepml.training.progress import Bar
+from deepml.training.sharding import Shards
+from deepml.training.stepping import Stepper
+
+
+class Forward(nn.Module):
+    """Batch -> (preds, target, loss, weight).
+
+    DDP wraps this and not the model, so `predict` gets the model as the user knows it, and a
+    criterion's own parameters stay in step too.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        predict: Predict,
+        loss: Loss,
+        device: torch.device,
+        narrow: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.model, self.criterion = model, loss.criterion
+        self.predict, self.loss, self.device, self._narrow = predict, loss, device, narrow
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        if self._narrow is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device.type, self._narrow)
+
+    def forward(self, batch: Any) -> tuple[Any, Any, Tensor, Weight]:
+        with self.precision():
+            pair = self.predict(self.model, to_device(batch, self.device))
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise TypeError(f"predict must return (preds, target), got {type(pair).__name__}.")
+            return *pair, *self.loss(*pair)
+
+
+class Training(NamedTuple):
+    run: Callable[[Any], tuple[Any, Any, Tensor, Weight]]
+    stepper: Stepper
+    parallel: DistributedDataParallel | None
+
+
+def run_epoch(
+    forward: Forward,
+    shards: Shards,
+    metrics: MetricSet,
+    number: int,
+    title: str | None,
+    training: Training | None = None,
+) -> dict[str, float]:
+    """The scores of all processes together. A `title` asks for a progress bar."""
+    forward.train(training is not None)
+    metrics.reset()
+    mean_loss = MeanLoss(forward.loss.is_sum)
+    batches, steps = shards.epoch(number)
+
+    def running() -> dict[str, Any]:
+        return {"loss": mean_of([mean_loss.parts()]), **metrics._running()}
+
+    bar, done = Bar(title, steps, running) if title else None, 0
+    with torch.set_grad_enabled(training is not None), contextlib.ExitStack() as stack:
+        if bar:
+            stack.callback(bar.close)
+        for done, (batch, share) in enumerate(batches, 1):
+            if training:
+                with _gradient_sync(training, last=done == steps):
+                    preds, target, loss, weight = training.run(batch)
+                    training.stepper.backward(loss, weight, forward.loss.is_sum)
+            else:
+                preds, target, loss, weight = forward(batch)
+
+            if share and 0 < share.real < len(share.indices):
+                preds, target = first_rows((preds, target), share.real, len(share.indices))
+                with torch.no_grad(), forward.precision():
+                    loss, weight = forward.loss(preds, target)
+            if not share or share.real:
+                mean_loss.add(loss, weight)
+                positions = share.indices[: share.real] if share else None
+                metrics._update(preds, target, Labels(positions=positions))
+            if training and training.stepper.is_due:
+                training.stepper.step()
+            if bar:
+                bar.advance()
+    if training:
+        training.stepper.step()
+
+    everyone = gather_objects((done, mean_loss.parts()))
+    if not any(count for count, _ in everyone):
+        raise empty_loader("training" if training else "evaluation")
+    metrics._keep_synced()
+    scores = {key: float(score) for key, score in metrics.compute().items()}
+    return {"loss": mean_of([parts for _, parts in everyone]), **scores}
+
+
+def _gradient_sync(training: Training, last: bool) -> contextlib.AbstractContextManager[Any]:
+    if training.parallel is None or last or training.stepper.completes_group:
+        return contextlib.nullcontext()
+    return training.parallel.no_sync()
+
+
+def empty_loader(purpose: str) -> ValueError:
+    return ValueError(
+        f"The {purpose} loader is empty. Check the data set's size, and drop_last against the "
+        "batch size. A generator is empty after one epoch: use a DataLoader or a list."
+    )

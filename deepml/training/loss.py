@@ -1,0 +1,119 @@
+"""The criterion: the target that it needs, and what its mean divides by."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from deepml.metrics.inputs import same_entries
+from deepml.metrics.metric_set import count_samples
+from deepml.metrics.tally import wide_float
+
+Criterion = Callable[[Any, Any], Tensor]
+Weight = Tensor | int
+
+_BROADCASTING = nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss
+
+
+class Loss:
+    def __init__(self, criterion: Criterion) -> None:
+        if isinstance(criterion, type) or not callable(criterion):
+            raise TypeError(f"criterion must be like nn.CrossEntropyLoss(), got {criterion!r}.")
+        self.criterion = criterion
+        function = criterion.func if isinstance(criterion, functools.partial) else criterion
+        self._takes_classes = isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) or (
+            function is functional.cross_entropy or function is functional.nll_loss
+        )
+        self._from_torch = getattr(function, "__module__", "").startswith("torch.nn.")
+        self.is_sum = self._option("reduction", None) == "sum"
+
+    def _option(self, name: str, default: Any) -> Any:
+        if isinstance(self.criterion, functools.partial):
+            return self.criterion.keywords.get(name, default)
+        return getattr(self.criterion, name, default)
+
+    def __call__(self, preds: Any, target: Any) -> tuple[Tensor, Weight]:
+        """The batch's loss, and its weight in the epoch's. A weight of 0 comes with a loss of 0."""
+        if isinstance(preds, Tensor) and isinstance(target, Tensor):
+            target = (self._class_target if self._takes_classes else self._target)(preds, target)
+        elif self._from_torch:
+            raise TypeError(
+                f"The criterion needs two tensors, got {type(preds).__name__} preds and a "
+                f"{type(target).__name__} target. Pick them with the Trainer's predict=."
+            )
+        loss = self.criterion(preds, target)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
+            raise ValueError(f'The criterion must give one number (reduction="mean"), got {got}.')
+        loss = loss.reshape(()) if loss.ndim else loss
+        if not self._takes_classes:
+            return loss, count_samples(target)
+        weight = self._class_weight(preds, target)
+        if isinstance(weight, int) and weight:
+            return loss, weight
+        return loss.where(torch.as_tensor(weight > 0), 0), weight
+
+    def _class_target(self, preds: Tensor, target: Tensor) -> Tensor:
+        if target.shape == preds.shape:
+            return _as_floats(target, preds)
+        if target.ndim == preds.ndim and target.shape[1:2] == (1,):
+            target = target.squeeze(1)
+        if target.is_floating_point() and target.is_cpu and (target != target.trunc()).any():
+            raise ValueError(
+                "The loss needs whole class labels, but target holds fractions or NaN."
+            )
+        return target.long()
+
+    def _class_weight(self, preds: Tensor, target: Tensor) -> Weight:
+        if target.is_floating_point():
+            return target.numel() // target.shape[1]
+        counted, weights = (
+            target != self._option("ignore_index", -100),
+            self._option("weight", None),
+        )
+        if weights is not None:
+            return (weights[target * counted] * counted).sum(dtype=wide_float(target.device))
+        return int(counted.count_nonzero()) if target.is_cpu else counted.sum()
+
+    def _target(self, preds: Tensor, target: Tensor) -> Tensor:
+        shapes = tuple(preds.shape), tuple(target.shape)
+        if isinstance(self.criterion, nn.MultiLabelMarginLoss):
+            return target.long()
+        if same_entries(*shapes) or preds.numel() == target.numel() == 1:
+            return _as_floats(target.reshape(preds.shape), preds)
+        if isinstance(self.criterion, _BROADCASTING):
+            raise ValueError(
+                f"The loss would broadcast preds of shape {shapes[0]} against a target of shape "
+                f"{shapes[1]}. Give them one shape."
+            )
+        return target if target.is_floating_point() else target.long()
+
+
+def _as_floats(target: Tensor, preds: Tensor) -> Tensor:
+    # Under mixed precision preds are narrow, and a target must not be rounded to them.
+    return target.to(torch.promote_types(preds.dtype, torch.float32))
+
+
+class MeanLoss:
+    """The loss of all batches together, kept on the device."""
+
+    def __init__(self, is_sum: bool) -> None:
+        self._is_sum = is_sum
+        self._total: Tensor | float = 0.0
+        self._weight: Weight = 0
+
+    def add(self, loss: Tensor, weight: Weight) -> None:
+        value = loss.item() if loss.is_cpu else loss.detach().to(wide_float(loss.device))
+        self._total = self._total + (value if self._is_sum else value * weight)
+        self._weight = self._weight + weight
+
+    def parts(self) -> tuple[float, float]:
+        return float(self._total), float(self._weight)
+
+
+def mean_of(parts: list[tuple[float, float]]) -> float:
+    total, weight = map(sum, zip(*parts, strict=True))
+    return total / weight if weight else float("nan")

@@ -1,0 +1,73 @@
+"""The process group, and what the processes do together."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+T = TypeVar("T")
+
+
+def choose_device(wanted: torch.device | str | int | None, model: nn.Module) -> torch.device:
+    if wanted is None:
+        wanted = next((p.device for p in model.parameters() if not p.is_cpu), None)
+    if wanted is None:
+        alone_on_a_mac = torch.backends.mps.is_available() and "WORLD_SIZE" not in os.environ
+        wanted = "cuda" if torch.cuda.is_available() else "mps" if alone_on_a_mac else "cpu"
+    device = torch.device(wanted)
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    return device
+
+
+class Processes:
+    """Joins the running process group, starts one under `torchrun`, or stands for one process."""
+
+    def __init__(self, device: torch.device) -> None:
+        launched = int(os.environ.get("WORLD_SIZE", 1)) > 1
+        running = dist.is_available() and dist.is_initialized()
+        if device.type == "cuda" and (launched or running):
+            torch.cuda.set_device(device)
+        if launched and not running:
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            atexit.register(_leave)
+        self.rank = dist.get_rank() if launched or running else 0
+        self.count = dist.get_world_size() if launched or running else 1
+
+    def from_first(self, value: T) -> T:
+        box = [value]
+        if self.count > 1:
+            dist.broadcast_object_list(box, 0)
+        return box[0]
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work. Every process gets its result or its error."""
+        result: Any = None
+        failure = None
+        if self.rank == 0:
+            try:
+                result = work()
+            except Exception as error:
+                failure = error
+        result, shared_failure = self.from_first((result, failure))
+        if shared_failure is not None:
+            raise failure or shared_failure
+        return result
+
+    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self.count > 1 else ():
+            dense = tensor.detach().contiguous()
+            dist.broadcast(dense, 0)
+            if not tensor.is_contiguous():
+                tensor.detach().copy_(dense)
+
+
+def _leave() -> None:
+    # After an error the others may be inside a collective, and an orderly exit would wait for them.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
+        dist.destroy_process_group()

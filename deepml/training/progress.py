@@ -1,0 +1,72 @@
+"""A bar with running values while a phase lasts, and one line for each finished epoch."""
+
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TextIO
+
+from tqdm import tqdm
+
+Scores = Mapping[str, Any]
+
+_SECONDS_BETWEEN_DRAWS = 0.2
+_SECONDS_BETWEEN_LOG_LINES = 60.0
+_MAX_SCORES_SHOWN = 12
+
+
+def _in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
+def _stream() -> TextIO:
+    # A notebook shows stderr in red.
+    return sys.stdout if _in_notebook() else sys.stderr
+
+
+def _shown(scores: Scores) -> str:
+    """When there are many, the parts of vectors and dicts are left to the history."""
+    few = len(scores) <= _MAX_SCORES_SHOWN
+    kept = {key: float(score) for key, score in scores.items() if few or "/" not in key}
+    return " ".join(f"{key}={score:#.4g}" for key, score in kept.items())
+
+
+def say(title: str, scores: Scores) -> None:
+    print(f"{title}  {_shown(scores)}".rstrip(), file=_stream(), flush=True)
+
+
+class Bar:
+    """A log file cannot redraw a line, so it gets a whole one now and then."""
+
+    def __init__(self, title: str, steps: int | None, running: Callable[[], Scores]) -> None:
+        self._title, self._steps, self._running = title, steps, running
+        self._done = 0
+        self._bar = None
+        self._pause = _SECONDS_BETWEEN_LOG_LINES
+        self._next_draw = time.monotonic() + self._pause
+        if _in_notebook() or _stream().isatty():
+            counter = "|{bar:10}| {n}/{total} {remaining}" if steps else "{n} {elapsed}"
+            self._bar = tqdm(
+                desc=title,
+                total=steps,
+                file=_stream(),
+                leave=False,
+                dynamic_ncols=not _in_notebook(),
+                bar_format="{desc} " + counter + "{postfix}",
+            )
+            self._pause, self._next_draw = _SECONDS_BETWEEN_DRAWS, 0.0
+
+    def advance(self) -> None:
+        self._done += 1
+        # Computing the values makes a GPU wait, so it is done only when they will be seen.
+        if time.monotonic() < self._next_draw:
+            return
+        if self._bar is None:
+            say(f"{self._title} {self._done}/{self._steps or '?'}", self._running())
+        else:
+            self._bar.n = self._done
+            self._bar.set_postfix_str(_shown(self._running()))
+        self._next_draw = time.monotonic() + self._pause
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
