@@ -1,0 +1,7 @@
+"""A paper's table, its error bars and the samples behind the number, from one pass."""
+
+from deepml.reports.classification import ClassificationReport
+from deepml.reports.comparison import compare
+from deepml.reports.segmentation import SegmentationReport
+
+__all__ = ["ClassificationReport", "SegmentationReport", "compare"]

@@ -1,0 +1,119 @@
+"""The ids and groups of samples, as a state that torchmetrics can sync, merge and save.
+
+A stored format: each batch is a line of JSON in a uint8 tensor, [samples, rank, ids, groups].
+"""
+
+import collections
+import json
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from deepml.metrics.settings import as_list
+from deepml.metrics.source import Labels
+
+Id = int | str
+
+
+class Names(NamedTuple):
+    """Sorted by id, so that no result depends on the order of arrival."""
+
+    ids: list[Id]
+    groups: list[Id] | None
+    rows: list[int]  # Where each sample is in the state.
+
+
+class Seen:
+    """The ids in a list state. It catches up with the list, and starts over with a new one."""
+
+    def __init__(self) -> None:
+        self._chunks: list[Tensor] = []
+        self._read = 0
+        self._ids: set[Id] = set()
+        self._given: tuple[bool, bool] | None = None
+
+    def encode(self, labels: Labels, samples: int, chunks: list[Tensor]) -> Tensor:
+        """A batch's line, if it fits those in `chunks`."""
+        ids = _checked("ids", labels.positions if labels.ids is None else labels.ids, samples)
+        groups = _checked("groups", labels.groups, samples)
+        if not samples:
+            return torch.zeros(0, dtype=torch.uint8, device="cpu")
+        self._catch_up(chunks)
+        if self._given not in (None, (ids is not None, groups is not None)):
+            raise _inconsistent()
+        _refuse_duplicates(ids or [], self._ids)
+        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+        line = json.dumps([samples, rank, ids, groups], separators=(",", ":")) + "\n"
+        return torch.frombuffer(bytearray(line, "ascii"), dtype=torch.uint8)
+
+    def _catch_up(self, chunks: list[Tensor]) -> None:
+        if chunks is not self._chunks or len(chunks) < self._read:
+            self._chunks, self._read, self._ids, self._given = chunks, 0, set(), None
+        for chunk in chunks[self._read :]:
+            for _, _, ids, groups in _lines(chunk):
+                self._ids.update(ids or ())
+                self._given = ids is not None, groups is not None
+        self._read = len(chunks)
+
+
+def _checked(what: str, given: Any, samples: int) -> list[Id] | None:
+    if given is None:
+        return None
+    values = [os.fspath(v) if isinstance(v, os.PathLike) else v for v in as_list(given)]
+    values = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
+    for value in values:
+        if not isinstance(value, int | str):
+            raise ValueError(f"{what} must be integers, strings or paths, got {value!r}.")
+    if len(values) != samples:
+        raise ValueError(f"Got {len(values)} {what} for a batch of {samples} samples.")
+    return values
+
+
+def _lines(text: Tensor) -> list[Any]:
+    return [json.loads(line) for line in np.asarray(text).tobytes().splitlines()]
+
+
+def _inconsistent() -> ValueError:
+    return ValueError("Give ids with every batch or with none, and the same for groups.")
+
+
+def _refuse_duplicates(ids: list[Id], earlier: set[Id]) -> None:
+    if len(set(ids)) < len(ids) or not earlier.isdisjoint(ids):
+        times = collections.Counter(ids)
+        twice = next(each for each in ids if times[each] > 1 or each in earlier)
+        raise ValueError(
+            f"Duplicate id {twice!r}: each sample counts once. Call reset() between passes, and "
+            "shard with deepml.distributed.EvalSampler, which adds no padding."
+        )
+
+
+def sort_key(name: Id) -> tuple[bool, Id]:
+    return isinstance(name, str), name
+
+
+def decode(text: Tensor) -> Names:
+    lines = _lines(text)
+    if len({(ids is None, groups is None) for _, _, ids, groups in lines}) > 1:
+        raise _inconsistent()
+    ids: list[Id] = [each for line in lines for each in line[2] or ()] or _positions(lines)
+    groups = [each for line in lines for each in line[3] or ()]
+    _refuse_duplicates(ids, set())
+    rows = sorted(range(len(ids)), key=lambda row: sort_key(ids[row]))
+    return Names(
+        [ids[row] for row in rows], [groups[row] for row in rows] if groups else None, rows
+    )
+
+
+def _positions(lines: list[Any]) -> list[Id]:
+    """Processes are taken to have had the samples in turn, as `EvalSampler` deals them."""
+    seen: collections.Counter[int] = collections.Counter()
+    turns = []
+    for samples, rank, _, _ in lines:
+        turns += [(seen[rank] + index, rank) for index in range(samples)]
+        seen[rank] += samples
+    places = {turn: place for place, turn in enumerate(sorted(turns))}
+    return [places[turn] for turn in turns]

@@ -1,0 +1,311 @@
+"""What both reports share: a row for each sample, and all that is read from those rows."""
+
+import contextlib
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from deepml import plotting
+from deepml.metrics.averaging import Averaging
+from deepml.metrics.base import State
+from deepml.metrics.confusion import CountingMetric
+from deepml.metrics.settings import Settings, one_of, parse_class_names, positive_int
+from deepml.metrics.source import Labels, Source
+from deepml.metrics.tally import NAN_SCORES, Vote, wide_float
+from deepml.reports import names, rendering, storage
+from deepml.reports.bootstrap import Interval, Resampling
+from deepml.reports.names import Id, Names
+
+R = TypeVar("R", bound="Report")
+
+
+class Scores(NamedTuple):
+    """By key: (resamples,) in `overall`, and (resamples, classes) in `by_class`."""
+
+    overall: dict[str, Tensor]
+    by_class: dict[str, Tensor]
+
+
+class Samples(ABC):
+    """A report's rows under one reading of its scores."""
+
+    targets: Tensor  # (N, ...): what two reports on one data set have in common
+
+    @abstractmethod
+    def scores(self, weights: Tensor) -> Scores:
+        """Every score, with each sample counted as often as (resamples, N) `weights` say."""
+
+    @abstractmethod
+    def each(self, key: str, label: int | None) -> Tensor:
+        """(N,): each sample's own score, overall or for one class. NaN if it has none."""
+
+    @abstractmethod
+    def support(self) -> dict[str, Tensor]:
+        """The table's columns of counts, each (classes,)."""
+
+    def as_given(self, dtype: torch.dtype = torch.float64) -> Scores:
+        return self.scores(self.targets.new_ones(1, len(self.targets), dtype=dtype))
+
+
+class Snapshot(NamedTuple):
+    """A report over all processes, on the CPU, in the order of its ids."""
+
+    samples: Samples
+    names: Names
+    spoiled: bool  # by a NaN score
+
+    def scores(self, resampling: Resampling | None = None) -> list[Scores]:
+        """The scores as given, or else one item for each run of resamples."""
+        if resampling is None:
+            found = [self.samples.as_given()]
+        else:
+            found = [self.samples.scores(weights) for weights in resampling.weights(self.names)]
+        if self.spoiled:
+            found = [Scores(*({k: v * math.nan for k, v in d.items()} for d in s)) for s in found]
+        return found
+
+
+def pick(scores: Scores, key: str, label: int | None) -> Tensor:
+    if label is None:
+        one_of("The score", key, tuple(scores.overall))
+        return scores.overall[key]
+    one_of("A class's score", key, tuple(scores.by_class))
+    return scores.by_class[key][:, label]
+
+
+class Report(CountingMetric):
+    """The states are the pooled tally, the names of the samples, and then a subclass's rows."""
+
+    _kind: str
+    _unit: str  # What a sample is called.
+    _main_key: str
+
+    # Asks the Trainer for the samples' places in the data set.
+    _names_samples = True
+
+    def __init__(
+        self, settings: Settings, averaging: Averaging, class_names: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(settings, **kwargs)
+        self._averaging = averaging
+        self.class_names = parse_class_names(class_names, settings)
+        self._row_names = self.class_names[1:] if settings.task == "binary" else self.class_names
+        self._declare("names", 0, dtype=torch.uint8)
+        self._seen = names.Seen()
+
+    @abstractmethod
+    def _rows(self, source: Source) -> State:
+        """The pooled tally, then the rows."""
+
+    @abstractmethod
+    def _samples(self, rows: State, logits: Vote) -> Samples: ...
+
+    @abstractmethod
+    def _convention(self) -> str: ...
+
+    def _options(self) -> dict[str, Any]:
+        """The constructor's arguments. A stored format."""
+        settings = self._settings
+        return {
+            "num_classes": settings.classes,
+            "is_multiclass": settings.task == "multiclass",
+            "threshold": list(settings.thresholds),
+            "from_logits": settings.from_logits,
+            "ignore_index": list(settings.ignore),
+            "include_background": not self._averaging.skips_background,
+            "absent": self._averaging.absent,
+            "class_names": list(self.class_names),
+        }
+
+    def update(self, preds: Any, target: Any, ids: Any = None, groups: Any = None) -> None:
+        """Add a batch. If it is refused, the report stays as it was.
+
+        Args:
+            ids: A unique integer, string or path for each sample. By default, its position.
+            groups: For each sample, the patient, video or the like that it belongs to. Intervals
+                then resample whole groups.
+        """
+        self._commit(self._measure(self._source(preds, target, ids, groups)))
+
+    def _source(self, preds: Any, target: Any, ids: Any = None, groups: Any = None) -> Source:
+        return Source(preds, target, Labels(ids, groups))
+
+    def _measure(self, source: Source) -> State:
+        tally, *rows = self._rows(source)
+        text = self._seen.encode(source.labels, len(rows[0]), self.__dict__["names"])
+        return tally, text, *rows
+
+    def _value(self, state: State, logits: Vote) -> dict[str, Tensor]:
+        scores = self._samples(state[2:], logits).as_given(wide_float(state[0].device))
+        return {key: value[0] for key, value in scores.overall.items()}
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[tuple[State, Vote]]:
+        """The rows come in the order of their ids. Two processes may have given the same id."""
+        with super()._reading() as (state, logits):
+            rows = names.decode(state[1]).rows
+            yield [*state[:2], *(part[rows] for part in state[2:])], logits
+
+    def _snapshot(self) -> Snapshot:
+        with self._reading() as (state, logits):
+            samples = self._samples([part.cpu() for part in state[2:]], logits)
+            return Snapshot(samples, names.decode(state[1]), bool(state[0][NAN_SCORES]))
+
+    def _label(self, of_class: int | str | None) -> int | None:
+        """The row of a class, given by its name or its number."""
+        if of_class is None:
+            return None
+        if isinstance(of_class, str):
+            one_of("of_class", of_class, self._row_names)
+            if self._row_names.count(of_class) > 1:
+                raise ValueError(f"Several classes are named {of_class!r}. Give its number.")
+            return self._row_names.index(of_class)
+        numbers = range(1, 2) if self._settings.task == "binary" else range(len(self._row_names))
+        if of_class not in numbers:
+            raise ValueError(
+                f"of_class must be from {numbers[0]} to {numbers[-1]}, got {of_class}."
+            )
+        return int(of_class) - numbers[0]
+
+    def interval(
+        self,
+        key: str,
+        *,
+        of_class: int | str | None = None,
+        level: float = 0.95,
+        resamples: int = 2000,
+        seed: int = 0,
+    ) -> Interval:
+        """(value, low, high) of a key of `compute`, or of one class's score, by the bootstrap."""
+        snapshot, label = self._snapshot(), self._label(of_class)
+        resampling = Resampling(level, resamples, seed)
+        value = pick(snapshot.scores()[0], key, label)[0]
+        resampled = [pick(scores, key, label) for scores in snapshot.scores(resampling)]
+        return Interval(*resampling.interval(value, resampled).tolist())
+
+    def worst(self, count: int = 10, of_class: int | str | None = None) -> list[tuple[Id, float]]:
+        """(id, score) of the samples that score lowest, overall or for one class."""
+        snapshot = self._snapshot()
+        scores = snapshot.samples.each(self._main_key, self._label(of_class)).tolist()
+        scored = [pair for pair in zip(snapshot.names.ids, scores, strict=True) if pair[1] >= 0]
+        return sorted(scored, key=lambda pair: pair[1])[: positive_int("count", count)]
+
+    def to_dict(
+        self, *, level: float = 0.95, resamples: int = 2000, seed: int = 0
+    ) -> dict[str, Any]:
+        """Plain values: "classes" (a row each), "summary", "convention", "samples" and "level"."""
+        snapshot, resampling = self._snapshot(), Resampling(level, resamples, seed)
+        (given,), resampled = snapshot.scores(), snapshot.scores(resampling)
+        columns: dict[str, Sequence[Any]] = {"class": self._row_names}
+        for key, value in given.by_class.items():
+            ends = resampling.interval(value[0], [scores.by_class[key] for scores in resampled])
+            columns |= zip((key, f"{key}_low", f"{key}_high"), ends.tolist(), strict=True)
+        columns |= {key: count.long().tolist() for key, count in snapshot.samples.support().items()}
+        summary = {}
+        for key, value in given.overall.items():
+            ends = resampling.interval(value[0], [scores.overall[key] for scores in resampled])
+            summary[key] = Interval(*ends.tolist())._asdict()
+        rows = zip(*columns.values(), strict=True)
+        return {
+            "classes": [dict(zip(columns, row, strict=True)) for row in rows],
+            "summary": summary,
+            "convention": self._in_words(snapshot, resampling),
+            "samples": len(snapshot.names.ids),
+            "level": level,
+        }
+
+    def _in_words(self, snapshot: Snapshot, resampling: Resampling) -> str:
+        settings, absent, groups = self._settings, self._averaging.absent, snapshot.names.groups
+        words = [f"Counts are pooled over {len(snapshot.names.ids):,} {self._unit}s."]
+        if settings.task != "multiclass":
+            cuts = f"{settings.thresholds[0]:g}" if len(settings.thresholds) == 1 else "its own cut"
+            words.append(f"A label is positive at a probability above {cuts}.")
+        if settings.task != "binary":
+            fate = "is left out of the mean" if math.isnan(absent) else f"scores {absent:g}"
+            words.append(f"A class in neither targets nor predictions {fate}.")
+        if self._averaging.skips_background:
+            words.append("Class 0 is not averaged.")
+        if settings.ignore:
+            words.append(f"Targets of {', '.join(map(str, settings.ignore))} are ignored.")
+        units = len(set(groups or snapshot.names.ids))
+        drawn = f"{units:,} groups" if groups else f"{self._unit}s"
+        words += [
+            self._convention(),
+            f"Intervals are percentiles of {resampling.resamples:,} resamples of the {drawn}.",
+        ]
+        if units < 30:
+            words.append("With fewer than 30 to draw from, they are too narrow.")
+        if snapshot.spoiled:
+            words.append("The model gave NaN scores, so there are no values.")
+        return " ".join(word for word in words if word)
+
+    def to_text(self, **options: Any) -> str:
+        """What `print` shows. This and the other formats take the options of `to_dict`."""
+        return rendering.to_text(self.to_dict(**options))
+
+    def to_markdown(self, **options: Any) -> str:
+        """The tables in Markdown."""
+        return rendering.to_markdown(self.to_dict(**options))
+
+    def to_latex(self, **options: Any) -> str:
+        """Two `tabular` environments and the convention."""
+        return rendering.to_latex(self.to_dict(**options))
+
+    def to_html(self, **options: Any) -> str:
+        """What a notebook shows."""
+        return rendering.to_html(self.to_dict(**options))
+
+    def to_csv(self, **options: Any) -> str:
+        """The per-class table with all its intervals, unrounded."""
+        return rendering.to_csv(self.to_dict(**options))
+
+    def __str__(self) -> str:
+        return self.to_text()
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+    def plot_classes(self, key: str | None = None, ax: Any = None, **options: Any) -> Any:
+        """Draw a bar and its interval for each class. Returns (figure, axes)."""
+        contents, key = self.to_dict(**options), key or self._main_key
+        rows = contents["classes"]
+        one_of("key", key, [name for name in rows[0] if f"{name}_low" in rows[0]])
+        ends = [(row[key], row[f"{key}_low"], row[f"{key}_high"]) for row in rows]
+        label = f"{rendering.TITLES.get(key, key)}, with {contents['level'] * 100:g}% intervals"
+        return plotting.bars(self._row_names, ends, label, ax)
+
+    def plot_confusion(self, ax: Any = None) -> Any:
+        """Draw the confusion matrix as shares of each target class. Returns (figure, axes)."""
+        with self._reading() as (state, logits):
+            matrix = self._matrix(state[0], logits).cpu()
+        shares = matrix / matrix.sum(-1, keepdim=True).clamp(min=1)
+        return plotting.confusion_matrix(shares[..., :-1].numpy(), self.class_names, ax)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report to one file, which replaces an older one only when it is complete."""
+        with self._all_processes():
+            state = dict(zip(self._empty, self._state(), strict=True))
+        names.decode(state["names"])
+        storage.write(Path(path), self._kind, self._options(), state)
+
+    @classmethod
+    def load(cls: type[R], path: str | os.PathLike[str]) -> R:
+        """Read a saved report. It is whole already, so it does not sync between processes."""
+        options, state = storage.read(Path(path), cls._kind)
+        try:
+            report = cls(**options, sync_on_compute=False)
+            samples = len(names.decode(state["names"]).ids)
+            for name, empty in report._empty.items():
+                rows = (samples, *empty.shape[1:]) if name in report._growing else empty.shape
+                if name != "names" and state[name].shape != rows:
+                    raise ValueError(f"{name} has the shape {state[name].shape}")
+            report._commit([state[name].to(empty) for name, empty in report._empty.items()])
+        except (KeyError, TypeError, ValueError) as error:
+            raise storage.damaged(Path(path)) from error
+        return report
