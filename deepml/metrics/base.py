@@ -26,6 +26,7 @@ from deepml.metrics.tally import (
     NAN_SCORES,
     OUTSIDE_UNIT,
     Vote,
+    read_flags,
     wide_float,
 )
 
@@ -47,6 +48,14 @@ class StreamingMetric(Metric):
     full_state_update: bool | None = False
 
     _from_logits: bool | None = None
+    # Whether `_measure` and `_value` tell all: no user's subclass overrides `update` or `compute`.
+    _built_in = True
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls._built_in = all(
+            own.__module__.startswith("deepml.") for own in (cls.update, cls.compute)
+        )
 
     def __init__(self, **kwargs: Any) -> None:
         # A cached value goes stale on a load, and skips a sync that other processes wait for.
@@ -93,7 +102,7 @@ class StreamingMetric(Metric):
         """Add a batch, as `update` does, and return that batch's own value."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.forward)(*args, **kwargs)
-        if not is_built_in(self):
+        if not self._built_in:
             return self._stock_forward(args, kwargs)
         batch = self._measure(self._source(*args, **kwargs))
         self._commit(batch)
@@ -137,7 +146,7 @@ class StreamingMetric(Metric):
                 own[name] = self._merges[name](torch.stack([own[name], part]))
             else:
                 own[name] = own[name] + part
-        own["_update_count"] += is_built_in(self)  # Otherwise the stock wrapper has counted.
+        own["_update_count"] += self._built_in  # Otherwise the stock wrapper has counted.
         own["_computed"] = None
 
     @property
@@ -158,9 +167,9 @@ class StreamingMetric(Metric):
     def _vote(self, tally: Tensor) -> Vote:
         if self._from_logits is not None:
             return self._from_logits
-        outside = tally.numpy()[OUTSIDE_UNIT] if on_host(tally) else tally[OUTSIDE_UNIT]
-        vote = outside + self._outside_before > 0
-        return bool(vote) if on_host(tally) else vote
+        if on_host(tally):
+            return bool(read_flags(tally)[OUTSIDE_UNIT] or self._outside_before)
+        return tally[OUTSIDE_UNIT] + self._outside_before > 0
 
     def _finish(self, value: Any, tally: Tensor) -> Any:
         """The value as float32, and NaN if the tally has flagged a fault."""
@@ -170,7 +179,7 @@ class StreamingMetric(Metric):
             # Without a look at the flags, a matrix of counts cannot turn into floats.
             mark = math.nan if value.is_floating_point() else -1
             value = value.masked_fill(tally[:OUTSIDE_UNIT].any(), mark)
-        elif any(tally.numpy()[:OUTSIDE_UNIT].tolist()):
+        elif any(read_flags(tally)[:OUTSIDE_UNIT]):
             value = torch.full_like(value, math.nan, dtype=torch.float32)
         return value.float() if value.is_floating_point() else value
 
@@ -217,7 +226,7 @@ class StreamingMetric(Metric):
                 return torch.compiler.disable(update)(*args, **kwargs)
             return update(*args, **kwargs)
 
-        if is_built_in(self):
+        if self._built_in:
             return wrapped
         return super()._wrap_update(wrapped)
 
@@ -343,16 +352,8 @@ def _moved(state: Any, device: torch.device) -> Any:
     return state.to(dtype).to(device, non_blocking=state.is_cpu)
 
 
-def is_built_in(metric: Any) -> bool:
-    """Whether `_measure` and `_value` tell all: no subclass has its own `update` or `compute`."""
-    return _is_built_in(metric.__class__)
-
-
-@functools.cache
-def _is_built_in(kind: Any) -> bool:
-    return issubclass(kind, StreamingMetric) and all(
-        method.__module__.startswith("deepml.") for method in (kind.update, kind.compute)
-    )
+def is_built_in(metric: object) -> bool:
+    return isinstance(metric, StreamingMetric) and metric._built_in
 
 
 def grows(module: nn.Module) -> bool:

@@ -13,6 +13,7 @@ from deepml.metrics import averaging
 from deepml.metrics.averaging import Counts
 from deepml.metrics.base import State
 from deepml.metrics.confusion import ConfusionMetric, CountingMetric
+from deepml.metrics.kernels.decode import on_host
 from deepml.metrics.settings import (
     IgnoreIndex,
     Threshold,
@@ -43,7 +44,14 @@ __all__ = [
 
 class _ShareCorrect(CountingMetric):
     def _value(self, state: State, logits: Vote) -> Tensor:
-        return self._form.accuracy(state[0][FLAGS:], logits)
+        tally = state[0]
+        if self._form.layout == "totals" and on_host(tally):
+            # For a small batch, six tensor operations would cost more than the counting did.
+            wrong, right = tally.tolist()[FLAGS + 2 * logits :][:2]
+            share = right / (wrong + right) if wrong + right else math.nan
+            return torch.scalar_tensor(share, dtype=torch.float32, device=tally.device)
+        right, total = self._form.correct_and_total(tally[FLAGS:], logits)
+        return right.to(wide_float(tally.device)) / total
 
 
 class Accuracy(_ShareCorrect):

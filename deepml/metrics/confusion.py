@@ -32,7 +32,7 @@ class CountingMetric(StreamingMetric):
         self._declare(f"{self._form.layout}_{settings.spelled()}", FLAGS + self._form.size)
 
     def _measure(self, source: Source) -> State:
-        return (source.count(self._settings).pooled,)
+        return source.count(self._settings)[:1]
 
     @property
     def confusion_matrix(self) -> Tensor:

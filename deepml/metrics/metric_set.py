@@ -74,6 +74,8 @@ class MetricSet(nn.Module):
                 measured.append((metric, metric._measure(source)))
         if others and isinstance(preds, Tensor) and preds.is_floating_point():
             preds = preds.detach().to(torch.promote_types(preds.dtype, torch.float32))
+        if isinstance(target, Tensor) and target.shape[:1] == (0,):
+            others = []  # Stock metrics raise on an empty batch.
         for key, metric in others:
             with _naming(key), torch.no_grad():
                 metric.update(preds, target)
@@ -181,8 +183,6 @@ class _BatchMean(nn.Module):
 
     def update(self, preds: Any, target: Any) -> None:
         samples = count_samples(target)
-        if not samples:
-            return
         values = dict(_scalars("", self.module(preds, target)))
         if not values:
             raise ValueError("Its forward must return a scalar, a vector or a dict of them.")

@@ -8,7 +8,7 @@ from deepml.metrics import kernels
 from deepml.metrics.inputs import Batch, Plan, as_tensor, canonical, covers, make_plan
 from deepml.metrics.kernels import Tally, decode
 from deepml.metrics.settings import Settings
-from deepml.metrics.tally import BAD, BAD_PREDS, BAD_TARGETS
+from deepml.metrics.tally import BAD, BAD_PREDS, BAD_TARGETS, read_flags
 
 
 class Labels(NamedTuple):
@@ -35,26 +35,25 @@ class Source:
         self.labels = labels
         self._counted: list[tuple[Plan, Tally]] = []
 
-    def plan(self, settings: Settings) -> Plan:
-        preds, target = self.preds, self.target
-        return make_plan(settings, preds.shape, preds.dtype, target.shape, target.dtype)
-
     def batch(self, settings: Settings) -> Batch:
-        return canonical(self.plan(settings), self.preds, self.target)
+        preds, target = self.preds, self.target
+        plan = make_plan(settings, preds.shape, preds.dtype, target.shape, target.dtype)
+        return canonical(plan, preds, target)
 
     def count(self, settings: Settings) -> Tally:
         """The tally in the form that the settings store."""
-        wanted = self.plan(settings)
+        preds, target = self.preds, self.target
+        wanted = make_plan(settings, preds.shape, preds.dtype, target.shape, target.dtype)
         for plan, tally in self._counted:  # noqa: B007
             if covers(plan, wanted):
                 break
         else:
-            plan, batch = wanted, canonical(wanted, self.preds, self.target)
+            plan, batch = wanted, canonical(wanted, preds, target)
             tally = kernels.count(batch)
-            refuse_bad_values(batch, tally.pooled)
+            refuse_bad_values(batch, tally[0])
             self._counted.append((plan, tally))
         if settings.classes is None and plan.form.layout != "totals":
-            return Tally(plan.form.to_totals(tally.pooled))
+            return plan.form.to_totals(tally[0]), None
         return tally
 
 
@@ -62,7 +61,7 @@ def refuse_bad_values(batch: Batch, tally: Tensor) -> None:
     """Only a CPU can look without waiting. Elsewhere the flags stay for `compute` to find."""
     if not decode.on_host(tally):
         return
-    flags = tally.numpy()
+    flags = read_flags(tally)
     if flags[BAD_TARGETS]:
         raise ValueError(_bad_targets(batch))
     if flags[BAD_PREDS]:

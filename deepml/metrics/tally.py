@@ -37,6 +37,11 @@ def by_vote(logits: Vote, as_probabilities: Tensor, as_logits: Tensor) -> Tensor
     return as_logits if logits else as_probabilities
 
 
+def read_flags(tally: Tensor) -> list[int]:
+    """A list that starts with the flags. Slicing a short tally would take longer than listing it."""
+    return (tally if tally.numel() <= 64 else tally[:FLAGS]).tolist()
+
+
 def check_state_size(cells: int, what: str, fix: str) -> None:
     if cells * 8 > MAX_STATE_BYTES:
         raise ValueError(
@@ -93,10 +98,6 @@ class Form(NamedTuple):
         hits, _, targets = self.margins(cells, logits)
         dims = (-2, -1) if self.layout == "binary" else -1
         return hits.sum(dims), targets.sum(dims)
-
-    def accuracy(self, cells: Tensor, logits: Vote) -> Tensor:
-        right, total = self.correct_and_total(cells, logits)
-        return right.to(wide_float(cells.device)) / total
 
     def to_totals(self, tally: Tensor) -> Tensor:
         """A whole tally of this form as one of the form `totals`."""

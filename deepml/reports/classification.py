@@ -85,7 +85,7 @@ class ClassificationReport(Report):
 
     def _rows(self, source: Source) -> State:
         batch = source.batch(self._settings)
-        plan, tally = batch.plan, source.count(self._settings).pooled
+        plan, tally = batch.plan, source.count(self._settings)[0]
         if not plan.preds_shape[0]:
             return tally, *(
                 self._empty[name].to(tally.device) for name in ("classes", "confidences")

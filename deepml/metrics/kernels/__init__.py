@@ -8,13 +8,13 @@ import functools
 import importlib
 import os
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from deepml._extras import require
 from deepml.metrics.inputs import Batch
+from deepml.metrics.kernels import threads as threads  # It has to be imported before any fork.
 from deepml.metrics.settings import one_of
 from deepml.metrics.tally import FLAGS
 
@@ -23,12 +23,8 @@ _MODULES = {"portable": "portable", "numba": "cpu", "triton": "cuda"}
 # Each sample has a whole matrix until it is folded to margins. This bounds how many exist at once.
 _MAX_CELLS_AT_ONCE = 2**20
 
-
-class Tally(NamedTuple):
-    """`images` is (N, cells) in the form `of_one_image`, if the settings ask for it."""
-
-    pooled: Tensor
-    images: Tensor | None = None
+# The batch's tally and, if the settings ask for them, (N, cells) in the form `of_one_image`.
+Tally = tuple[Tensor, Tensor | None]
 
 
 def active_kernel(device: torch.device | str = "cpu") -> str:
@@ -70,10 +66,10 @@ def count(batch: Batch) -> Tally:
     form = plan.form
     if not samples * pixels:
         zeros = functools.partial(batch.raw_preds.new_zeros, dtype=torch.int64)
-        return Tally(zeros(FLAGS + form.size), zeros(samples, form.of_one_image.size))
+        return zeros(FLAGS + form.size), zeros(samples, form.of_one_image.size)
     kernel = _kernel(os.environ.get("DEEPML_KERNEL"), batch.raw_preds.device)
     if not plan.settings.per_image:
-        return Tally(kernel(batch))
+        return kernel(batch), None
 
     pooled, images = batch.raw_preds.new_zeros(FLAGS + form.size, dtype=torch.int64), []
     step = max(1, _MAX_CELLS_AT_ONCE // form.size)
@@ -84,4 +80,4 @@ def count(batch: Batch) -> Tally:
         images.append(
             torch.cat(form.margins(cells, False), 1) if form.layout == "matrix" else cells
         )
-    return Tally(pooled, torch.cat(images))
+    return pooled, torch.cat(images)

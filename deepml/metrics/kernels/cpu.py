@@ -1,20 +1,18 @@
 """The fused CPU kernel: picks a compiled loop for a batch and runs it on a few threads."""
 
 import functools
-import os
+import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deepml.metrics.inputs import Batch
+from deepml.metrics.inputs import Batch, Plan
 from deepml.metrics.kernels import cpu_loops as loops
-from deepml.metrics.kernels import decode
+from deepml.metrics.kernels import decode, threads
 from deepml.metrics.kernels.cpu_loops import Array
-from deepml.metrics.settings import Settings
 from deepml.metrics.tally import FLAGS, UNIT_HIGH, UNIT_LOW
 
 _BITS = {
@@ -28,115 +26,126 @@ _UNBOUNDED = 2**63 - 1
 
 # Below this many elements for each thread, waking it costs more than it saves.
 _ELEMENTS_PER_THREAD = 2**18
+# Each dtype and memory layout costs a compilation. Arrays this small are copied to the usual ones.
+_SMALL = 2**14
+
+
+class _Recipe(NamedTuple):
+    """All that follows from shapes and dtypes, so that a small batch pays for it only once."""
+
+    loop: Callable[..., None]
+    keys: Array
+    options: Array
+    tally_shape: tuple[int, int]
+    blocks: int
+    useful_threads: int
 
 
 def count(batch: Batch) -> Tensor:
     plan, preds, target = batch
-    settings = plan.settings
-    samples, channels, pixels = plan.preds_shape
-    if plan.scores and preds.dtype not in _BITS:
-        preds = preds.float()
-    values = preds.view(_BITS[preds.dtype]).numpy() if plan.scores else _labels(preds)
-    values = values.reshape(plan.preds_shape)
-    labels = _labels(target).reshape(plan.target_shape)
-    if pixels == 1 and not settings.per_image:
-        # The loops run along pixels, so a batch of samples is read as one long image.
-        values, labels, samples, pixels = values.T, labels.T, 1, samples
-
-    ignore = _ignored(settings.ignore)
-    arguments: tuple[Any, ...]
-    if plan.binary and plan.scores:
-        cuts = _cut_keys(settings, preds.dtype, channels)
-        loop = loops.count_binary_scores
-        arguments = values, labels, _limits(preds.dtype), cuts, ignore
-    elif plan.binary:
-        loop, arguments = loops.count_binary_labels, (values, labels, ignore)
-    elif plan.scores:
-        loop = loops.count_planes
-        if values.strides[1] == values.itemsize:
-            loop, values = loops.count_rows, values.transpose(0, 2, 1)
-        options = _limits(preds.dtype), ignore, settings.top_k, _LAYOUTS[plan.form.layout]
-        arguments = values, labels[:, 0], *options
+    dtype, per_image = preds.dtype, plan.settings.per_image
+    if not plan.scores:
+        values = _labels(preds)
+    elif dtype is torch.float32:
+        values = preds.numpy().view(np.int32)
     else:
-        loop, layout = loops.count_labels, _LAYOUTS[plan.form.layout]
-        arguments = values[:, 0], labels[:, 0], ignore, plan.classes or _UNBOUNDED, layout
-
-    shape = (samples if settings.per_image else 1, FLAGS + plan.form.size)
-    tally = _run(loop, arguments, shape, samples * -(-pixels // loops.BLOCK), values.size)
-    return torch.from_numpy(tally if settings.per_image else tally[0])
+        dtype = dtype if dtype in _BITS else torch.float32
+        values = preds.to(dtype).view(_BITS[dtype]).numpy()
+    values, labels = values.reshape(plan.preds_shape), _labels(target).reshape(plan.target_shape)
+    if plan.preds_shape[2] == 1 and not per_image:
+        # The loops run along pixels, so a batch of whole samples is read as one long image.
+        values, labels = values.T, labels.T
+    in_rows = plan.scores and not plan.binary and values.strides[1] == values.itemsize
+    shape = values.shape
+    if in_rows:
+        values = values.swapaxes(1, 2)
+    if labels.size <= _SMALL:
+        labels = np.ascontiguousarray(labels, np.float64 if labels.dtype.kind == "f" else np.int64)
+    if values.size <= _SMALL:
+        values = np.ascontiguousarray(values, None if plan.scores else np.int64)
+    tally = _run(_recipe(plan, dtype, shape, in_rows, values.flags.c_contiguous), values, labels)
+    return torch.from_numpy(tally if per_image else tally[0])
 
 
 def _labels(tensor: Tensor) -> Array:
-    if tensor.is_floating_point():
-        tensor = decode.widen(tensor)
-    elif tensor.dtype == torch.bool:
-        tensor = tensor.view(torch.uint8)
-    elif tensor.dtype == torch.uint64:
-        tensor = tensor.view(torch.int64)
+    dtype = tensor.dtype
+    if dtype.is_floating_point:
+        return decode.widen(tensor).numpy()
+    if dtype is torch.bool or dtype is torch.uint64:
+        tensor = tensor.view(torch.uint8 if dtype is torch.bool else torch.int64)
     return tensor.numpy()
 
 
-@functools.lru_cache(maxsize=64)
-def _ignored(labels: tuple[int, ...]) -> Array:
-    return np.array(labels, np.int64)
+@functools.lru_cache(maxsize=512)
+def _recipe(
+    plan: Plan, dtype: torch.dtype, shape: tuple[int, ...], in_rows: bool, contiguous: bool
+) -> _Recipe:
+    settings, layout = plan.settings, plan.form.layout
+    samples, channels, pixels = shape
+    block = loops.MAX_BLOCK
+    if plan.binary:
+        loop = loops.count_binary_scores if plan.scores else loops.count_binary_labels
+        block = 1024
+    elif not plan.scores:
+        loop, block = loops.count_labels, 512
+    elif not in_rows:
+        loop = loops.count_planes if settings.top_k == 1 else loops.count_planes_top_k
+    elif contiguous and settings.top_k == 1 and channels <= loops.WINDOW <= math.prod(shape):
+        loop, block = loops.count_short_rows, 1024
+    else:
+        loop, block = loops.count_rows, max(1, 2**15 // channels)
+    block = min(block, pixels)
+
+    rows, cells = samples if settings.per_image else 1, FLAGS + plan.form.size
+    top_k, classes = min(settings.top_k, channels), plan.classes or _UNBOUNDED
+    options = [block, classes, _LAYOUTS.get(layout, 0), top_k, *settings.ignore]
+    keys = _keys(plan, dtype) if plan.scores else np.empty(0, "i4" if plan.classes else "i8")
+    return _Recipe(
+        loop,
+        keys,
+        np.array(options, np.int64),
+        (rows, cells),
+        blocks=samples * -(-pixels // block),
+        useful_threads=samples * channels * pixels // max(_ELEMENTS_PER_THREAD, 4 * rows * cells),
+    )
 
 
-def _floor_keys(values: Tensor, dtype: torch.dtype) -> Array:
-    """The keys of the largest numbers of `dtype` that do not exceed `values`."""
-    nearest = values.to(dtype)
+def _keys(plan: Plan, dtype: torch.dtype) -> Array:
+    """Each limit as the key of the largest number of `dtype` that does not exceed it."""
+    wide, cpu = torch.promote_types(dtype, torch.float32), torch.device("cpu")
+    limits = torch.tensor([0, torch.inf, -UNIT_LOW, UNIT_HIGH], dtype=wide, device=cpu)
+    if plan.binary:
+        cuts = decode.cuts(plan.settings, wide, cpu).expand(2, plan.preds_shape[1])
+        limits = torch.cat([limits, cuts.flatten()])
+    nearest = limits.to(dtype)
     magnitude = nearest.abs().view(_BITS[dtype])
     keys = torch.where(nearest < 0, -magnitude, magnitude)
-    return (keys - (nearest.to(values.dtype) > values).to(keys.dtype)).numpy()
+    found = (keys - (nearest.to(wide) > limits).to(keys.dtype)).numpy()
+    found[loops.MAGNITUDE] = np.iinfo(found.dtype).max
+    found[loops.UNIT_LOW] *= -1
+    return found
 
 
-@functools.cache
-def _limits(dtype: torch.dtype) -> Array:
-    """The magnitude mask, then the keys of infinity and of both ends of the unit range."""
-    wide = torch.promote_types(dtype, torch.float32)
-    ends = torch.tensor([torch.inf, -UNIT_LOW, UNIT_HIGH], dtype=wide, device="cpu")
-    infinity, low, high = keys = _floor_keys(ends, dtype)
-    return np.array([np.iinfo(keys.dtype).max, infinity, -low, high], keys.dtype)
-
-
-@functools.lru_cache(maxsize=64)
-def _cut_keys(settings: Settings, dtype: torch.dtype, channels: int) -> Array:
-    cuts = decode.cuts(settings, torch.promote_types(dtype, torch.float32), torch.device("cpu"))
-    return _floor_keys(cuts.expand(2, channels).contiguous(), dtype)
-
-
-def _run(
-    loop: Callable[..., None],
-    arguments: tuple[Any, ...],
-    shape: tuple[int, int],
-    blocks: int,
-    elements: int,
-) -> Array:
-    worth_it = elements // max(_ELEMENTS_PER_THREAD, 4 * shape[0] * shape[1])
-    threads = min(worth_it, blocks, torch.get_num_threads()) if worth_it > 1 else 1
-    if threads == 1:
-        tally = np.zeros(shape, np.int64)
-        loop(*arguments, tally, 0, blocks)
+def _run(recipe: _Recipe, values: Array, labels: Array) -> Array:
+    loop, keys, options, shape, blocks, useful = recipe
+    team = min(useful, blocks, torch.get_num_threads()) if useful > 1 else 1
+    tally = np.zeros(shape, np.int64)
+    # Even with no blocks, this call compiles the loop, and on the user's own thread.
+    loop(values, labels, keys, options, tally, 0, blocks if team == 1 else 0)
+    if team == 1:
         return tally
 
     # Threads draw from one queue of stretches, so one that starts late holds nobody up.
-    step = -(-blocks // (threads * 8))
-    starts = iter(range(0, blocks, step))
+    step = -(-blocks // min(useful, team * 16))
+    starts, tallies = iter(range(0, blocks, step)), []
 
-    def work() -> Array:
+    def work() -> None:
         own = np.zeros(shape, np.int64)
         for start in starts:
-            loop(*arguments, own, start, min(start + step, blocks))
-        return own
+            loop(values, labels, keys, options, own, start, min(start + step, blocks))
+        tallies.append(own)
 
-    helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
-    tally = work()
-    for helper in helpers:
-        if not helper.cancel():
-            tally += helper.result()
+    threads.share(work, team)
+    for own in tallies:
+        tally += own
     return tally
-
-
-@functools.cache
-def _pool(process_id: int) -> ThreadPoolExecutor:
-    """One pool a process, because a fork leaves the threads behind. They start on demand."""
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="deepml")

@@ -1,10 +1,18 @@
 """The compiled loops of the CPU kernel.
 
 Scores arrive as the signed integers that share their bits. One ordering then serves float16,
-bfloat16, float32 and float64, and the loops vectorise without fast-math.
+bfloat16, float32 and float64, and the loops vectorise without fast-math. numba widens all integer
+arithmetic to 64 bits; the casts back keep the vector lanes narrow.
 
 Nothing here checks bounds. A label becomes an index only after `_read_labels` has vetted it.
-Each `count_*` function adds the blocks `start` to `stop` to the rows of `tally`.
+
+All `count_*` functions take the same arguments, and add the blocks `start` to `stop` to `tally`:
+    preds, target  (N, channels, P); but `count_*rows` take preds as (N, P, classes)
+    keys           the places named below, then the cuts of a binary task as (reading, channel)
+    options        the places named below, then the ignored labels
+    tally          (1 or N, cells)
+
+numba's disk cache watches only this file, so touch it after changing a constant that it imports.
 """
 
 from collections.abc import Callable
@@ -27,193 +35,289 @@ from deepml.metrics.tally import (
 
 Array = NDArray[Any]
 
-BLOCK = 2048
+MAGNITUDE, INFINITY, UNIT_LOW, UNIT_HIGH, CUTS = range(5)
+BLOCK, CLASSES, LAYOUT, TOP_K, IGNORED = range(5)
 MATRIX, MARGINS, TOTALS = range(3)
 
+# `count_binary_scores` packs two counts of a block into 32 bits.
+MAX_BLOCK = 8192
+WINDOW = 32
 
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+
+def _compiled(function: Callable[..., Any], **how: Any) -> Callable[..., Any]:
+    return numba.njit(function, nogil=True, error_model="numpy", **how)
+
+
+def _part(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Only compiled code calls it, and leaving out its wrappers shortens the first compilation."""
+    return _compiled(function, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def _loop(function: Callable[..., Any]) -> Callable[..., Any]:
     try:
-        return numba.njit(function, nogil=True, cache=True, error_model="numpy")
+        return _compiled(function, cache=True, no_cfunc_wrapper=True)
     except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
-        return numba.njit(function, nogil=True, error_model="numpy")
+        return _compiled(function, no_cfunc_wrapper=True)
 
 
-@_compiled
-def _key(bits: Any, magnitude_mask: Any, infinity: Any) -> Any:
+@_part
+def _key(bits: Any, mask: Any, infinity: Any) -> Any:
     """An integer that sorts as the float does, with -0 equal to 0 and NaN above infinity."""
-    # numba widens all integer arithmetic to 64 bits; the casts keep the vector lanes narrow.
     narrow = type(bits)
-    magnitude = narrow(bits & magnitude_mask)
+    magnitude = narrow(bits & mask)
     return narrow(-magnitude) if (bits < 0) & (magnitude <= infinity) else magnitude
 
 
-@_compiled
-def _read_labels(values: Array, ignore: Array, classes: int, is_target: bool, codes: Array) -> None:
+@_part
+def _locate(block: int, pixels: int, size: int) -> tuple[int, int, int]:
+    blocks = (pixels + size - 1) // size
+    low = block % blocks * size
+    return block // blocks, low, low + size if low + size < pixels else pixels
+
+
+@_part
+def _read_labels(values: Array, options: Array, first_void: int, codes: Array) -> None:
+    """An ignored label is VOID if it is negative or at least `first_void`."""
+    classes = options[CLASSES]
     for j in range(len(values)):
         value = values[j]
         valid = (value >= 0) & (value < classes)
         label = np.int64(value) if valid else 0
         codes[j] = label if valid & (label == value) else BAD
-    for ignored in ignore:
-        if is_target or not 0 <= ignored < classes:
+    for at in range(IGNORED, len(options)):
+        ignored = options[at]
+        if ignored < 0 or ignored >= first_void:
             for j in range(len(values)):
                 codes[j] = VOID if values[j] == ignored else codes[j]
 
 
-@_compiled
-def _add_pairs(
-    target: Array, predicted: Array, size: int, classes: int, layout: int, tally: Array
-) -> None:
-    for j in range(size):
-        truth, guess = target[j], predicted[j]
-        if truth < 0:
-            if truth == BAD:
-                tally[BAD_TARGETS] += 1
-        elif guess < VOID:
-            tally[BAD_PREDS if guess == BAD else NAN_SCORES] += 1
-        elif layout == MATRIX:
-            column = classes if guess == VOID else guess
-            tally[np.uint64(FLAGS + truth * (classes + 1) + column)] += 1
-        elif layout == MARGINS:
-            tally[FLAGS + truth] += guess == truth
-            tally[FLAGS + 2 * classes + truth] += 1
-            if guess != VOID:
-                tally[FLAGS + classes + guess] += 1
-        else:
-            tally[FLAGS + (guess == truth)] += 1
-            tally[FLAGS + 2 + (guess == truth)] += 1
+@_part
+def _add_runs(cells: Array, ends: Array, tally: Array) -> None:
+    """Masks send long runs to one cell, where each addition would wait for the one before."""
+    last, following = len(cells) - 1, cells[1:]
+    for j in range(last):
+        ends[j] = cells[j] != following[j]
+    runs = np.uint32(0)
+    for j in range(last):
+        is_end = ends[j]
+        ends[runs] = j
+        runs = np.uint32(runs + is_end)
+    ends[runs], before = last, -1
+    for run in range(np.int64(runs) + 1):
+        end = np.uint32(ends[run])
+        tally[np.uint32(cells[end])] += end - before
+        before = end
 
 
-@_compiled
-def _locate(block: int, pixels: int) -> tuple[int, int, int]:
-    sample, part = divmod(block, (pixels + BLOCK - 1) // BLOCK)
-    return sample, part * BLOCK, min(part * BLOCK + BLOCK, pixels)
-
-
-@_compiled
-def count_labels(
-    preds: Array, target: Array, ignore: Array, classes: int, layout: int,
-    tally: Array, start: int, stop: int,
-) -> None:  # fmt: skip
-    """preds and target: (N, P)."""
-    truth, guess = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int64)
-    for block in range(start, stop):
-        n, low, high = _locate(block, target.shape[1])
-        _read_labels(target[n, low:high], ignore, classes, True, truth)
-        _read_labels(preds[n, low:high], ignore, classes, False, guess)
-        _add_pairs(truth, guess, high - low, classes, layout, tally[n % len(tally)])
-
-
-@_compiled
-def count_planes(
-    scores: Array, target: Array, limits: Array, ignore: Array, top_k: int, layout: int,
-    tally: Array, start: int, stop: int,
-) -> None:  # fmt: skip
-    """scores: (N, C, P). The classes are the outer loop, so the pixels vectorise."""
-    classes, mask, infinity = scores.shape[1], limits[0], limits[1]
-    truth, guess = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int64)
-    best, own = np.empty(BLOCK, scores.dtype), np.empty(BLOCK, scores.dtype)
-    place = np.empty(BLOCK, np.int32)
-    for block in range(start, stop):
-        n, low, high = _locate(block, target.shape[1])
-        size = high - low
-        _read_labels(target[n, low:high], ignore, classes, True, truth)
+@_part
+def _add_pairs(truth: Array, guess: Array, size: int, options: Array, tally: Array) -> None:
+    """Overwrites `truth` and `guess`."""
+    classes, layout = np.int32(options[CLASSES]), options[LAYOUT]
+    if layout == MATRIX:
+        width = np.int32(classes + 1)
         for j in range(size):
-            best[j], place[j] = -mask, 0
-        if top_k == 1:
-            for c in range(classes):
-                plane = scores[n, c, low:high]
-                for j in range(size):
-                    key = _key(plane[j], mask, infinity)
-                    place[j] = max(place[j], np.int32(c if key > best[j] else 0))
-                    best[j] = max(key, best[j])
-            for j in range(size):
-                guess[j] = NAN if best[j] > infinity else place[j]
-        else:
-            for j in range(size):
-                own[j] = _key(scores[n, max(truth[j], 0), low + j], mask, infinity)
-            for c in range(classes):
-                plane = scores[n, c, low:high]
-                for j in range(size):
-                    key = _key(plane[j], mask, infinity)
-                    place[j] += (key > own[j]) | ((key == own[j]) & (c < truth[j]))
-                    best[j] = max(key, best[j])
-            for j in range(size):
-                guess[j] = NAN if best[j] > infinity else truth[j] if place[j] < top_k else VOID
-        _add_pairs(truth, guess, size, classes, layout, tally[n % len(tally)])
+            row, column = truth[j], guess[j]
+            cell = np.int32(FLAGS + np.int32(row * width) + (classes if column == VOID else column))
+            cell = np.int32(BAD_PREDS if column == BAD else NAN_SCORES) if column < VOID else cell
+            guess[j] = np.int32(BAD_TARGETS if row == BAD else OUTSIDE_UNIT) if row < 0 else cell
+        _add_runs(guess[:size], truth, tally)
+        tally[OUTSIDE_UNIT] = 0  # Void went to this flag, which a matrix has no use for.
+        return
+    right = counted = bad_targets = bad_preds = nan_scores = 0
+    for j in range(size):
+        valid = truth[j] >= 0
+        right += valid & (guess[j] == truth[j])
+        counted += valid & (guess[j] >= VOID)
+        bad_targets += truth[j] == BAD
+        bad_preds += valid & (guess[j] == BAD)
+        nan_scores += valid & (guess[j] == NAN)
+    tally[BAD_TARGETS] += bad_targets
+    tally[BAD_PREDS] += bad_preds
+    tally[NAN_SCORES] += nan_scores
+    if layout == TOTALS:
+        for reading in range(FLAGS, FLAGS + 4, 2):
+            tally[reading] += counted - right
+            tally[reading + 1] += right
+        return
+    for j in range(size):
+        if truth[j] >= 0 and guess[j] >= VOID:
+            tally[FLAGS + truth[j]] += guess[j] == truth[j]
+            tally[FLAGS + 2 * classes + truth[j]] += 1
+            tally[FLAGS + classes + guess[j]] += guess[j] != VOID
 
 
-@_compiled
-def _row_argmax(row: Array, mask: Any, infinity: Any) -> int:
+@_loop
+def count_labels(
+    preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
+) -> None:
+    """The dtype of `keys` is one that holds every label."""
+    size, classes = options[BLOCK], options[CLASSES]
+    truth, guess = np.empty(size, keys.dtype), np.empty(size, keys.dtype)
+    for block in range(start, stop):
+        n, low, high = _locate(block, target.shape[2], size)
+        _read_labels(target[n, 0, low:high], options, np.int64(0), truth)
+        _read_labels(preds[n, 0, low:high], options, classes, guess)
+        _add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
+
+
+@_loop
+def count_planes(
+    preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
+) -> None:
+    """The pixels vectorise. Four classes at a time keep four reads from memory in flight."""
+    size, last, mask, infinity = options[BLOCK], preds.shape[1] - 1, keys[MAGNITUDE], keys[INFINITY]
+    truth, guess = np.empty(size, np.int32), np.empty(size, np.int32)
+    best = np.empty(size, preds.dtype)
+    for block in range(start, stop):
+        n, low, high = _locate(block, target.shape[2], size)
+        _read_labels(target[n, 0, low:high], options, 0, truth)
+        for j in range(high - low):
+            best[j], guess[j] = -mask, 0
+        for c in range(0, last + 1, 4):
+            c0, c1, c2, c3 = np.int32(c), np.int32(c + 1), np.int32(c + 2), np.int32(c + 3)
+            plane0 = preds[n, c, low:high]
+            plane1 = preds[n, c1 if c1 < last else last, low:high]
+            plane2 = preds[n, c2 if c2 < last else last, low:high]
+            plane3 = preds[n, c3 if c3 < last else last, low:high]
+            for j in range(high - low):
+                key0, key1 = _key(plane0[j], mask, infinity), _key(plane1[j], mask, infinity)
+                key2, key3 = _key(plane2[j], mask, infinity), _key(plane3[j], mask, infinity)
+                top = max(max(max(key0, key1), max(key2, key3)), best[j])
+                place = c2 if key2 == top else c3
+                place = c1 if key1 == top else place
+                place = c0 if key0 == top else place
+                guess[j] = max(guess[j], np.int32(0) if best[j] == top else place)
+                best[j] = top
+        for j in range(high - low):
+            guess[j] = NAN if best[j] > infinity else guess[j]
+        _add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
+
+
+@_loop
+def count_short_rows(
+    preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
+) -> None:
+    """For contiguous preds of at least WINDOW scores, in rows of at most that many.
+
+    A loop of constant length vectorises in full, so each row is read in a window of its neighbours.
+    """
+    size, pixels, classes = options[BLOCK], preds.shape[1], np.uint32(preds.shape[2])
+    mask, infinity, flat = keys[MAGNITUDE], keys[INFINITY], preds.reshape(preds.size)
+    lowest, last_start = type(mask)(-mask), preds.size - WINDOW
+    truth, guess = np.empty(size, np.int32), np.empty(size, np.int32)
+    for block in range(start, stop):
+        n, low, high = _locate(block, pixels, size)
+        _read_labels(target[n, 0, low:high], options, 0, truth)
+        for j in range(high - low):
+            row = (n * pixels + low + j) * np.int64(classes)
+            window = np.uint64(row if row < last_start else last_start)
+            shift, best, first = np.uint32(row - np.int64(window)), lowest, np.uint32(WINDOW)
+            for at in range(WINDOW):
+                key = _key(flat[window + np.uint64(at)], mask, infinity)
+                best = max(best, key if np.uint32(np.uint32(at) - shift) < classes else lowest)
+            for at in range(WINDOW):
+                key = _key(flat[window + np.uint64(at)], mask, infinity)
+                first = min(first, np.uint32(np.uint32(at) - shift if key == best else classes))
+            guess[j] = NAN if best > infinity else np.int32(first)
+        _add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
+
+
+@_loop
+def count_planes_top_k(
+    preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
+) -> None:
+    size, top_k, mask, infinity = options[BLOCK], options[TOP_K], keys[MAGNITUDE], keys[INFINITY]
+    truth, ahead = np.empty(size, np.int32), np.empty(size, np.int32)
+    best, own = np.empty(size, preds.dtype), np.empty(size, preds.dtype)
+    for block in range(start, stop):
+        n, low, high = _locate(block, target.shape[2], size)
+        _read_labels(target[n, 0, low:high], options, 0, truth)
+        for j in range(high - low):
+            best[j] = own[j] = _key(preds[n, max(truth[j], 0), low + j], mask, infinity)
+            ahead[j] = 0
+        for c in range(preds.shape[1]):
+            plane = preds[n, c, low:high]
+            for j in range(high - low):
+                key = _key(plane[j], mask, infinity)
+                ahead[j] += (key > own[j]) | ((key == own[j]) & (np.int32(c) < truth[j]))
+                best[j] = max(key, best[j])
+        for j in range(high - low):
+            ahead[j] = NAN if best[j] > infinity else truth[j] if ahead[j] < top_k else VOID
+        _add_pairs(truth, ahead, high - low, options, tally[n % len(tally)])
+
+
+@_part
+def _argmax_of_row(row: Array, mask: Any, infinity: Any) -> int:
     # Two reductions vectorise; one loop that tracks the index does not.
     best = type(mask)(-mask)
     for c in range(len(row)):
         best = max(best, _key(row[c], mask, infinity))
+    if best > infinity:
+        return NAN
+    bits = type(mask)(-best | ~mask) if best < 0 else best
+    compared = mask if best == 0 else type(mask)(-1)
     first = last = np.int32(len(row))
     for c in range(len(row)):
-        first = min(first, np.int32(c) if _key(row[c], mask, infinity) == best else last)
-    return NAN if best > infinity else int(first)
+        first = min(first, np.int32(c) if type(mask)(row[c] & compared) == bits else last)
+    return int(first)
 
 
-@_compiled
-def _row_top_k(row: Array, truth: int, top_k: int, mask: Any, infinity: Any) -> int:
-    own, index = _key(row[truth], mask, infinity), np.int32(truth)
-    best, ahead = own, np.int32(0)
+@_part
+def _top_k_of_row(row: Array, truth: int, top_k: int, mask: Any, infinity: Any) -> int:
+    own = best = _key(row[truth], mask, infinity)
+    below, ahead = type(mask)(own - 1), np.int32(0)
     for c in range(len(row)):
         key = _key(row[c], mask, infinity)
-        ahead = np.int32(ahead + ((key > own) | ((key == own) & (np.int32(c) < index))))
+        ahead = np.int32(ahead + (key > (below if np.int32(c) < truth else own)))
         best = max(best, key)
     return NAN if best > infinity else truth if ahead < top_k else VOID
 
 
-@_compiled
+@_loop
 def count_rows(
-    scores: Array, target: Array, limits: Array, ignore: Array, top_k: int, layout: int,
-    tally: Array, start: int, stop: int,
-) -> None:  # fmt: skip
-    """scores: (N, P, C), as a classifier or a channels-last model gives them."""
-    classes, mask, infinity = scores.shape[2], limits[0], limits[1]
-    truth, guess = np.empty(BLOCK, np.int64), np.empty(BLOCK, np.int64)
+    preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
+) -> None:
+    size, top_k, mask, infinity = options[BLOCK], options[TOP_K], keys[MAGNITUDE], keys[INFINITY]
+    truth, guess = np.empty(size, np.int32), np.empty(size, np.int32)
     for block in range(start, stop):
-        n, low, high = _locate(block, target.shape[1])
-        _read_labels(target[n, low:high], ignore, classes, True, truth)
+        n, low, high = _locate(block, target.shape[2], size)
+        _read_labels(target[n, 0, low:high], options, 0, truth)
         for j in range(high - low):
             if truth[j] < 0:
                 guess[j] = VOID
-            elif layout == TOTALS:
-                guess[j] = _row_top_k(scores[n, low + j], truth[j], top_k, mask, infinity)
+            elif top_k > 1:
+                guess[j] = _top_k_of_row(preds[n, low + j], truth[j], top_k, mask, infinity)
             else:
-                guess[j] = _row_argmax(scores[n, low + j], mask, infinity)
-        _add_pairs(truth, guess, high - low, classes, layout, tally[n % len(tally)])
+                guess[j] = _argmax_of_row(preds[n, low + j], mask, infinity)
+        _add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
 
 
-@_compiled
-def _read_binary(values: Array, ignore: Array, codes: Array) -> None:
+@_part
+def _read_binary(values: Array, options: Array, codes: Array) -> None:
     for j in range(len(values)):
         value = values[j]
         positive = (value > 0) & (2 * value > 1)
         codes[j] = positive if (value >= 0) & (value <= 1) else BAD
-    for ignored in ignore:
+    for at in range(IGNORED, len(options)):
+        ignored = options[at]
         for j in range(len(values)):
             codes[j] = VOID if values[j] == ignored else codes[j]
 
 
-@_compiled
+@_loop
 def count_binary_scores(
-    scores: Array, target: Array, limits: Array, cuts: Array, ignore: Array,
-    tally: Array, start: int, stop: int,
-) -> None:  # fmt: skip
-    """scores and target: (N, L, P). `cuts` (reading, L) and the unit range are given as keys."""
-    channels = scores.shape[1]
-    mask, infinity, unit_low, unit_high = limits[0], limits[1], limits[2], limits[3]
-    truth = np.empty(BLOCK, np.int32)
+    preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
+) -> None:
+    size, channels, mask, infinity = options[BLOCK], preds.shape[1], keys[MAGNITUDE], keys[INFINITY]
+    unit_low, unit_high = keys[UNIT_LOW], keys[UNIT_HIGH]
+    truth = np.empty(size, np.int32)
     for block in range(start, stop):
-        n, low, high = _locate(block, target.shape[2])
+        n, low, high = _locate(block, target.shape[2], size)
         row = tally[n % len(tally)]
         for c in range(channels):
-            _read_binary(target[n, c, low:high], ignore, truth)
-            plane, cut0, cut1 = scores[n, c, low:high], cuts[0, c], cuts[1, c]
-            # Two counts share a word, 16 bits each: a block is too short to overflow them.
+            _read_binary(target[n, c, low:high], options, truth)
+            plane, cut0, cut1 = preds[n, c, low:high], keys[CUTS + c], keys[CUTS + channels + c]
+            # The low half of a word counts targets of 0, and the high half targets of 1.
             seen = above0 = above1 = faults = outside = np.int32(0)
             for j in range(high - low):
                 key, code = _key(plane[j], mask, infinity), truth[j]
@@ -236,24 +340,23 @@ def count_binary_scores(
                     row[cell + 1] += (above >> (16 * side)) & 0xFFFF
 
 
-@_compiled
+@_loop
 def count_binary_labels(
-    preds: Array, target: Array, ignore: Array, tally: Array, start: int, stop: int
+    preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
 ) -> None:
-    """preds and target: (N, L, P)."""
-    channels = preds.shape[1]
-    truth, guess = np.empty(BLOCK, np.int32), np.empty(BLOCK, np.int64)
+    size, channels = options[BLOCK], preds.shape[1]
+    truth, guess = np.empty(size, np.int32), np.empty(size, np.int32)
     for block in range(start, stop):
-        n, low, high = _locate(block, target.shape[2])
+        n, low, high = _locate(block, target.shape[2], size)
         row = tally[n % len(tally)]
         for c in range(channels):
-            _read_binary(target[n, c, low:high], ignore, truth)
-            _read_labels(preds[n, c, low:high], ignore, 2, False, guess)
+            _read_binary(target[n, c, low:high], options, truth)
+            _read_labels(preds[n, c, low:high], options, 2, guess)
             for side in range(2):
                 for column, code in enumerate((0, 1, VOID, BAD)):
-                    found = 0
+                    found = np.int32(0)
                     for j in range(high - low):
-                        found += (truth[j] == side) & (guess[j] == code)
+                        found = np.int32(found + ((truth[j] == side) & (guess[j] == code)))
                     if code == BAD:
                         row[BAD_PREDS] += found
                     else:

@@ -51,23 +51,33 @@ def _in_range(labels: Tensor, plan: Plan) -> Tensor:
 
 def argmax(scores: Tensor) -> Tensor:
     """(N, C, P) -> (N, 1, P): the first best class, or NAN."""
-    classes = scores.shape[1]
-    scores = widen(scores)
-    if on_host(scores) and scores.stride(2) == 1 and scores.shape[2] >= 32 and classes < 2**24:
-        # On a CPU, `amax` and `eq` use vector instructions across pixels and `argmax` does not.
-        best = scores.amax(1, keepdim=True)
-        countdown = torch.arange(classes, 0, -1, dtype=scores.dtype, device="cpu")[:, None]
-        is_best = torch.eq(scores, best, out=torch.empty_like(scores))
-        labels = classes - is_best.mul_(countdown).amax(1, keepdim=True).long()
-    else:
+    if scores.element_size() < 2:
+        scores = scores.float()
+    samples, classes, pixels = scores.shape
+    if not on_host(scores) or scores.stride(2) != 1 or pixels < 32:
         best, labels = scores.max(1, keepdim=True)
-    return labels.masked_fill_(best.isnan(), NAN)
+        return labels.masked_fill_(best.isnan(), NAN)
+    # On a CPU, `max` and `argmax` take one pixel at a time. Channels-last max pooling is the same
+    # reduction, vectorised over its channels, so runs of pixels stand in for those.
+    run = _run_length(pixels)
+    grid = scores.unflatten(2, (-1, run)).permute(0, 3, 1, 2)
+    pooled = torch.nn.functional.max_pool2d(grid, (classes, 1), return_indices=True)
+    best, places = (part.permute(0, 2, 3, 1).reshape(samples, 1, pixels) for part in pooled)
+    labels = places.div_(pixels // run, rounding_mode="trunc")
+    return labels.masked_fill_(best.isnan(), NAN) if best.amax().isnan() else labels
+
+
+@functools.lru_cache(maxsize=256)
+def _run_length(pixels: int) -> int:
+    """A divisor whose running maxima fit the cache, and that leaves work for several threads."""
+    return next((run for run in range(min(8192, pixels), 63, -1) if pixels % run == 0), pixels)
 
 
 def top_k_hits(scores: Tensor, target: Tensor, k: int) -> Tensor:
     """The target itself where it ranks among the first k classes, else VOID or NAN."""
     scores = widen(scores)
     own = scores.gather(1, target.clamp(min=0))
+    k = min(k, scores.shape[1])
     earlier = torch.arange(scores.shape[1], device=scores.device)[:, None] < target
     ahead = (scores > own) | ((scores == own) & earlier)
     hits = target.where(ahead.sum(1, keepdim=True, dtype=torch.int32) < k, VOID)
@@ -83,7 +93,7 @@ def predictions(batch: Batch, target: Tensor) -> Tensor:
     if plan.binary:
         preds = widen(preds)
         above = preds > cuts(plan.settings, preds.dtype, preds.device)[:, None, :, None]
-        return above.to(torch.int8).masked_fill_(preds.isnan(), NAN)
+        return above.to(torch.int8).add_(preds.isnan(), alpha=NAN)
     k = plan.settings.top_k
     return (argmax(preds) if k == 1 else top_k_hits(preds, target, k))[None]
 
@@ -132,6 +142,7 @@ def histogram(cells: Tensor, size: int) -> Tensor:
     cells = cells.flatten()
     if on_host(cells):
         return torch.bincount(cells, minlength=size + 1)[:size]
+    cells = cells.long()
     # Masks send long runs to one cell. Neighbours add to separate copies, so atomics don't queue.
     copies = max(1, min(256, len(cells) // (size + 1)))
     spread = cells * copies + torch.arange(len(cells), device=cells.device) % copies

@@ -1,4 +1,8 @@
-"""The counting kernel in torch operations, for any device."""
+"""The counting kernel in torch operations, for any device.
+
+It takes one histogram of each entry's (target code, predicted code). The faults are codes too, so
+the flags and the cells are both read off that small table.
+"""
 
 from collections.abc import Iterator
 
@@ -7,85 +11,109 @@ from torch import Tensor
 
 from deepml.metrics.inputs import Batch
 from deepml.metrics.kernels import decode
-from deepml.metrics.tally import FLAGS, VOID, Form
+from deepml.metrics.tally import BAD, NAN, VOID
 
 # A CPU works through a batch in pieces that stay in its cache.
 _PIECE_SCORES = 2**20
-_PIECE_ENTRIES = 2**17
+_PIECE_ENTRIES = 2**18
+# An argmax is fastest on whole images, and needs no copy of them.
+_WHOLE_IMAGE = 2**21
 
 
 def count(batch: Batch) -> Tensor:
+    count_piece = _count_binary if batch.plan.binary else _count_classes
+    strips = [sum(map(count_piece, rest), count_piece(first)) for first, *rest in _strips(batch)]
+    return torch.cat(strips) if batch.plan.settings.per_image else sum(strips[1:], strips[0])[0]
+
+
+def _strips(batch: Batch) -> Iterator[list[Batch]]:
+    """Runs of samples, each as its pieces along the pixels."""
     plan = batch.plan
-    per_image = plan.settings.per_image
-    rows = plan.preds_shape[0] if per_image else 1
-    tally = batch.raw_preds.new_zeros(rows, FLAGS + plan.form.size, dtype=torch.int64)
-    for samples, piece in _pieces(batch):
-        target = decode.targets(piece.target, plan)
-        predicted = decode.predictions(piece, target)
-        flags = decode.flags(piece, target, predicted[0])
-        if plan.binary:
-            cells = binary_cells(target, predicted, per_image)
-        else:
-            cells = class_cells(target, predicted[0], plan.form, per_image)
-        flags = flags if per_image else flags.sum(0, keepdim=True)
-        tally[samples if per_image else slice(None)] += torch.cat([flags, cells], 1)
-    return tally if per_image else tally[0]
-
-
-def _pieces(batch: Batch) -> Iterator[tuple[slice, Batch]]:
-    if not decode.on_host(batch.raw_preds):
-        yield slice(None), batch
+    samples, channels, pixels = plan.preds_shape
+    room = max(1, min(_PIECE_SCORES // channels, _PIECE_ENTRIES // plan.target_shape[1]))
+    if not decode.on_host(batch.raw_preds) or samples * pixels <= room:
+        yield [batch]
         return
+    if not plan.binary and plan.settings.top_k == 1 and pixels <= _WHOLE_IMAGE:
+        room = max(room, pixels)
     preds, target = batch.preds, batch.target
-    samples, channels, pixels = preds.shape
-    room = max(1, min(_PIECE_SCORES // channels, _PIECE_ENTRIES // target.shape[1]))
     width = -(-pixels // -(-pixels // room))
-    height = room // width
-    for first in range(0, samples, height):
-        for left in range(0, pixels, width):
-            at = slice(first, first + height), slice(None), slice(left, left + width)
-            plan = batch.plan._replace(preds_shape=preds[at].shape, target_shape=target[at].shape)
-            yield at[0], Batch(plan, preds[at], target[at])
+    for strip in zip(preds.split(room // width), target.split(room // width), strict=True):
+        yield [
+            Batch(plan._replace(preds_shape=p.shape, target_shape=t.shape), p, t)
+            for p, t in zip(*(part.split(width, 2) for part in strip), strict=True)
+        ]
 
 
-def binary_cells(target: Tensor, predicted: Tensor, per_image: bool) -> Tensor:
-    """(N or 1, cells) from (N, L, P) target codes and (2, N, L, P) predicted codes."""
-    if not per_image:
-        target, predicted = target.transpose(0, 1), predicted.transpose(1, 2)
-        target, predicted = target.flatten(1)[None], predicted.flatten(2)[:, None]
-    columns = [predicted == code for code in (0, 1, VOID)]
-    rows = [target == code for code in (0, 1)]
-    cells = [decode.count_true(row & column) for row in rows for column in columns]
-    return torch.stack(cells, -1).transpose(0, 1).flatten(1)
+def _count_classes(batch: Batch) -> Tensor:
+    form, rows = batch.plan.form, batch.plan.preds_shape[0] if batch.plan.settings.per_image else 1
+    target = decode.targets(batch.target, batch.plan)
+    predicted = decode.predictions(batch, target).reshape(rows, -1)
+    target = target.reshape(rows, -1)
+    if form.layout == "matrix":
+        table = _table(target, predicted, form.classes)
+        valid = table[:, -BAD:]
+        cells = torch.cat([valid[..., -NAN:], valid[..., VOID - NAN, None]], 2).flatten(1)
+    else:
+        # As a task with one target class, predicted as 1 where the prediction is right.
+        table = _table(
+            target.clamp(max=0), predicted.where(predicted < VOID, predicted == target), 2
+        )
+        if form.layout == "totals":
+            cells = table[:, -BAD, -NAN:].repeat(1, 2)
+        else:
+            counted = (target >= 0) & (predicted >= VOID)
+            cells = margins(
+                target.where(counted, VOID), predicted.where(counted, VOID), form.classes
+            )
+    return torch.cat([_faults(table), cells.new_zeros(rows, 1), cells], 1)
 
 
-def class_cells(target: Tensor, predicted: Tensor, form: Form, per_image: bool) -> Tensor:
-    """(N or 1, cells) from (N, 1, P) codes."""
-    rows = len(target) if per_image else 1
-    target, predicted = target.reshape(rows, -1), predicted.reshape(rows, -1)
-    counted = (target >= 0) & (predicted >= VOID)
-    if form.layout == "totals":
-        right = decode.count_true(counted & (predicted == target))
-        return torch.stack([decode.count_true(counted) - right, right] * 2, 1)
-    if form.layout == "margins":
-        return margins(target.where(counted, VOID), predicted.where(counted, VOID), form.classes)
-    column = predicted.where(predicted >= 0, form.classes)
-    return _by_row(column.add_(target, alpha=form.classes + 1), counted, form.size)
+def _table(target: Tensor, predicted: Tensor, classes: int) -> Tensor:
+    """(rows, target - BAD, predicted - NAN)"""
+    height, width = classes - BAD, classes - NAN
+    cells = torch.add(predicted, target, alpha=width).sub_(NAN + BAD * width)
+    return _by_row(cells, height * width).view(-1, height, width)
+
+
+def _faults(table: Tensor) -> Tensor:
+    """The first three flags."""
+    predicted = table[:, -BAD:].sum(1)
+    return torch.stack([table[:, 0].sum(1), predicted[:, BAD - NAN], predicted[:, 0]], 1)
+
+
+def _count_binary(batch: Batch) -> Tensor:
+    plan = batch.plan
+    samples, channels, _ = plan.preds_shape
+    rows = samples if plan.settings.per_image else 1
+    target = decode.targets(batch.target, plan)
+    first, second = (decode.predictions(batch, target).to(torch.int8) - NAN).view(torch.uint8)
+    # A byte for (target, predicted from probabilities, predicted from logits, outside the range).
+    cells = second.add(first, alpha=5).add_(
+        (target.to(torch.int8) - BAD).view(torch.uint8), alpha=25
+    )
+    cells = cells.mul_(2).add_(decode.outside_unit(batch.preds)) if plan.scores else cells.mul_(2)
+    cells = cells.flatten(0, 1) if rows > 1 else cells.transpose(0, 1).flatten(1)
+    table = _by_row(cells, 200).view(rows, channels, 4, 5, 5, 2)
+
+    readings = torch.stack([table.sum((4, 5)), table.sum((3, 5))], 1)
+    valid = readings[..., -BAD:, :]
+    counts = torch.cat([valid[..., -NAN:], valid[..., VOID - NAN, None]], -1).flatten(1)
+    outside = table[:, :, -BAD:, ..., 1].flatten(1).sum(1, keepdim=True)
+    return torch.cat([_faults(readings[:, 0].sum(1)), outside, counts], 1)
 
 
 def margins(target: Tensor, predicted: Tensor, classes: int) -> Tensor:
     """Hits, predictions and targets of each class, by row. Negative codes count nowhere."""
-    is_target = target >= 0
-    parts = [
-        _by_row(target, is_target & (predicted == target), classes),
-        _by_row(predicted, predicted >= 0, classes),
-        _by_row(target, is_target, classes),
-    ]
-    return torch.cat(parts, 1)
+    hits = target.where(predicted == target, VOID)
+    parts = (
+        _by_row(codes.clamp(min=VOID) - VOID, classes + 1) for codes in (hits, predicted, target)
+    )
+    return torch.cat([part[:, 1:] for part in parts], 1)
 
 
-def _by_row(cells: Tensor, counted: Tensor, size: int) -> Tensor:
+def _by_row(cells: Tensor, size: int) -> Tensor:
     rows = len(cells)
     if rows > 1:
         cells = cells + torch.arange(0, rows * size, size, device=cells.device)[:, None]
-    return decode.histogram(cells.where(counted, rows * size), rows * size).view(rows, size)
+    return decode.histogram(cells, rows * size).view(rows, size)

@@ -1,0 +1,56 @@
+"""Runs a function that releases the GIL on several threads at once.
+
+After each operation, torch's OpenMP threads spin for some milliseconds. Threads of our own would
+compete with them for the cores, so the work goes to those same threads where that is possible.
+"""
+
+import ctypes
+import functools
+import multiprocessing
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+# OpenMP hangs in a forked process, which may also have been forked before this import.
+_UNFORKED = os.getpid() if multiprocessing.parent_process() is None else None
+
+
+def share(work: Callable[[], None], threads: int) -> None:
+    """Call `work` up to `threads` times at once. Each call takes pieces until none is left."""
+    start_team = _openmp() if os.getpid() == _UNFORKED else None
+    if start_team is None:
+        helpers = [_pool(os.getpid()).submit(work) for _ in range(threads - 1)]
+        work()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+        return
+
+    errors: list[BaseException] = []
+
+    def guarded(_: object) -> None:
+        try:
+            work()
+        except BaseException as error:  # It cannot pass through C.
+            errors.append(error)
+
+    start_team(_Task(guarded), None, threads, 0)
+    if errors:
+        raise errors[0]
+
+
+@functools.cache
+def _openmp() -> Any:
+    """The entry point of the OpenMP runtime that torch is linked to, if it has this one."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+
+@functools.cache
+def _pool(process_id: int) -> ThreadPoolExecutor:
+    """One pool a process, because a fork leaves the threads behind. They start on demand."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="deepml")

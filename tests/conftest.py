@@ -1,0 +1,46 @@
+import os
+import sys
+
+import matplotlib
+import matplotlib.pyplot as plt
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+matplotlib.use("Agg")
+
+common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=25, derandomize=True, **common)
+settings.register_profile("stress", max_examples=1500, **common)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cuda: needs a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _isolated():
+    torch.manual_seed(0)
+    yield
+    plt.close("all")
+
+
+@pytest.fixture(params=["numba", "portable"])
+def kernel(request, monkeypatch):
+    monkeypatch.setitem(os.environ, "DEEPML_KERNEL", request.param)
+    return request.param
+
+
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    """Takes the branches for other devices, on CPU tensors whose values can be checked."""
+    monkeypatch.setitem(os.environ, "DEEPML_KERNEL", "portable")
+    for name, module in list(sys.modules.items()):
+        if name.startswith("deepml.") and hasattr(module, "on_host"):
+            monkeypatch.setattr(module, "on_host", lambda tensor: False)

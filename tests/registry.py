@@ -1,0 +1,282 @@
+"""Every metric, with random inputs for it and its value by scikit-learn or by its definition.
+
+The laws, the contract and the tests on several processes all run over CASES.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import sklearn.metrics as sk
+import torch
+from scipy import ndimage, special
+
+from deepml import metrics as m
+from deepml.reports import ClassificationReport, SegmentationReport
+
+VOID = 255
+
+
+class Case(NamedTuple):
+    make: Callable
+    data: Callable  # (samples, numpy generator) -> (preds, target)
+    oracle: Callable  # (preds, target) as arrays -> value
+    exact: bool = True  # Whether batching must leave every bit as it is.
+
+
+def tensors(*arrays):
+    return tuple(torch.from_numpy(np.asarray(array)) for array in arrays)
+
+
+def multiclass(samples, rng, classes=4, size=(), void=True):
+    target = rng.integers(classes, size=(samples, *size))
+    logits = rng.normal(size=(samples, classes, *size)) * 2
+    logits += 2 * np.moveaxis(np.eye(classes)[target], -1, 1)
+    logits[:, 0] -= 9 * (rng.random(target.shape) < 0.2)
+    logits[:1, 0] = -3  # So that even one sample is no row of probabilities.
+    if void:
+        target[1:][rng.random(target[1:].shape) < 0.15] = VOID
+    return tensors(logits.astype("f4"), target)
+
+
+def binary(samples, rng, size=()):
+    target = rng.integers(2, size=(samples, *size))
+    logits = np.round(rng.normal(size=target.shape) + target - 0.5, 1)  # With ties.
+    logits[:1] = -1.5
+    return tensors(logits.astype("f4"), target)
+
+
+def regression(samples, rng, size=()):
+    target = rng.normal(size=(samples, *size)) + 1000
+    return tensors((target + rng.normal(size=target.shape) / 2).astype("f4"), target.astype("f4"))
+
+
+masks = partial(multiclass, size=(6, 5))
+volumes = partial(multiclass, size=(2, 3, 3))
+multilabel = partial(binary, size=(3,))
+binary_masks = partial(binary, size=(1, 6, 5))
+
+
+def labels(preds, target):
+    counted = target != VOID
+    return target[counted], preds.argmax(1)[counted]
+
+
+def on_labels(score, **options):
+    return lambda preds, target: score(*labels(preds, target), **options)
+
+
+def on_signs(score, **options):
+    return lambda preds, target: score(target.ravel(), preds.ravel() > 0, **options)
+
+
+def top_2(preds, target):
+    kept = target != VOID
+    return sk.top_k_accuracy_score(target[kept], preds[kept], k=2, labels=range(4))
+
+
+def specificity(truth, guess):
+    matrices = sk.multilabel_confusion_matrix(truth, guess)
+    return np.mean(np.nan_to_num(matrices[:, 0, 0] / matrices[:, 0].sum(1)))
+
+
+def per_class_iou(truth, guess):
+    scores = sk.jaccard_score(truth, guess, labels=range(4), average=None)
+    return np.where(np.isin(range(4), [truth, guess]), scores, np.nan)
+
+
+def per_image_iou(preds, target):
+    pairs = (labels(p[None], t[None]) for p, t in zip(preds, target, strict=True))
+    return np.nanmean(np.nanmean([per_class_iou(*pair) for pair in pairs], 0))
+
+
+def multilabel_f1(preds, target):
+    used = (target.any(0)) | (preds > 0).any(0)
+    scores = sk.f1_score(target, preds > 0, average=None)
+    return scores[used].mean() if used.any() else 0
+
+
+def one_against_all(area, preds, target):
+    kept = target != VOID
+    chances = special.softmax(preds[kept].astype("f8"), 1)
+    return by_column(area, chances, np.eye(4)[target[kept]])
+
+
+def by_column(area, preds, target):
+    areas = [area(t, p) for p, t in zip(preds.T, target.T, strict=True) if t.any()]
+    return np.nanmean(areas) if areas else np.nan
+
+
+def as_column(area):
+    return lambda preds, target: by_column(area, preds[:, None], target[:, None])
+
+
+def calibration(confidence, right):
+    bins = np.ceil(confidence * 15).clip(1, 15)
+    return sum(abs((confidence - right)[bins == b].sum()) for b in set(bins)) / len(right)
+
+
+def top_label_calibration(preds, target):
+    kept = target != VOID
+    chances = special.softmax(preds[kept].astype("f8"), 1)
+    return calibration(chances.max(1), chances.argmax(1) == target[kept])
+
+
+def band(mask, depth):
+    return mask & ~ndimage.binary_erosion(mask, np.ones((3, 3)), depth, border_value=0)
+
+
+def boundary_iou(preds, target, classes=4, depth=1):
+    guess, scores = np.where(target == VOID, VOID, preds.argmax(1)), []
+    for label in range(classes):
+        a, b = (np.array([band(one == label, depth) for one in x]) for x in (guess, target))
+        scores.append((a & b).sum() / (a | b).sum())
+    return np.nanmean(scores)
+
+
+def wide(score, **options):
+    return lambda preds, target: score(target.astype("f8"), preds.astype("f8"), **options)
+
+
+void = {"ignore_index": VOID}
+macro = {"average": "macro"}
+CASES = {
+    "accuracy": Case(partial(m.Accuracy, **void), multiclass, on_labels(sk.accuracy_score)),
+    "binary_accuracy": Case(m.BinaryAccuracy, binary, on_signs(sk.accuracy_score)),
+    "top_2": Case(partial(m.TopKAccuracy, 2, **void), multiclass, top_2),
+    "pixel_accuracy": Case(partial(m.PixelAccuracy, **void), masks, on_labels(sk.accuracy_score)),
+    "binary_pixel_accuracy": Case(m.PixelAccuracy, binary_masks, on_signs(sk.accuracy_score)),
+    "iou": Case(partial(m.IoU, 4, **void), masks, on_labels(sk.jaccard_score, **macro)),
+    "iou_per_class": Case(
+        partial(m.IoU, 4, average=None, **void), multiclass, on_labels(per_class_iou)
+    ),
+    "iou_per_image": Case(partial(m.IoU, 4, per_image=True, **void), masks, per_image_iou, False),
+    "binary_iou": Case(m.IoU, binary_masks, on_signs(sk.jaccard_score, zero_division=1)),
+    "dice_3d": Case(
+        partial(m.DiceCoefficient, 4, **void), volumes, on_labels(sk.f1_score, **macro)
+    ),
+    "boundary_iou": Case(partial(m.BoundaryIoU, 4, **void), masks, boundary_iou),
+    "precision": Case(
+        partial(m.Precision, 4, **void), multiclass, on_labels(sk.precision_score, **macro)
+    ),
+    "weighted_recall": Case(
+        partial(m.Recall, 4, average="weighted", **void),
+        multiclass,
+        on_labels(sk.recall_score, average="weighted"),
+    ),
+    "f1_300_classes": Case(
+        partial(m.F1Score, 300),
+        partial(multiclass, classes=300, void=False),
+        lambda preds, target: sk.f1_score(target, preds.argmax(1), average="macro"),
+    ),
+    "multilabel_f1": Case(partial(m.F1Score, 3, False), multilabel, multilabel_f1),
+    "micro_f2": Case(
+        partial(m.FBetaScore, 3, False, beta=2, average="micro"),
+        multilabel,
+        on_signs(sk.fbeta_score, beta=2),
+    ),
+    "specificity": Case(partial(m.Specificity, 4, **void), masks, on_labels(specificity)),
+    "balanced_accuracy": Case(
+        partial(m.BalancedAccuracy, 4, **void), multiclass, on_labels(sk.balanced_accuracy_score)
+    ),
+    "mcc": Case(
+        partial(m.MatthewsCorrCoef, 4, **void), multiclass, on_labels(sk.matthews_corrcoef)
+    ),
+    "binary_mcc": Case(m.MatthewsCorrCoef, binary, on_signs(sk.matthews_corrcoef)),
+    "kappa": Case(
+        partial(m.CohenKappa, 4, zero_division=np.nan, **void),
+        multiclass,
+        on_labels(sk.cohen_kappa_score),
+    ),
+    "confusion_matrix": Case(
+        partial(m.ConfusionMatrix, 4, **void),
+        multiclass,
+        on_labels(sk.confusion_matrix, labels=range(4)),
+    ),
+    "map": Case(
+        partial(m.MeanAveragePrecision, 4, **void),
+        multiclass,
+        partial(one_against_all, sk.average_precision_score),
+    ),
+    "multilabel_map": Case(
+        partial(m.MeanAveragePrecision, 3, False),
+        multilabel,
+        partial(by_column, sk.average_precision_score),
+    ),
+    "auroc": Case(
+        partial(m.AUROC, 4, **void), multiclass, partial(one_against_all, sk.roc_auc_score)
+    ),
+    "binary_auroc": Case(m.AUROC, binary, as_column(sk.roc_auc_score)),
+    # The scores are 0.1 apart, so these bins separate all of them.
+    "binned_ap": Case(
+        partial(m.MeanAveragePrecision, bins=1024, from_logits=True),
+        binary,
+        as_column(sk.average_precision_score),
+    ),
+    "binned_auroc": Case(
+        partial(m.AUROC, 3, False, bins=1024, from_logits=True),
+        multilabel,
+        partial(by_column, sk.roc_auc_score),
+    ),
+    "calibration": Case(
+        partial(m.CalibrationError, 4, **void), multiclass, top_label_calibration, False
+    ),
+    "binary_calibration": Case(
+        m.CalibrationError,
+        binary,
+        lambda preds, target: calibration(special.expit(preds.astype("f8")), target),
+        False,
+    ),
+    "mse": Case(m.MeanSquaredError, regression, wide(sk.mean_squared_error), False),
+    "rmse": Case(
+        partial(m.RootMeanSquaredError, 3),
+        partial(regression, size=(3,)),
+        wide(sk.root_mean_squared_error),
+        False,
+    ),
+    "mae": Case(
+        partial(m.MeanAbsoluteError, 3, average=None),
+        partial(regression, size=(3,)),
+        wide(sk.mean_absolute_error, multioutput="raw_values"),
+        False,
+    ),
+    "r2": Case(m.R2Score, regression, wide(sk.r2_score), False),
+    "r2_outputs": Case(
+        partial(m.R2Score, 3), partial(regression, size=(3,)), wide(sk.r2_score), False
+    ),
+    "segmentation_report": Case(
+        partial(SegmentationReport, 4, **void), masks, on_labels(sk.jaccard_score, **macro)
+    ),
+    "classification_report": Case(
+        partial(ClassificationReport, 4, **void), multiclass, on_labels(sk.f1_score, **macro)
+    ),
+}
+
+
+def data(name, samples=12, seed=0):
+    return CASES[name].data(samples, np.random.default_rng(seed))
+
+
+def expected(name, preds, target):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return np.asarray(CASES[name].oracle(preds.numpy(), target.numpy()), dtype=float)
+
+
+def headline(value):
+    """Of a report's dict, the score that its oracle gives."""
+    return value.get("iou", value.get("f1")) if isinstance(value, dict) else value
+
+
+def assert_right(name, value, preds, target):
+    got, wanted = headline(value).cpu().numpy(), expected(name, preds, target)
+    assert got.shape == wanted.shape
+    np.testing.assert_allclose(got, wanted, rtol=1e-6, atol=1e-7)
+
+
+def fed(metric, *batches):
+    for batch in batches:
+        metric.update(*batch)
+    return metric

@@ -1,0 +1,149 @@
+import multiprocessing
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from batches import batches, counted_by_hand
+from hypothesis import given, settings
+from torch.utils.data import DataLoader
+
+import deepml
+from deepml.metrics import F1Score, IoU, TopKAccuracy, active_kernel
+from deepml.metrics.kernels import cpu, portable, threads
+
+
+@settings(max_examples=max(300, settings().max_examples))
+@given(batches())
+def test_both_cpu_kernels_count_as_a_plain_loop_does(batch):
+    wanted = counted_by_hand(batch)
+    assert cpu.count(batch).equal(wanted)
+    assert portable.count(batch).equal(wanted)
+
+
+@given(batch=batches())
+def test_the_loops_read_any_dtype_and_layout_in_place(batch, monkeypatch):
+    monkeypatch.setattr(cpu, "_SMALL", 0)
+    assert cpu.count(batch).equal(portable.count(batch))
+
+
+@settings(max_examples=max(100, settings().max_examples))
+@given(batch=batches())
+def test_small_pieces_change_no_count(batch, monkeypatch):
+    for name in ("_PIECE_SCORES", "_PIECE_ENTRIES", "_WHOLE_IMAGE"):
+        monkeypatch.setattr(portable, name, 100)
+    assert portable.count(batch).equal(cpu.count(batch))
+
+
+@settings(max_examples=max(100, settings().max_examples))
+@given(batch=batches())
+def test_the_portable_kernel_counts_alike_off_the_host(batch, as_on_an_accelerator):
+    assert portable.count(batch).equal(cpu.count(batch))
+
+
+def large_batch(classes=5, side=513):
+    generator = np.random.default_rng(0)
+    preds = generator.standard_normal((2, classes, side, side), np.float32)
+    return preds, generator.integers(max(2, classes), size=(2, side, side))
+
+
+def matrix_by_numpy(preds, target):
+    classes = preds.shape[1]
+    return np.bincount((target * classes + preds.argmax(1)).ravel()).reshape(classes, -1).tolist()
+
+
+def counted_matrix(_=None):
+    metric = IoU(5)
+    metric.update(*large_batch())
+    return metric.confusion_matrix.tolist()
+
+
+@pytest.mark.parametrize("side", [512, 513, 509])
+@pytest.mark.parametrize("memory", [torch.contiguous_format, torch.channels_last])
+def test_batches_large_enough_for_threads(kernel, side, memory):
+    preds, target = large_batch(side=side)
+    given_preds = torch.from_numpy(preds).contiguous(memory_format=memory)
+    for per_image in (False, True):
+        metric = IoU(5, per_image=per_image)
+        metric.update(given_preds, target)
+        assert metric.confusion_matrix.tolist() == matrix_by_numpy(preds, target)
+    own = np.take_along_axis(preds, target[:, None], 1)
+    assert TopKAccuracy(2)(given_preds, target) == pytest.approx(((preds > own).sum(1) < 2).mean())
+
+
+def test_large_binary_batches(kernel):
+    (preds, target), metric = large_batch(1), F1Score()
+    metric.update(preds, target)
+    assert metric.confusion_matrix.tolist() == matrix_by_numpy(
+        np.hstack([0 * preds, preds]), target
+    )
+
+
+@pytest.mark.parametrize("pool", [False, True])
+def test_calls_from_several_threads(pool, monkeypatch):
+    if pool:
+        monkeypatch.setattr(threads, "_UNFORKED", None)
+    with ThreadPoolExecutor(4) as callers:
+        assert list(callers.map(counted_matrix, range(8))) == [matrix_by_numpy(*large_batch())] * 8
+
+
+@pytest.mark.parametrize("pool", [False, True])
+def test_an_error_on_a_thread_reaches_the_caller(pool, monkeypatch):
+    if pool:
+        monkeypatch.setattr(threads, "_UNFORKED", None)
+    with pytest.raises(ZeroDivisionError):
+        threads.share(lambda: 1 / 0, 2)
+
+
+def test_forks_and_dataloader_workers():
+    wanted = counted_matrix()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(counted_matrix).get(60) == wanted == matrix_by_numpy(*large_batch())
+    loader = DataLoader(range(2), num_workers=2, collate_fn=counted_matrix, timeout=60)
+    assert list(loader) == [wanted] * 2
+
+
+def test_an_install_where_no_cache_can_be_written(tmp_path):
+    package = shutil.copytree(
+        Path(deepml.__file__).parent,
+        tmp_path / "deepml",
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+    # A file in a folder's place stops root too, which permissions would not.
+    blocked = package / "metrics/kernels/__pycache__"
+    blocked.touch()
+    script = "from deepml.metrics import *; print(active_kernel(), IoU(2)([0, 1], [0, 1]).item())"
+    environment = {key: value for key, value in os.environ.items() if "NUMBA" not in key}
+    environment |= {"HOME": str(blocked), "XDG_CACHE_HOME": str(blocked), "DEEPML_KERNEL": ""}
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout.split() == ["numba", "1.0"], done.stderr
+
+
+def test_seeing_and_forcing_the_kernel(monkeypatch):
+    monkeypatch.delenv("DEEPML_KERNEL", raising=False)
+    assert [active_kernel(), active_kernel("cuda")] == ["numba", "portable"]
+    monkeypatch.setenv("DEEPML_KERNEL", "portable")
+    assert active_kernel() == "portable"
+    monkeypatch.setenv("DEEPML_KERNEL", "fastest")
+    with pytest.raises(ValueError, match="DEEPML_KERNEL must be one of"):
+        IoU(2).update([0], [0])
+
+
+def test_without_numba(monkeypatch):
+    monkeypatch.setitem(sys.modules, "numba", None)
+    monkeypatch.delenv("DEEPML_KERNEL", raising=False)
+    assert active_kernel() == "portable"
+    monkeypatch.setenv("DEEPML_KERNEL", "numba")
+    with pytest.raises(ImportError, match="pip install numba"):
+        active_kernel()

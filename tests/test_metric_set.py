@@ -1,0 +1,101 @@
+import pytest
+import torch
+import torchmetrics as stock
+from registry import CASES, assert_right, data, fed
+from torch import nn
+
+from deepml import metrics as m
+from deepml.metrics import MetricSet, kernels
+from deepml.reports import SegmentationReport
+
+
+class MeanPrediction(nn.Module):
+    def forward(self, predictions, targets):
+        return predictions.mean()
+
+
+@pytest.fixture
+def readings(monkeypatch):
+    seen, count = [], kernels.count
+    monkeypatch.setattr(kernels, "count", lambda batch: seen.append(batch) or count(batch))
+    return seen
+
+
+def test_members_that_read_alike_share_one_reading(readings, kernel):
+    names = ["pixel_accuracy", "accuracy", "iou", "dice_3d", "iou_per_image", "specificity", "mcc"]
+    members = {name: CASES[name].make() for name in names}
+    batch, report = data("iou"), SegmentationReport(4, ignore_index=255)
+    values = fed(MetricSet(members | {"report": report}), batch).compute()
+    assert len(readings) == 1
+    assert values["report/iou"] == values["iou"]
+    for name in names:
+        assert_right(name, values[name], *batch)
+
+
+def test_binary_members_share_too(readings):
+    members = {"acc": m.Accuracy(), "iou": m.IoU(), "bin": m.BinaryAccuracy()}
+    values = fed(MetricSet(members), ([0.2, 0.4], [1, 0]), ([-3.0, 2.0], [0, 1])).compute()
+    assert len(readings) == 2
+    assert values == pytest.approx({"acc": 3 / 4, "iou": 2 / 3, "bin": 3 / 4})
+
+
+def test_members_that_read_differently_do_not():
+    members = {
+        "low": m.BinaryAccuracy(0.3),
+        "high": m.BinaryAccuracy(0.7),
+        "logits": m.BinaryAccuracy(0.7, from_logits=True),
+        "void": m.BinaryAccuracy(0.7, ignore_index=0),
+    }
+    values = fed(MetricSet(members), ([0.9, 0.1, 0.5, 0.8], [1, 0, 1, 1])).compute()
+    assert values == pytest.approx({"low": 1, "high": 3 / 4, "logits": 1 / 2, "void": 2 / 3})
+    tops = MetricSet({"1": m.Accuracy(), "2": m.TopKAccuracy(2)})
+    assert fed(tops, ([[3.0, 2, 1]], [1])).compute() == {"1": 0, "2": 1}
+
+
+def test_all_kinds_together_give_a_flat_dict():
+    shared = m.ConfusionMatrix(2)
+    members = {
+        "matrix": shared,
+        "again": shared,
+        "recall@0.5": m.Recall(2, average=None),
+        "train": stock.classification.MulticlassAccuracy(2, average="micro"),
+        "range": stock.wrappers.MinMaxMetric(m.Accuracy()),
+        "group": stock.MetricCollection({"acc": m.Accuracy()}),
+        "plain": MeanPrediction(),
+    }
+    metrics = MetricSet(members).to("cpu")
+    for _ in range(2):
+        metrics.reset()
+        metrics.update(torch.tensor([[1.0, 0]] * 3), torch.tensor([0, 0, 0]))
+        metrics.update(torch.zeros(0, 2), torch.zeros(0).long())
+        metrics.update(torch.tensor([[5.0, 0]]), torch.tensor([1]))
+        assert metrics.compute() == {
+            "recall@0.5/0": 1,
+            "recall@0.5/1": 0,
+            **dict.fromkeys(["train", "range/raw", "range/max", "range/min", "group/acc"], 3 / 4),
+            "plain": (3 * 0.5 + 2.5) / 4,
+        }
+    assert metrics["again"].compute().tolist() == [[3, 0], [1, 0]]
+
+
+def test_a_refused_batch_reaches_no_member_and_the_error_names_the_key():
+    metrics = MetricSet({"acc": m.Accuracy(), "plain": MeanPrediction(), "iou": m.IoU(2)})
+    with pytest.raises(ValueError, match=r"Metric 'iou': target holds 5"):
+        metrics.update(torch.tensor([0]), torch.tensor([5]))
+    with pytest.raises(RuntimeError, match=r"Metric 'plain': mean"):
+        metrics.update(torch.tensor([0]), torch.tensor([0]))
+    assert all(value.isnan() for value in metrics.compute().values())
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [({"f": len}, "'f' must be a torch.nn.Module"), ({"c": m.IoU}, "call it"), ([m.IoU()], "dict")],
+)
+def test_what_is_no_metric(members, message):
+    with pytest.raises(TypeError, match=message):
+        MetricSet(members)
+
+
+def test_names_that_collide():
+    with pytest.raises(ValueError, match="'iou/0'"):
+        MetricSet({"iou": m.IoU(2, average=None), "iou/0": m.Accuracy()}).compute()

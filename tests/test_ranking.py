@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+import sklearn.metrics as sk
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from registry import binary, fed, multiclass
+from scipy import special
+
+from deepml.metrics import AUROC, CalibrationError, F1Score, MeanAveragePrecision
+
+AREAS = {MeanAveragePrecision: sk.average_precision_score, AUROC: sk.roc_auc_score}
+both = pytest.mark.parametrize("kind", AREAS)
+seeds = st.integers(0, 2**32 - 1)
+
+
+@both
+@pytest.mark.parametrize("average", ["macro", "micro", "weighted", None])
+@pytest.mark.parametrize("logits", [False, True])
+def test_averages_over_pixels(kind, average, logits):
+    preds, target = multiclass(5, np.random.default_rng(0), size=(6, 7))
+    chances, kept = special.softmax(preds.double().numpy(), 1), (target != 255).numpy()
+    truth = np.eye(4)[target.numpy()[kept]]
+    wanted = AREAS[kind](truth[:, 1:], np.moveaxis(chances, 1, -1)[kept][:, 1:], average=average)
+    options = {"average": average, "ignore_index": 255, "include_background": False}
+    skip = slice(1, None) if average is None else ()
+    batch = preds if logits else chances, target
+    np.testing.assert_allclose(kind(4, **options)(*batch)[skip], wanted, rtol=1e-6)
+    low, high = fed(kind(4, bins=4096, from_logits=logits, **options), batch).bounds()
+    assert (low.numpy()[skip] <= wanted).all()
+    assert (wanted <= high.numpy()[skip]).all()
+    assert (high - low).max() < 0.02
+
+
+@both
+@given(seed=seeds, bins=st.sampled_from([1, 2, 7, 64, 1000]), scale=st.sampled_from([0.01, 1, 30]))
+def test_bounds_hold_the_exact_value(kind, seed, bins, scale):
+    preds, target = binary(60, np.random.default_rng(seed))
+    for logits, scores in ((True, preds * scale), (False, (preds * scale).sigmoid())):
+        exact = AREAS[kind](target, scores)
+        for metric in (kind(bins=bins, from_logits=logits), kind()):
+            low, high = fed(metric, (scores, target)).bounds()
+            assert 0 <= low.item() <= exact <= high.item() + 1e-15
+            assert low <= metric.compute() <= high
+
+
+def test_bounds_of_one_bin_by_hand():
+    batch = [0.1, 0.2, 0.3, 0.4], [1, 1, 0, 0]
+    assert fed(AUROC(bins=1, from_logits=False), batch).bounds() == pytest.approx((0, 1))
+    bounds = fed(MeanAveragePrecision(bins=1, from_logits=False), batch).bounds()
+    assert bounds == pytest.approx(((1 / 3 + 2 / 4) / 2, 1))
+
+
+def test_rows_with_the_same_probabilities_tie():
+    row = torch.randn(40).double()
+    preds = torch.stack([torch.cat([row[:1], row[1:][torch.randperm(39)]]) for _ in range(50)])
+    assert AUROC(40, average=None)(preds, torch.arange(50) % 2)[0] == 0.5
+
+
+@pytest.mark.parametrize("options", [{}, {"bins": 4096, "from_logits": True}])
+def test_curves_equal_scikit_learns(options):
+    preds, target = batch = binary(80, np.random.default_rng(0))
+    precision, recall, thresholds = fed(MeanAveragePrecision(**options), batch).curve()
+    wanted = sk.precision_recall_curve(target, preds)
+    np.testing.assert_allclose([precision.flip(0), recall.flip(0)], wanted[:2])
+    reached = [(preds.double().sigmoid() > cut)[target == 1].double().mean() for cut in thresholds]
+    np.testing.assert_allclose(reached, recall)
+    fpr, tpr, _ = fed(AUROC(**options), batch).curve()
+    np.testing.assert_allclose([fpr, tpr], sk.roc_curve(target, preds, drop_intermediate=False)[:2])
+
+
+@given(seed=seeds, logits=st.booleans(), bins=st.sampled_from([None, 4096]))
+def test_best_threshold_gives_the_best_f1(seed, logits, bins):
+    preds, target = binary(40, np.random.default_rng(seed), size=(2,))
+    preds = preds + 0.013 if logits else (preds + 0.013).sigmoid()
+    ranking = fed(MeanAveragePrecision(2, False, bins=bins, from_logits=logits), (preds, target))
+    got = F1Score(2, False, threshold=ranking.best_threshold(), average=None)(preds, target)
+    for label in range(2):
+        precision, recall, _ = sk.precision_recall_curve(target[:, label], preds[:, label])
+        best = (2 * precision * recall / (precision + recall + 1e-30)).max()
+        assert got[label] == pytest.approx(best)
+
+
+def test_best_threshold_at_the_edges():
+    assert fed(AUROC(), ([0.3, 0.6], [0, 0])).best_threshold() == 1
+    assert fed(AUROC(), ([0.0, 0.0, 0.5], [1, 1, 1])).best_threshold() == 0.25
+    low = torch.tensor(0.3).nextafter(torch.tensor([0.0, 0.3, 1.0]))
+    for pair in (low[:2], low[1:]):
+        threshold = fed(AUROC(), (pair, [0, 1])).best_threshold()
+        assert F1Score(threshold=threshold)(pair, [0, 1]) == 1
+
+
+@both
+def test_curve_plots(kind):
+    metric = fed(kind(4, ignore_index=255), multiclass(30, np.random.default_rng(0)))
+    lines = metric.plot_curve()[1].lines
+    np.testing.assert_allclose(lines[3].get_ydata(), metric.curve()[3][kind is AUROC])
+    assert len(lines) == 4
+
+
+def test_calibration_by_hand():
+    # Bins of a fifth: 0.2 belongs to the first, and 0 and 1 are not lost.
+    batch = torch.tensor([0.0, 0.2, 0.3, 1.0]), [0, 1, 0, 0]
+    metric = CalibrationError(bins=5)
+    assert metric(*batch) == pytest.approx((0.8 + 0.3 + 1) / 4)
+    observed = metric.plot_reliability()[1].lines[-1]
+    np.testing.assert_allclose(observed.get_xydata(), [[0.1, 0.5], [0.3, 0], [1, 0]], rtol=1e-6)
+    assert CalibrationError(2, False)([[0.9, 0.3]], [[1, 0]]) == pytest.approx(0.2)
+    assert CalibrationError(2)([[torch.inf, 0]], [1]) == 1
