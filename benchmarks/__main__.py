@@ -1,0 +1,28 @@
+import argparse
+import platform
+
+import torch
+
+from benchmarks import chart, costs, counting, reports, selection, training
+
+ON_THE_CPU = {"costs": costs, "selection": selection, "training": training, "reports": reports}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Print the tables of docs/performance.md.")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--only", choices=["counting", *ON_THE_CPU], help="run one part")
+    parser.add_argument("--chart", metavar="PNG", help="also draw the counting table")
+    options = parser.parse_args()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no CUDA device")
+
+    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    hardware = torch.cuda.get_device_name() if options.device == "cuda" else cpu
+    print(f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    if options.only in (None, "counting"):
+        results = counting.run(options.device)
+        if options.chart:
+            chart.draw(results, options.chart)
+    for name, part in ON_THE_CPU.items():
+        if options.only == name or (options.only is None and options.device == "cpu"):
+            part.run()

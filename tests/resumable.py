@@ -1,0 +1,59 @@
+"""A run that uses every kind of state. As a script: resumable.py FOLDER step|save N."""
+
+import itertools
+import os
+import random
+import signal
+import sys
+from functools import partial
+
+import numpy as np
+import torch
+import toy
+from torch.utils.data import DataLoader
+
+from deepml.metrics import Accuracy
+
+
+def run(folder, epochs=4, on_step=lambda: None, count=23, **loading):
+    def predict(model, batch):
+        on_step()
+        return model(batch[0] + random.random() / 9 + np.random.rand() / 9), batch[1]
+
+    random.seed(0)
+    np.random.seed(0)
+    trainer = toy.trainer(
+        toy.network(toy.batch_norm(), torch.nn.Dropout(0.2)),
+        lr=np.float64(0.1),
+        scheduler=partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=0.3, total_steps=999),
+        lr_scheduler_step_policy="step",
+        gradient_accumulation_steps=2,
+        precision="16-mixed",
+        predict=predict,
+    )
+    train = DataLoader(toy.samples(count), 5, shuffle=True, **loading)
+    options = {"checkpoint_dir": folder, "resume": True}
+    trainer.fit(train, toy.loader(seed=1), epochs, {"acc": Accuracy()}, **options)
+    return trainer
+
+
+def dying(function, at):
+    calls = itertools.count(1)
+
+    def wrapped(*args):
+        if next(calls) == at:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return function(*args)
+
+    return wrapped
+
+
+def run_until_killed(folder, point, at):
+    if point == "step":
+        run(folder, on_step=dying(lambda: None, at))
+    os.replace = dying(os.replace, at)
+    run(folder)
+
+
+if __name__ == "__main__":
+    run_until_killed(sys.argv[1], sys.argv[2], int(sys.argv[3]))

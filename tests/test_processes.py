@@ -1,0 +1,141 @@
+"""Real torchrun jobs on 127.0.0.1, checked against one process."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torchrun_job
+import toy
+from registry import CASES, assert_right, data
+from torch.nn import functional
+
+pytestmark = pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
+
+
+def torchrun(folder, nodes, each, *parts):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    launcher += [f"--master-port={port}", f"--nnodes={nodes}", f"--nproc-per-node={each}"]
+    environment = os.environ | {
+        "PYTHONPATH": str(Path(__file__).parent.parent),
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+        "OMP_NUM_THREADS": "1",
+    }
+    with (folder / "output").open("w") as log:
+        jobs = [
+            subprocess.Popen(
+                [*launcher, f"--node-rank={node}", torchrun_job.__file__, folder, *parts],
+                env=environment,
+                stdout=log,
+                stderr=log,
+            )
+            for node in range(nodes)
+        ]
+        try:
+            codes = [job.wait(240) for job in jobs]
+        finally:
+            for job in jobs:
+                job.terminate()
+    return codes, (folder / "output").read_text()
+
+
+class Job:
+    def __init__(self, folder, nodes, each, *parts):
+        codes, self.output = torchrun(folder, nodes, each, *parts)
+        assert not any(codes), self.output
+        self.folder = folder
+        self.ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(nodes * each)]
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    parts = "metrics", "fit", "frozen", "refusals", "own_wrapper", "resume"
+    return Job(tmp_path_factory.mktemp("two"), 1, 2, *parts)
+
+
+@pytest.fixture(scope="module", params=["2 processes", "3 processes", "2 nodes"])
+def job(request, tmp_path_factory):
+    if request.param == "2 processes":
+        return request.getfixturevalue("two")
+    shape = (1, 3) if request.param == "3 processes" else (2, 1)
+    return Job(tmp_path_factory.mktemp("job"), *shape, "fit", "frozen")
+
+
+@pytest.mark.parametrize(("train", "val"), torchrun_job.SIZES)
+def test_validation_equals_one_process_with_the_same_weights(job, train, val):
+    history, weights, worst = job.ranks[0]["fit"][train]
+    model, metrics = toy.network(toy.batch_norm()), torchrun_job.val_metrics()
+    model.load_state_dict(weights)
+    alone = toy.trainer(model).evaluate(toy.loader(val, 3, seed=1), metrics)
+    assert {key: history[f"val_{key}"][-1] for key in alone} == pytest.approx(alone, rel=1e-6)
+    assert worst == metrics["report"].worst(99)
+    for rank in job.ranks[1:]:
+        assert rank["fit"][train][0] == history
+        torch.testing.assert_close(rank["fit"][train][1], weights, rtol=0, atol=0)
+
+
+def test_each_sample_counts_once_with_every_kind_of_loader(job):
+    for rank in job.ranks:
+        for (size, kind), (train_loss, worst, reshuffled, val_loss) in rank["frozen"].items():
+            inputs, target = toy.samples(size).tensors
+            preds = toy.network()(inputs)
+            loss = functional.cross_entropy(preds, target).item()
+            assert [train_loss, val_loss] == pytest.approx([loss, loss], rel=1e-6), kind
+            assert sorted(worst) == list(enumerate((preds.argmax(1) == target).tolist())), kind
+            assert reshuffled == (size > 1 and kind in ("shuffled", "distributed")), kind
+
+
+def test_only_rank_0_draws_and_logs(job):
+    assert job.output.count("epoch 1/2  train_loss") == len(torchrun_job.SIZES)
+    assert len(list((job.folder / "log23").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        ("iterable", "map-style"),
+        ("same samples", "count twice"),
+        ("own data", "sizes [6, 7]"),
+        ("own split", "random_split"),
+        ("empty", "loader is empty"),
+        ("taken folder", "another run"),
+    ],
+)
+def test_every_process_gets_the_refusal(two, kind, message):
+    assert all(message in rank["refusals"][kind] for rank in two.ranks)
+
+
+def test_a_users_own_wrapper_reduces_once_a_step(two):
+    assert [rank["own_wrapper"] for rank in two.ranks] == [2, 2]
+    saved = torch.load(two.folder / "wrapped/last.pt")["model"]
+    assert saved.keys() == toy.network(toy.batch_norm()).state_dict().keys()
+
+
+def test_two_processes_resume_bit_for_bit(two):
+    parts, whole = two.ranks[1]["resume"]
+    assert parts == whole
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_metric_with_a_process_that_has_no_data(two, name):
+    for rank in two.ranks:
+        for value in rank["metrics"][name]:
+            assert_right(name, value, *data(name))
+
+
+def test_padding_an_empty_process_and_the_vote_by_hand(two):
+    for rank in two.ranks:
+        assert rank["metrics"]["by hand"] == pytest.approx([1 / 3, 5 / 6, 1])
+        assert "Duplicate id 'same'" in rank["metrics"]["duplicate"]
+
+
+def test_an_error_on_one_process_ends_the_job(tmp_path):
+    codes, output = torchrun(tmp_path, 1, 2, "fail")
+    assert codes != [0]
+    assert "OSError: cannot read image 17" in output

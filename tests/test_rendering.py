@@ -1,0 +1,73 @@
+"""Class names stay text in every format."""
+
+import csv
+import io
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from registry import fed
+
+from deepml.metrics import ConfusionMatrix
+from deepml.reports import SegmentationReport
+
+NAMES = ["<b>a|b</b>", "50%_x & $y^$", '=SUM(1,"2")', "道路", "[x]\\", "two\nlines"]
+
+
+@pytest.fixture(scope="module")
+def report():
+    target = np.tile([0, 1, 2, 3, 4, 4], (40, 1))
+    return fed(SegmentationReport(6, class_names=NAMES), (target.clip(0, 3), target))
+
+
+def test_text_lines_up(report):
+    lines = str(report).splitlines()
+    assert lines[0].split()[:4] == ["class", "IoU", "95%", "interval"]
+    assert lines[4].split() == "道路 0.3333 [0.3333, 0.3333] 0.5000 40 40 0 0".split(" ")
+    assert lines[4].index("0.3333") + 2 == lines[1].index("1.0000")
+    assert lines[6].split()[:3] == ["two\\nlines", "n/a", "n/a"]
+    assert lines[7].split()[:2] == ["mean", "0.6667"]
+    assert "left out of the mean" in " ".join(lines)
+
+
+def test_markdown(report):
+    firsts = [line[2:].split(" | ")[0].strip() for line in report.to_markdown().splitlines()[2:7]]
+    assert firsts == [r"&lt;b&gt;a\|b&lt;/b&gt;", r"50%\_x &amp; \$y^\$", *NAMES[2:4], r"\[x\]\\"]
+
+
+def test_latex(report):
+    firsts = [line.split(" & ")[0].strip() for line in report.to_latex().splitlines()[4:9]]
+    assert firsts[0] == r"\textless{}b\textgreater{}a\textbar{}b\textless{}/b\textgreater{}"
+    assert firsts[1] == r"50\%\_x \& \$y\textasciicircum{}\$"
+    assert firsts[4] == r"{[}x]\textbackslash{}"
+
+
+def test_html(report):
+    rows = ElementTree.fromstring(report._repr_html_()).findall("table/tbody/tr")
+    assert [row[0].text for row in rows[:5]] == NAMES[:5]
+
+
+def test_csv(report):
+    rows = list(csv.DictReader(io.StringIO(report.to_csv())))
+    assert [row["class"] for row in rows] == [*NAMES[:2], "'" + NAMES[2], *NAMES[3:], "mean"]
+    assert [float(rows[3][key]) for key in ("iou", "dice_low", "pixels")] == [1 / 3, 1 / 2, 40]
+
+
+@pytest.mark.filterwarnings("ignore:Glyph")
+def test_plots(report):
+    bars, matrix = report.plot_classes()[1], report.plot_confusion()[1]
+    assert [bar.get_width() for bar in bars.patches[:5]] == pytest.approx([1, 1, 1, 1 / 3, 0])
+    assert matrix.images[0].get_array()[4].tolist() == [0, 0, 0, 1, 0, 0]
+    for axes in (bars, matrix):
+        axes.figure.canvas.draw()
+        assert [label.get_text() for label in axes.get_yticklabels()] == NAMES
+
+
+def test_150_class_names_do_not_overlap():
+    metric = ConfusionMatrix(150, class_names=[f"class number {label}" for label in range(150)])
+    figure, axes = fed(metric, (np.arange(150), np.arange(150))).plot()
+    figure.canvas.draw()
+    for ticks in (axes.get_xticklabels(), axes.get_yticklabels()):
+        boxes = [tick.get_window_extent() for tick in ticks]
+        assert len(boxes) == 150
+        assert not any(a.overlaps(b) for a, b in zip(boxes, boxes[1:], strict=False))  # noqa: RUF007

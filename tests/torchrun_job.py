@@ -1,0 +1,164 @@
+"""What each process does under torchrun: torchrun_job.py FOLDER PART... Results go to FOLDER."""
+
+import os
+import sys
+from pathlib import Path
+
+import registry
+import resumable
+import torch
+import torch.distributed as dist
+import torchmetrics
+import toy
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.utils import data
+
+from deepml import metrics as m
+from deepml.distributed import EvalSampler
+from deepml.reports import ClassificationReport
+from deepml.tracking import TensorboardLogger
+
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+SIZES = [(23, 17), (7, 2), (2, 1)]
+
+
+class LargestScore(nn.Module):
+    def forward(self, preds, target):
+        return preds.max()
+
+
+def val_metrics():
+    return {
+        "f1": m.F1Score(3),
+        "ap": m.MeanAveragePrecision(3),
+        "report": ClassificationReport(3),
+        "plain": LargestScore(),
+        "stock": torchmetrics.classification.MulticlassAUROC(3),
+    }
+
+
+def fit(folder):
+    results = {}
+    for train, val in SIZES:
+        model, metrics = toy.network(toy.batch_norm()), val_metrics()
+        torch.manual_seed(RANK)
+        model[0].reset_parameters()
+        trainer = toy.trainer(
+            model, progress=True, logger=TensorboardLogger(folder / f"log{train}")
+        )
+        loaders = toy.loader(train, 4, shuffle=True), toy.loader(val, 3, seed=1)
+        trainer.fit(*loaders, 2, val_metrics=metrics, checkpoint_dir=folder / f"run{train}")
+        # One process alone can read the metrics afterwards.
+        worst = metrics["report"].worst(99) if RANK == 0 else None
+        results[train] = trainer.history, model.state_dict(), worst
+    return results
+
+
+def loaders(dataset):
+    own = [index for index in range(len(dataset)) if (index > 1) == (RANK == 0) and RANK < 2]
+    return {
+        "ordered": data.DataLoader(dataset, 3),
+        "shuffled": data.DataLoader(dataset, 3, True, num_workers=1, persistent_workers=True),
+        "distributed": data.DataLoader(dataset, 3, sampler=data.DistributedSampler(dataset)),
+        "eval": data.DataLoader(dataset, 3, sampler=EvalSampler(dataset)),
+        "uneven": data.DataLoader(dataset, 3, sampler=own),
+    }
+
+
+def frozen(folder):
+    """With a learning rate of 0, the scores of training can be told from outside."""
+    results = {}
+    for size in (19, 1):
+        for kind, loader in loaders(toy.samples(size)).items():
+            order, report = [], ClassificationReport(3)
+            trainer = toy.trainer(lr=0, gradient_accumulation_steps=2)
+            trainer.model.register_forward_pre_hook(
+                lambda _, x, o=order: o.append(x[0].sum().item())
+            )
+            history = trainer.fit(loader, epochs=2, metrics={"report": report})
+            reshuffled = order[: len(order) // 2] != order[len(order) // 2 :]
+            results[size, kind] = history["train_loss"][-1], report.worst(99), reshuffled
+            results[size, kind] += (trainer.evaluate(loader)["loss"],)
+    return results
+
+
+class Stream(data.IterableDataset):
+    def __iter__(self):
+        return iter(toy.samples(6))
+
+
+def refusals(folder):
+    attempts = {
+        "iterable": data.DataLoader(Stream(), 2),
+        "same samples": data.DataLoader(toy.samples(6), 2, sampler=[0, 1, 2]),
+        "own data": toy.loader(6 + RANK),
+        "own split": data.DataLoader(data.Subset(toy.samples(6), [RANK]), 2),
+        "empty": toy.loader(0),
+        "taken folder": toy.loader(),
+    }
+    messages = {}
+    for kind, loader in attempts.items():
+        try:
+            toy.trainer().fit(loader, checkpoint_dir=folder / "run23" if "folder" in kind else None)
+        except (ValueError, FileExistsError) as error:
+            messages[kind] = str(error)
+    return messages
+
+
+def own_wrapper(folder):
+    parallel, reductions = nn.parallel.DistributedDataParallel(toy.network(toy.batch_norm())), []
+
+    def counted(group, bucket):
+        reductions.append(bucket.index())
+        return allreduce_hook(group, bucket)
+
+    parallel.register_comm_hook(None, counted)
+    trainer = toy.trainer(parallel, gradient_accumulation_steps=4)
+    trainer.fit(toy.loader(6 * WORLD, 1), toy.loader(1), checkpoint_dir=folder / "wrapped")
+    return len(reductions)
+
+
+def resume(folder):
+    resumable.run(folder / "parts", 2)
+    return [resumable.run(folder / name).history for name in ("parts", "whole")]
+
+
+def metrics(folder):
+    values = {}
+    for name, case in registry.CASES.items():
+        preds, target = registry.data(name)
+        alone, stepped = case.make(), case.make(dist_sync_on_step=True)
+        if RANK == 1:
+            alone.update(preds, target)
+        step = stepped(preds[RANK::WORLD], target[RANK::WORLD])
+        values[name] = [alone.compute(), alone.compute(), step, stepped.compute()]
+    padded, ranked, vote = m.Accuracy(), m.MeanAveragePrecision(), m.BinaryAccuracy()
+    for index in EvalSampler(range(3)):
+        padded.update([[1, 0, 0][index]], [1])
+    if RANK == 0:
+        ranked.update([0.9, 0.6, 0.2], [1, 0, 1])
+    vote.update([0.2 if RANK else 5.0], [1])
+    report = ClassificationReport()
+    report.update([1], [1], ids=["same"])
+    try:
+        report.compute()
+    except ValueError as error:
+        values["duplicate"] = str(error)
+    return values | {"by hand": [metric.compute().item() for metric in (padded, ranked, vote)]}
+
+
+def fail(folder):
+    def predict(model, batch):
+        if RANK == 1:
+            raise OSError("cannot read image 17")
+        return model(batch[0]), batch[1]
+
+    toy.trainer(predict=predict).fit(toy.loader())
+
+
+if __name__ == "__main__":
+    folder, parts = Path(sys.argv[1]), sys.argv[2:]
+    if parts[0] == "metrics":
+        dist.init_process_group("gloo")
+    torch.save({part: globals()[part](folder) for part in parts}, folder / f"rank{RANK}.pt")
