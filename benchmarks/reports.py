@@ -22,7 +22,7 @@ def interval_memory():
 
 
 def against_bootstrapper():
-    preds, target = inputs.segmentation(64, 21, 64)
+    preds, target = inputs.segmentation(64, 21, 128)
     batches = list(zip(preds.split(8), target.split(8), strict=True))
 
     def ours():
@@ -40,9 +40,11 @@ def against_bootstrapper():
             wrapper.update(*batch)
         return wrapper.compute()["quantile"]
 
-    for end, ends in enumerate(zip(ours(), theirs(), strict=True)):
-        check_equal({f"ours {end}": ends[0], f"theirs {end}": ends[1]}, tolerance=0.005)
-    return medians({"ours": ours, "theirs": theirs}, 3)
+    (low, high), ends = ours(), theirs()
+    for own, other in zip((low, high), ends, strict=True):
+        # Each side has its own 200 draws, so the ends agree only roughly.
+        check_equal({"ours": own, "theirs": other}, tolerance=(high - low) / 4)
+    return medians({"ours": ours, "theirs": theirs}, 1)
 
 
 def run():
@@ -53,7 +55,7 @@ def run():
         ["2,000 resamples of 500 images, 150 classes, ms", ms(taken[500])],
         ["The same of 5,000 images, ms", ms(taken[5000])],
         ["The same, peak MB", f"{in_new_process(interval_memory):.0f}"],
-        ["200 resamples of 64x21x64x64, updates included, ms", ms(taken["ours"])],
+        ["200 resamples of 64x21x128x128, updates included, ms", ms(taken["ours"])],
         ["The same with torchmetrics' BootStrapper, ms", ms(taken["theirs"])],
     ]
     print_table("Intervals", ["Work", "Cost"], rows)

@@ -98,7 +98,7 @@ class UNet(nn.Module):
 
 
 def with_metrics():
-    loader = DataLoader(TensorDataset(torch.rand(16, 3, 128, 128), inputs.masks(16, 21, 128)), 8)
+    loader = DataLoader(TensorDataset(torch.rand(40, 3, 128, 128), inputs.masks(40, 21, 128)), 8)
     options = {"num_classes": 21, "ignore_index": VOID, "validate_args": False}
     theirs = {
         "accuracy": stock.MulticlassAccuracy(average="micro", **options),
@@ -115,7 +115,7 @@ def with_metrics():
 
     each = {"No metrics": {}, "Four of ours": four_metrics(21), "Four of torchmetrics'": theirs}
     check_equal({name: epoch(each[name])["train_iou"][0] for name in list(each)[1:]})
-    return medians({name: lambda m=members: epoch(m) for name, members in each.items()}, 61)
+    return medians({name: lambda m=members: epoch(m) for name, members in each.items()}, 31)
 
 
 def memory_by_step():
@@ -143,7 +143,7 @@ def run():
     warnings.filterwarnings("ignore", module="lightning")
     print_overheads("An epoch of a small CNN: 100 batches of 64x1x28x28", loops())
     print_overheads(
-        "An epoch of a small U-Net: 2 batches of 8x3x128x128, 21 classes", with_metrics()
+        "An epoch of a small U-Net: 5 batches of 8x3x128x128, 21 classes", with_metrics()
     )
     used = in_new_process(memory_by_step)
     row = ["One long epoch", f"{used[1000]:.1f}", f"{used[10_000]:.1f}"]

@@ -286,17 +286,24 @@ def test_r2_far_from_zero_in_batches_of_one():
     assert fed(R2Score(), *batches).compute() == pytest.approx(1 - 0.25 / steps.var(), rel=1e-7)
 
 
-@pytest.mark.parametrize("kind", [MeanSquaredError, R2Score])
-def test_regression_on_a_batch_of_several_pieces(kind):
-    target = torch.randn(3, 1, 301, 301).double()
+@pytest.mark.parametrize("offset", [0, 1e12])
+@pytest.mark.parametrize("missing", [None, nan])
+def test_regression_on_a_batch_of_several_pieces(offset, missing):
+    target = torch.randn(2, 2, 401, 401).double() + offset
     preds = target + torch.randn_like(target) / 2
-    target[0, 0, :200] = 0
-    error, spread = (
-        (preds - target)[target != 0].square().mean(),
-        target[target != 0].var(correction=0),
-    )
-    wanted = error if kind is MeanSquaredError else 1 - error / spread
-    assert kind(ignore_index=0)(preds, target) == pytest.approx(wanted.item(), rel=1e-6)
+    if missing:
+        target[0, 0, :350] = missing
+    errors, centred = (preds - target).numpy(), (target - offset).numpy()
+    squared, rest = np.nanmean(errors**2, (0, 2, 3)), {"ignore_index": missing, "average": None}
+    wanted = {
+        MeanSquaredError: squared,
+        MeanAbsoluteError: np.nanmean(abs(errors), (0, 2, 3)),
+        R2Score: 1 - squared / np.nanvar(centred, (0, 2, 3)),
+    }
+    for kind, value in wanted.items():
+        np.testing.assert_allclose(kind(2, **rest)(preds, target), value, rtol=2e-7)
+    preds[1, 1, 9, 9] = nan
+    assert R2Score(2, **rest)(preds, target).isnan().all()
 
 
 def test_a_custom_formula_gets_every_option():

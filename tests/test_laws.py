@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from registry import CASES, assert_right, data, fed, headline
 
-
 pytestmark = pytest.mark.parametrize("name", CASES)
 sizes, seeds = st.integers(1, 40), st.integers(0, 2**32 - 1)
 

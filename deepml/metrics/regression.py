@@ -10,6 +10,7 @@ from torch import Tensor
 
 from deepml.metrics.base import State, StreamingMetric
 from deepml.metrics.inputs import has_channels, same_entries
+from deepml.metrics.kernels import active_kernel
 from deepml.metrics.kernels.decode import count_true, on_host
 from deepml.metrics.settings import as_list, one_of, positive_int, spell
 from deepml.metrics.source import Source
@@ -18,7 +19,8 @@ from deepml.metrics.tally import BAD_TARGETS, FLAGS, NAN_SCORES, Vote, wide_floa
 __all__ = ["MeanAbsoluteError", "MeanSquaredError", "R2Score", "RootMeanSquaredError"]
 
 # A CPU widens a batch in pieces that stay in its cache.
-_PIECE = 2**17
+_PIECE = 2**18
+_WORTH_COMPILING = 2**14
 
 
 class _RegressionMetric(StreamingMetric):
@@ -28,7 +30,7 @@ class _RegressionMetric(StreamingMetric):
     plot_legend_name = "Output"
 
     _sums_name: str
-    _sums_rows = 1
+    _sums_rows: range  # Which of the fused loop's sums these are.
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class _RegressionMetric(StreamingMetric):
         name = "".join(f"_ignore{spell(value)}" for value in self._missing)
         self._declare(f"entries_outputs{outputs}{name}", FLAGS + outputs)
         self._declare(
-            self._sums_name, self._sums_rows, outputs, dtype=torch.float64, merge=self._merge
+            self._sums_name, len(self._sums_rows), outputs, dtype=torch.float64, merge=self._merge
         )
 
     @staticmethod
@@ -67,7 +69,7 @@ class _RegressionMetric(StreamingMetric):
         preds, target = self._by_output(source.preds, source.target)
         counted = self._counted(target)
         tally = target.new_zeros(FLAGS + self.num_outputs, dtype=torch.int64)
-        sums = self._merge(torch.stack([self._sums(*p) for p in _pieces(preds, target, counted)]))
+        sums = self._merge(self._sum_pieces(preds, target, counted))
         tally[FLAGS:] = preds.shape[1] if counted is None else count_true(counted)
         # Every fault shows in the sums, so a CPU looks for faults only then.
         if not on_host(sums) or not math.isfinite(sums.sum()):
@@ -81,6 +83,17 @@ class _RegressionMetric(StreamingMetric):
                     f"values, pass ignore_index=float('{found}')."
                 )
         return tally, sums
+
+    def _sum_pieces(self, preds: Tensor, target: Tensor, counted: Tensor | None) -> Tensor:
+        suits_loop = preds.shape[1] >= _WORTH_COMPILING and all(
+            part.stride(1) == 1 and part.dtype in (torch.float32, torch.float64)
+            for part in (preds, target)
+        )
+        if suits_loop and on_host(preds) and active_kernel() == "numba":
+            from deepml.metrics.kernels import cpu_errors
+
+            return cpu_errors.sum_pieces(preds, target, counted)[:, self._sums_rows]
+        return torch.stack([self._sums(*piece) for piece in _pieces(preds, target, counted)])
 
     def _by_output(self, preds: Tensor, target: Tensor) -> tuple[Tensor, ...]:
         outputs, shapes = self.num_outputs, (tuple(preds.shape), tuple(target.shape))
@@ -156,6 +169,7 @@ class MeanSquaredError(_RegressionMetric):
 
     plot_lower_bound = 0.0
     _sums_name = "squared_errors"
+    _sums_rows = range(4, 5)
 
     def _sums(self, preds: Tensor, target: Tensor, counted: Tensor | None) -> Tensor:
         return _squares(preds.sub_(target))[None]
@@ -186,6 +200,7 @@ class MeanAbsoluteError(_RegressionMetric):
 
     plot_lower_bound = 0.0
     _sums_name = "absolute_errors"
+    _sums_rows = range(5, 6)
 
     def _sums(self, preds: Tensor, target: Tensor, counted: Tensor | None) -> Tensor:
         return preds.sub_(target).abs_().sum(1)[None]
@@ -209,7 +224,7 @@ class R2Score(_RegressionMetric):
     # The entries, a pivot near the targets, their mean minus it, their squared deviations, and the
     # squared errors. The pivot keeps the mean's low digits when the targets are far from zero.
     _sums_name = "moments"
-    _sums_rows = 5
+    _sums_rows = range(5)
 
     def _by_output(self, preds: Tensor, target: Tensor) -> tuple[Tensor, ...]:
         shape = tuple(preds.shape)
@@ -226,14 +241,16 @@ class R2Score(_RegressionMetric):
         errors = _squares(preds.sub_(target))
         if counted is None:
             entries, pivot = torch.full_like(errors, target.shape[1]), target[:, :1].clone()
-            mean = target.sub_(pivot).mean(1, keepdim=True)
-            deviations = target.sub_(mean)
+            target.sub_(pivot)
         else:
             entries = count_true(counted).to(errors.dtype)
             pivot = target.gather(1, counted.max(1, keepdim=True).indices)
-            mean = (target.sub_(pivot).mul_(counted).sum(1) / entries.clamp(min=1))[:, None]
-            deviations = target.sub_(mean).mul_(counted)
-        return torch.stack([entries, pivot[:, 0], mean[:, 0], _squares(deviations), errors])
+            target.sub_(pivot).mul_(counted)
+        total = target.sum(1)
+        mean = total / entries.clamp(min=1)
+        # The pivot is one of the targets, so this difference cannot cancel as raw squares would.
+        deviations = _squares(target) - total * mean
+        return torch.stack([entries, pivot[:, 0], mean, deviations, errors])
 
     @staticmethod
     def _merge(sums: Tensor) -> Tensor:

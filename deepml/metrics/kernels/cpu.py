@@ -12,7 +12,7 @@ from torch import Tensor
 from deepml.metrics.inputs import Batch, Plan
 from deepml.metrics.kernels import cpu_loops as loops
 from deepml.metrics.kernels import decode, threads
-from deepml.metrics.kernels.cpu_loops import Array
+from deepml.metrics.kernels.jit import Array
 from deepml.metrics.tally import FLAGS, UNIT_HIGH, UNIT_LOW
 
 _BITS = {

@@ -15,13 +15,12 @@ All `count_*` functions take the same arguments, and add the blocks `start` to `
 numba's disk cache watches only this file, so touch it after changing a constant that it imports.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
-from numpy.typing import NDArray
 
+from deepml.metrics.kernels import jit
+from deepml.metrics.kernels.jit import Array
 from deepml.metrics.tally import (
     BAD,
     BAD_PREDS,
@@ -33,8 +32,6 @@ from deepml.metrics.tally import (
     VOID,
 )
 
-Array = NDArray[Any]
-
 MAGNITUDE, INFINITY, UNIT_LOW, UNIT_HIGH, CUTS = range(5)
 BLOCK, CLASSES, LAYOUT, TOP_K, IGNORED = range(5)
 MATRIX, MARGINS, TOTALS = range(3)
@@ -44,23 +41,7 @@ MAX_BLOCK = 8192
 WINDOW = 32
 
 
-def _compiled(function: Callable[..., Any], **how: Any) -> Callable[..., Any]:
-    return numba.njit(function, nogil=True, error_model="numpy", **how)
-
-
-def _part(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Only compiled code calls it, and leaving out its wrappers shortens the first compilation."""
-    return _compiled(function, no_cpython_wrapper=True, no_cfunc_wrapper=True)
-
-
-def _loop(function: Callable[..., Any]) -> Callable[..., Any]:
-    try:
-        return _compiled(function, cache=True, no_cfunc_wrapper=True)
-    except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
-        return _compiled(function, no_cfunc_wrapper=True)
-
-
-@_part
+@jit.part
 def _key(bits: Any, mask: Any, infinity: Any) -> Any:
     """An integer that sorts as the float does, with -0 equal to 0 and NaN above infinity."""
     narrow = type(bits)
@@ -68,14 +49,14 @@ def _key(bits: Any, mask: Any, infinity: Any) -> Any:
     return narrow(-magnitude) if (bits < 0) & (magnitude <= infinity) else magnitude
 
 
-@_part
+@jit.part
 def _locate(block: int, pixels: int, size: int) -> tuple[int, int, int]:
     blocks = (pixels + size - 1) // size
     low = block % blocks * size
     return block // blocks, low, low + size if low + size < pixels else pixels
 
 
-@_part
+@jit.part
 def _read_labels(values: Array, options: Array, first_void: int, codes: Array) -> None:
     """An ignored label is VOID if it is negative or at least `first_void`."""
     classes = options[CLASSES]
@@ -91,7 +72,7 @@ def _read_labels(values: Array, options: Array, first_void: int, codes: Array) -
                 codes[j] = VOID if values[j] == ignored else codes[j]
 
 
-@_part
+@jit.part
 def _add_runs(cells: Array, ends: Array, tally: Array) -> None:
     """Masks send long runs to one cell, where each addition would wait for the one before."""
     last, following = len(cells) - 1, cells[1:]
@@ -109,7 +90,7 @@ def _add_runs(cells: Array, ends: Array, tally: Array) -> None:
         before = end
 
 
-@_part
+@jit.part
 def _add_pairs(truth: Array, guess: Array, size: int, options: Array, tally: Array) -> None:
     """Overwrites `truth` and `guess`."""
     classes, layout = np.int32(options[CLASSES]), options[LAYOUT]
@@ -146,7 +127,7 @@ def _add_pairs(truth: Array, guess: Array, size: int, options: Array, tally: Arr
             tally[FLAGS + classes + guess[j]] += guess[j] != VOID
 
 
-@_loop
+@jit.loop
 def count_labels(
     preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
 ) -> None:
@@ -160,7 +141,7 @@ def count_labels(
         _add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
 
 
-@_loop
+@jit.loop
 def count_planes(
     preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
 ) -> None:
@@ -193,7 +174,7 @@ def count_planes(
         _add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
 
 
-@_loop
+@jit.loop
 def count_short_rows(
     preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
 ) -> None:
@@ -222,7 +203,7 @@ def count_short_rows(
         _add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
 
 
-@_loop
+@jit.loop
 def count_planes_top_k(
     preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
 ) -> None:
@@ -246,7 +227,7 @@ def count_planes_top_k(
         _add_pairs(truth, ahead, high - low, options, tally[n % len(tally)])
 
 
-@_part
+@jit.part
 def _argmax_of_row(row: Array, mask: Any, infinity: Any) -> int:
     # Two reductions vectorise; one loop that tracks the index does not.
     best = type(mask)(-mask)
@@ -262,7 +243,7 @@ def _argmax_of_row(row: Array, mask: Any, infinity: Any) -> int:
     return int(first)
 
 
-@_part
+@jit.part
 def _top_k_of_row(row: Array, truth: int, top_k: int, mask: Any, infinity: Any) -> int:
     own = best = _key(row[truth], mask, infinity)
     below, ahead = type(mask)(own - 1), np.int32(0)
@@ -273,7 +254,7 @@ def _top_k_of_row(row: Array, truth: int, top_k: int, mask: Any, infinity: Any) 
     return NAN if best > infinity else truth if ahead < top_k else VOID
 
 
-@_loop
+@jit.loop
 def count_rows(
     preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
 ) -> None:
@@ -292,7 +273,7 @@ def count_rows(
         _add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
 
 
-@_part
+@jit.part
 def _read_binary(values: Array, options: Array, codes: Array) -> None:
     for j in range(len(values)):
         value = values[j]
@@ -304,7 +285,7 @@ def _read_binary(values: Array, options: Array, codes: Array) -> None:
             codes[j] = VOID if values[j] == ignored else codes[j]
 
 
-@_loop
+@jit.loop
 def count_binary_scores(
     preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
 ) -> None:
@@ -340,7 +321,7 @@ def count_binary_scores(
                     row[cell + 1] += (above >> (16 * side)) & 0xFFFF
 
 
-@_loop
+@jit.loop
 def count_binary_labels(
     preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
 ) -> None:

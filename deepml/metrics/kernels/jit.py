@@ -1,0 +1,24 @@
+"""How the CPU loops are compiled: without the GIL, and once for all processes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def part(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Only compiled code calls it, and leaving out its wrapper shortens the first compilation."""
+    return numba.njit(function, no_cpython_wrapper=True, fastmath=False, **_OPTIONS)
+
+
+def loop(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Python calls it. Its float sums may be reordered, which lets them vectorise."""
+    try:
+        return numba.njit(function, cache=True, fastmath={"reassoc"}, **_OPTIONS)
+    except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
+        return numba.njit(function, fastmath={"reassoc"}, **_OPTIONS)

@@ -1,0 +1,74 @@
+"""Development tasks. They install the versions in constraints.txt; the package's ranges are wide."""
+
+import tempfile
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests", "triton", "wheel"]
+nox.options.reuse_venv = "yes"
+
+ROOT = Path(__file__).parent
+TESTING = "pytest", "hypothesis", "scikit-learn"
+
+
+def install(session, *packages):
+    session.install("--quiet", "--constraint", str(ROOT / "constraints.txt"), *packages)
+
+
+@nox.session
+def demo(session):
+    """Classify and segment handwritten digits, and print a report."""
+    install(session, "--editable", ".[fast,plot]", "scikit-learn")
+    session.run("python", "docs/examples/digits.py", *session.posargs)
+
+
+@nox.session
+def tests(session):
+    """Run the suite, with the examples in the docs. Further arguments go to pytest."""
+    install(session, "--editable", ".[fast,plot]", *TESTING, "lightning")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def lint(session):
+    """Run ruff on all code."""
+    install(session, "ruff")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def types(session):
+    """Run mypy on the package."""
+    install(session, "--editable", ".[fast,plot]", "mypy", "types-tqdm")
+    session.run("mypy")
+
+
+@nox.session
+def triton(session):
+    """Compile the Triton kernel for a GPU and run it in the interpreter, and on a GPU if any."""
+    install(session, "--editable", ".[plot,triton]", *TESTING)
+    session.run("pytest", "tests/test_triton.py", "tests/test_cuda.py")
+    session.run("pytest", "tests/test_triton.py", env={"TRITON_INTERPRET": "1"})
+
+
+@nox.session(reuse_venv=False)
+def wheel(session):
+    """Install the wheel, and train outside the checkout: without the extras, then with them."""
+    install(session, "build")
+    with tempfile.TemporaryDirectory() as folder:
+        session.run("python", "-m", "build", "--outdir", folder, silent=True)
+        (built,) = Path(folder).glob("*.whl")
+        for extras in ("", "[fast,plot]"):
+            install(session, f"{built}{extras}")
+            with session.chdir(folder):
+                session.run("python", "-I", str(ROOT / "tests/installed.py"), extras)
+
+
+@nox.session
+def benchmarks(session):
+    """Print the tables of docs/performance.md. Try `-- --help`."""
+    install(session, "--editable", ".[fast,plot]", "scikit-learn", "lightning")
+    install(session, "torcheval", "pytorch-ignite", *["triton"] * ("cuda" in session.posargs))
+    session.run("python", "-m", "benchmarks", *session.posargs)

@@ -1,0 +1,76 @@
+"""These skip without a GPU. With one, `nox -s triton` runs them for both of its kernels."""
+
+import pytest
+import torch
+import toy
+from batches import batches, counted_by_hand
+from hypothesis import given, settings
+from registry import CASES, assert_right, data, fed, headline
+
+from deepml.metrics import Accuracy, IoU, kernels
+from deepml.metrics.inputs import Batch
+
+pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("gpu_kernel")]
+
+
+@pytest.fixture(params=["portable", "triton"])
+def gpu_kernel(request, monkeypatch):
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setenv("DEEPML_KERNEL", request.param)
+
+
+def on_gpu(batch):
+    return [part.cuda() for part in batch]
+
+
+@settings(max_examples=150)
+@given(batches())
+def test_counts_as_a_plain_loop_does(batch):
+    pooled, _ = kernels.count(Batch(batch.plan, *on_gpu(batch[1:])))
+    assert pooled.cpu().equal(counted_by_hand(batch).view(-1, len(pooled)).sum(0))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_right_value_without_a_wait(name):
+    metric, batch = CASES[name].make().cuda(), on_gpu(data(name))
+    metric.clone().update(*batch)  # Compiling may wait.
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        value = metric(*batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert headline(value).is_cuda
+    assert_right(name, value, *data(name))
+    assert_right(name, metric.compute(), *data(name))
+
+
+def test_deterministic_mode():
+    batch = torch.randn(4, 21, 256, 256), torch.randint(21, (4, 256, 256))
+    wanted, batch, peaks = fed(IoU(21), batch).confusion_matrix, on_gpu(batch), []
+    for fixed in (False, True):
+        torch.cuda.reset_peak_memory_stats()
+        torch.use_deterministic_algorithms(fixed)
+        try:
+            assert fed(IoU(21), batch).confusion_matrix.cpu().equal(wanted)
+        finally:
+            torch.use_deterministic_algorithms(False)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[1] <= 1.5 * peaks[0]
+
+
+def test_bad_labels_raise_from_compute():
+    metric = IoU(3)
+    assert metric(*on_gpu([torch.randn(2, 3), torch.tensor([0, 2**40])])).isnan()
+    with pytest.raises(ValueError, match="out of range"):
+        metric.compute()
+
+
+@pytest.mark.parametrize("precision", ["32", "bf16-mixed", "16-mixed"])
+def test_the_trainer_matches_the_cpu(precision, tmp_path):
+    wanted = toy.trainer().fit(toy.loader(), toy.loader(), 2)
+    for epochs in (1, 2):
+        trainer = toy.trainer(device="cuda", precision=precision)
+        options = {"checkpoint_dir": tmp_path, "resume": True}
+        history = trainer.fit(toy.loader(), toy.loader(), epochs, {"a": Accuracy()}, **options)
+    assert history["val_loss"] == pytest.approx(wanted["val_loss"], rel=0.05)
