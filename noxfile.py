@@ -1,4 +1,4 @@
-"""Development tasks. They install the versions in constraints.txt; the package's ranges are wide."""
+"""Development tasks. They install the versions in constraints.txt."""
 
 import tempfile
 from pathlib import Path

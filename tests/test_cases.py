@@ -94,7 +94,8 @@ RIGHT = {
     "weighted": (IoU(2, average="weighted"), [([0, 0, 1, 1], [0, 0, 0, 1])], 5 / 8),
     "weighted, no support": (
         IoU(2, average="weighted", include_background=False), [([1], [0])], 0),
-    "void": (DiceCoefficient(2, True, ignore_index=255), [([[0, 1, 1, 0]], [[0, 1, 0, 255]])], 2 / 3),
+    "void": (
+        DiceCoefficient(2, True, ignore_index=255), [([[0, 1, 1, 0]], [[0, 1, 0, 255]])], 2 / 3),
     "several voids": (IoU(2, ignore_index=[-1, 255]), [([0, 1, 1], [-1, 255, 1])], 1),
     "void predicted": (IoU(2, True, ignore_index=255), [([[0, 255, 1]], [[0, 1, 1]])], 3 / 4),
     "void predicted, binary": (IoU(ignore_index=255), [([255, 255, 1], [0, 1, 1])], 1 / 2),
@@ -124,7 +125,8 @@ RIGHT = {
         MatthewsCorrCoef(2, ignore_index=9), [([0, 9, 1, 1], [0, 0, 1, 1])], 6 / 80**.5),
     "normalised rows": (
         ConfusionMatrix(3, normalize="true"), TWO_OF_FOUR, [[.5, .5, 0], [0, 1, 0], [0, 0, 0]]),
-    "normalised columns": (ConfusionMatrix(normalize="pred"), TWO_OF_FOUR, [[1, 1 / 3], [0, 2 / 3]]),
+    "normalised columns": (
+        ConfusionMatrix(normalize="pred"), TWO_OF_FOUR, [[1, 1 / 3], [0, 2 / 3]]),
     "normalised whole": (ConfusionMatrix(2, normalize="all"), TWO_OF_FOUR, [[.25, .25], [0, .5]]),
     "sigmoid makes ties": (MeanAveragePrecision(), [([18., 19., 20., 21.], [0, 0, 0, 1])], 1),
     "ties in half precision": (AUROC(), [(bf16([7, 8, 9, 10]), [0, 0, 0, 1])], 1),
@@ -141,7 +143,8 @@ RIGHT = {
     "half precision overflows": (MeanSquaredError(), [(f16([300, 0]), f16([0, 0]))], 45000),
     "uint8 differences wrap": (MeanSquaredError(), [(u8([0]), u8([20]))], 400),
     "MAE of (N,1)": (MeanAbsoluteError(), [([[1.], [2.], [3.]], [1., 2., 3.])], 0),
-    "missing depth": (MeanAbsoluteError(ignore_index=[nan, -.1]), [([nan, 5, 3], [nan, -.1, 1])], 2),
+    "missing depth": (
+        MeanAbsoluteError(ignore_index=[nan, -.1]), [([nan, 5, 3], [nan, -.1, 1])], 2),
     "missing in one output": (
         R2Score(2, ignore_index=nan), [([[0., 1], [1, 2], [2, 4]], [[nan, 1], [1, 2], [2, 3]])], .75),
 }

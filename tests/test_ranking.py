@@ -51,6 +51,11 @@ def test_bounds_of_one_bin_by_hand():
     assert bounds == pytest.approx(((1 / 3 + 2 / 4) / 2, 1))
 
 
+def test_bins_tell_apart_probabilities_a_hair_outside_the_range():
+    batch = [-1e-5, -1e-6, 0.0, 1.0, 1.000001, 1.00001], [0, 1, 0, 1, 0, 1]
+    assert AUROC(bins=16_384, from_logits=False)(*batch) == pytest.approx(6 / 9)
+
+
 def test_rows_with_the_same_probabilities_tie():
     row = torch.randn(40).double()
     preds = torch.stack([torch.cat([row[:1], row[1:][torch.randperm(39)]]) for _ in range(50)])

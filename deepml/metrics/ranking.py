@@ -23,6 +23,8 @@ __all__ = ["AUROC", "MeanAveragePrecision"]
 
 # Bins are equally wide in log-odds between minus and plus this. A stored format.
 _REACH = 18.0
+# Probabilities take the part within this. The rest is for those that stray a little past 0 or 1.
+_UNIT_REACH = 16.0
 
 # Classes are sorted in groups of about this many scores, which bounds the memory of `compute`.
 _SCORES_AT_ONCE = 2**20
@@ -106,7 +108,7 @@ class _RankingMetric(StreamingMetric):
         bins, device = self._bins, rows.scores.device
         odds = rows.scores.to(wide_float(device))
         if not self._from_logits:
-            odds = odds.clamp(0, 1).logit_()
+            odds = _odds_of_probabilities(odds)
         elif self._multiclass:
             odds = log_odds(odds)
         cells = (odds + _REACH).mul_(bins / (2 * _REACH)).clamp_(0, bins - 1).nan_to_num_().int()
@@ -165,8 +167,8 @@ class _RankingMetric(StreamingMetric):
         with self._reading() as (state, logits):
             state = [part.cpu() for part in state]
         if self._bins:
-            edges = torch.linspace(-_REACH, _REACH, self._bins + 1, dtype=torch.float64)
-            points = [_points_of_histogram(counts, edges) for counts in self._histogram(state)]
+            cuts = _lower_edges(self._bins, bool(logits))
+            points = [_points_of_histogram(counts, cuts) for counts in self._histogram(state)]
         else:
             rows = self._rows(state, logits)
             counted = (rows.target >= 0).expand_as(rows.scores)
@@ -205,10 +207,23 @@ def _points_of_scores(scores: Tensor, positive: Tensor, logits: bool) -> _Points
     return _accumulate(*counts, cuts=cuts)
 
 
-def _points_of_histogram(counts: Tensor, edges: Tensor) -> _Points:
+def _odds_of_probabilities(scores: Tensor) -> Tensor:
+    inside = scores.clamp(0, 1)
+    beyond = scores - inside
+    # Real predictions reach 1.00001, and clamping them would tie all the surest ones.
+    stray = beyond.abs().mul_(math.exp(_UNIT_REACH)).log1p_().div_(5).copysign_(beyond)
+    return inside.logit_().clamp_(-_UNIT_REACH, _UNIT_REACH).add_(stray)
+
+
+def _lower_edges(bins: int, logits: bool) -> Tensor:
+    """As thresholds, with -inf where none can take in the whole bin."""
+    edges = torch.linspace(-_REACH, _REACH, bins + 1, dtype=torch.float64, device="cpu")[:-1]
+    reach = _REACH if logits else _UNIT_REACH
+    return edges.sigmoid().masked_fill(edges > reach, 1).masked_fill(edges <= -reach, -math.inf)
+
+
+def _points_of_histogram(counts: Tensor, cuts: Tensor) -> _Points:
     negatives, positives = counts
-    cuts = edges[:-1].sigmoid()
-    cuts[0] = -math.inf
     used = negatives + positives > 0
     return _accumulate(positives[used], negatives[used], cuts=cuts[used])
 

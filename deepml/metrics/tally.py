@@ -38,7 +38,7 @@ def by_vote(logits: Vote, as_probabilities: Tensor, as_logits: Tensor) -> Tensor
 
 
 def read_flags(tally: Tensor) -> list[int]:
-    """A list that starts with the flags. Slicing a short tally would take longer than listing it."""
+    """A list that starts with the flags. Slicing a short tally takes longer than listing it."""
     return (tally if tally.numel() <= 64 else tally[:FLAGS]).tolist()
 
 

@@ -85,8 +85,8 @@ def _add_runs(cells: Array, ends: Array, tally: Array) -> None:
         runs = np.uint32(runs + is_end)
     ends[runs], before = last, -1
     for run in range(np.int64(runs) + 1):
-        end = np.uint32(ends[run])
-        tally[np.uint32(cells[end])] += end - before
+        end = ends[run]
+        tally[np.uint32(cells[np.uint32(end)])] += end - before
         before = end
 
 
