@@ -146,7 +146,8 @@ RIGHT = {
     "missing depth": (
         MeanAbsoluteError(ignore_index=[nan, -.1]), [([nan, 5, 3], [nan, -.1, 1])], 2),
     "missing in one output": (
-        R2Score(2, ignore_index=nan), [([[0., 1], [1, 2], [2, 4]], [[nan, 1], [1, 2], [2, 3]])], .75),
+        R2Score(2, ignore_index=nan),
+        [([[0., 1], [1, 2], [2, 4]], [[nan, 1], [1, 2], [2, 3]])], .75),
 }
 
 REFUSED = {

@@ -23,17 +23,7 @@ def report():
 def test_text_lines_up(report):
     lines = str(report).splitlines()
     assert lines[0].split()[:4] == ["class", "IoU", "95%", "interval"]
-    assert lines[4].split() == [
-        "道路",
-        "0.3333",
-        "[0.3333,",
-        "0.3333]",
-        "0.5000",
-        "40",
-        "40",
-        "0",
-        "0",
-    ]
+    assert " ".join(lines[4].split()) == "道路 0.3333 [0.3333, 0.3333] 0.5000 40 40 0 0"
     assert lines[4].index("0.3333") + 2 == lines[1].index("1.0000")
     assert lines[6].split()[:3] == ["two\\nlines", "n/a", "n/a"]
     assert lines[7].split()[:2] == ["mean", "0.6667"]

@@ -29,7 +29,10 @@ class CountingMetric(StreamingMetric):
             f"{type(self).__name__} with {settings.classes or 0:,} classes",
             "Use fewer classes." + settings.dense * " Other metrics keep no dense matrix.",
         )
-        self._declare(f"{self._form.layout}_{settings.spelled()}", FLAGS + self._form.size)
+        stays_dense = self._form != settings._replace(dense=False).form
+        self._declare(
+            "dense_" * stays_dense + f"counts_{settings.spelled()}", FLAGS + self._form.size
+        )
 
     def _measure(self, source: Source) -> State:
         return source.count(self._settings)[:1]

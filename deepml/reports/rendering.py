@@ -130,7 +130,7 @@ def to_html(contents: Contents) -> str:
         return f"<tr>{''.join(cells)}</tr>"
 
     tables = (
-        f'<table style="margin-bottom:1em"><thead>{line(header, "th")}</thead>'
+        f'<table style="margin-bottom:1em;white-space:nowrap"><thead>{line(header, "th")}</thead>'
         f"<tbody>{''.join(line(row, 'td') for row in rows)}</tbody></table>"
         for header, *rows in _tables(contents)
     )

@@ -1,6 +1,8 @@
 """A bar with running values while a phase lasts, and one line for each finished epoch."""
 
+import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TextIO
@@ -31,7 +33,11 @@ def _shown(scores: Scores) -> str:
 
 
 def say(title: str, scores: Scores) -> None:
-    print(f"{title}  {_shown(scores)}".rstrip(), file=_stream(), flush=True)
+    line = f"{title}  {_shown(scores)}".rstrip()
+    if _stream().isatty():  # A terminal would break the line inside a number.
+        width = shutil.get_terminal_size().columns
+        line = textwrap.fill(line, width, subsequent_indent="  ", break_on_hyphens=False)
+    print(line, file=_stream(), flush=True)
 
 
 class Bar:

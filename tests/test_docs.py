@@ -1,0 +1,52 @@
+"""The examples in the README and the manual, and the demo."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NUMBER = r"\d+(?:\.\d+)?"
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_examples_run_and_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "example"})
+    if shown := "".join(blocks(page, "text")):
+        # Training rounds differently from one CPU to the next, so the digits may differ.
+        printed = capsys.readouterr().out
+        assert re.sub(NUMBER, "#", printed).split() == re.sub(NUMBER, "#", shown).split()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text("utf-8")):
+        assert (page.parent / path).exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text("utf-8"), re.M)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_ci_runs_the_readmes_test_command():
+    assert blocks(PAGES[0], "sh")[1] in (ROOT / ".ci/run").read_text()
+
+
+def test_the_demo(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["digits.py", str(tmp_path)])
+    runpy.run_path(str(ROOT / "docs/examples/digits.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert float(re.search(rf"val_accuracy ({NUMBER})", printed)[1]) > 0.9
+    final_iou = re.search(rf"val_iou ({NUMBER})", printed)[1]
+    assert float(final_iou) > 0.7
+    assert re.search(rf"^mean +{final_iou}", printed, re.M)
+    assert (tmp_path / "history.png").exists()
+    assert list(tmp_path.glob("segment/events.*"))
