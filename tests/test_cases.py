@@ -211,6 +211,20 @@ def test_bad_options(make, message):
         make()
 
 
+def test_a_masked_array_is_refused():
+    with pytest.raises(ValueError, match="ignore_index"):
+        MeanAbsoluteError().update([1.0, 2.0], np.ma.array([1.0, -9999.0], mask=[0, 1]))
+
+
+def test_a_formula_that_averages_by_itself_is_refused():
+    class Summed(ConfusionMetric):
+        def score(self, counts):
+            return counts.tp.sum()
+
+    with pytest.raises(ValueError, match="for each class"):
+        Summed(2)([0], [0])
+
+
 def test_nan_scores_are_not_class_0():
     with pytest.warns(UserWarning, match="NaN"):
         assert value_of(Accuracy(), [([[nan, nan], [1.0, 0.0]], [0, 0])]).isnan()

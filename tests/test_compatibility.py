@@ -34,14 +34,18 @@ def bare(function):
 
 
 def signatures():
-    methods = set()
+    seen = set()
     for path, thing in public():
+        if thing in seen:
+            yield path
+            continue
+        seen.add(thing)
         yield f"{path}{bare(thing.__init__ if has_init(thing) else thing)}"
         for name, member in inspect.getmembers(thing) if isinstance(thing, type) else ():
             function = getattr(member, "fget", member)
             own = inspect.isfunction(function) and function.__module__.startswith("deepml")
-            if own and not name.startswith("_") and function not in methods:
-                methods.add(function)
+            if own and not name.startswith("_") and function not in seen:
+                seen.add(function)
                 yield f"    .{name}{'' if isinstance(member, property) else bare(function)}"
 
 

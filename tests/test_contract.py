@@ -135,6 +135,71 @@ def test_other_options_neither_merge_nor_load(other):
         m.IoU().load_state_dict(other.state_dict())
 
 
+@pytest.mark.parametrize(
+    ("saved", "metric"),
+    [
+        (m.MeanSquaredError(), m.MeanSquaredError(ignore_index=7)),
+        (m.AUROC(), m.AUROC(ignore_index=7)),
+        (m.IoU(), m.IoU(per_image=True)),
+    ],
+)
+def test_a_state_loads_whole_or_not_at_all(saved, metric):
+    fed(saved, ([0.1, 0.9], [1, 0])).persistent(True)
+    before = metric([0.1, 0.9], [0, 1])
+    with pytest.raises(RuntimeError, match="different options"):
+        metric.load_state_dict(saved.state_dict(), strict=False)
+    assert metric.compute() == before
+
+
+def test_a_state_of_another_shape_is_not_broadcast():
+    with pytest.raises(ValueError, match="shape"):
+        m.IoU().merge_state({"counts_binary": torch.ones(1).long()})
+
+
+@every
+def test_a_kept_state_survives_a_reset(name):
+    first, second = halves(name)
+    metric = fed(CASES[name].make(), first)
+    kept = metric.metric_state
+    metric.reset()
+    fed(metric, second).merge_state(kept)
+    assert_right(name, metric.compute(), *data(name))
+
+
+def test_collection_keeps_users_subclasses_apart():
+    class Tversky(m.ConfusionMetric):
+        def __init__(self, alpha):
+            super().__init__(per_image=True)
+            self.alpha = alpha
+
+        def score(self, counts):
+            return counts.tp / (counts.tp + self.alpha * counts.fp + (1 - self.alpha) * counts.fn)
+
+    class Cropped(m.IoU):
+        def update(self, preds, target):
+            super().update([preds[0][:3]], [target[0][:3]])
+
+    members = {"low": Tversky(0.25), "high": Tversky(0.75), "iou": m.IoU(), "crop": Cropped()}
+    batches = ([[0, 0, 0]], [[0, 1, 0]]), ([[1, 1, 1, 1]], [[1, 0, 0, 0]])
+    values = fed(MetricCollection(members).clone(), *batches).compute()
+    assert values == pytest.approx({"low": 2 / 7, "high": 2 / 13, "iou": 1 / 5, "crop": 1 / 4})
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["accuracy", "iou", "auroc", "mse"])
+def test_a_model_that_holds_a_metric_can_be_scripted(name):
+    model, inputs = torch.nn.Linear(2, 2), torch.ones(2)
+    model.metric = CASES[name].make()
+    assert torch.jit.script(model)(inputs).equal(model(inputs))
+    assert torch.jit.trace(model, inputs)(inputs).equal(model(inputs))
+
+
+def test_a_missing_matrix_says_why():
+    assert not hasattr(m.Accuracy(), "confusion_matrix")
+    with pytest.raises(ValueError, match="at most 256"):
+        m.IoU(257).confusion_matrix.sum()
+
+
 @every
 def test_state_born_under_inference_mode(name):
     (first, second), metric = halves(name), CASES[name].make()

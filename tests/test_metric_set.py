@@ -96,6 +96,14 @@ def test_what_is_no_metric(members, message):
         MetricSet(members)
 
 
+def test_a_subclass_that_works_in_forward():
+    class Shifted(m.IoU):
+        def forward(self, preds, target):
+            return super().forward(preds, target - 1)
+
+    assert fed(MetricSet({"iou": Shifted(3)}), ([0, 1], torch.tensor([1, 2]))).compute()["iou"] == 1
+
+
 def test_names_that_collide():
     with pytest.raises(ValueError, match="'iou/0'"):
         MetricSet({"iou": m.IoU(2, average=None), "iou/0": m.Accuracy()}).compute()

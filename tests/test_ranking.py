@@ -86,6 +86,21 @@ def test_best_threshold_gives_the_best_f1(seed, logits, bins):
         assert got[label] == pytest.approx(best)
 
 
+@pytest.mark.parametrize("bins", [None, 16, 16_384])
+@pytest.mark.parametrize(
+    ("scores", "logits"), [([0.5, 0.5, 0.01], False), ([2.25, 2.25, -1], True), ([0, 0, -3.0], True)]
+)
+def test_best_threshold_with_scores_on_a_bins_edge(bins, scores, logits):
+    batch = torch.tensor(scores), [1, 1, 0]
+    threshold = fed(AUROC(bins=bins, from_logits=logits), batch).best_threshold()
+    assert F1Score(threshold=threshold, from_logits=logits)(*batch) == 1
+
+
+def test_best_threshold_is_the_best_that_a_probability_can_state():
+    batch = [5.0, 38, 45, 50], [0, 0, 1, 1]
+    assert F1Score(threshold=fed(AUROC(), batch).best_threshold())(*batch) == pytest.approx(4 / 5)
+
+
 def test_best_threshold_at_the_edges():
     assert fed(AUROC(), ([0.3, 0.6], [0, 0])).best_threshold() == 1
     assert fed(AUROC(), ([0.0, 0.0, 0.5], [1, 1, 1])).best_threshold() == 0.25

@@ -104,6 +104,11 @@ class Averaging(NamedTuple):
 
     def scores(self, formula: Formula, units: Counts) -> Tensor:
         scores = formula(units)
+        if scores.shape != units.tp.shape:
+            raise ValueError(
+                f"score must give a value for each class, in the counts' shape "
+                f"{tuple(units.tp.shape)}; got {tuple(scores.shape)}. Leave averaging to `average`."
+            )
         scores = scores.masked_fill(scores.isnan(), self.zero_division)
         scores = scores.masked_fill(units.tp + units.fp + units.fn == 0, self.absent)
         scores = scores.masked_fill(_nothing_counted(units), math.nan)

@@ -6,7 +6,7 @@ import math
 import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -47,15 +47,18 @@ class StreamingMetric(Metric):
     higher_is_better: bool | None = True
     full_state_update: bool | None = False
 
+    __jit_unused_properties__: ClassVar[list[str]] = [
+        *Metric.__jit_unused_properties__,
+        *("_tally", "confusion_matrix"),
+    ]
+
     _from_logits: bool | None = None
-    # Whether `_measure` and `_value` tell all: no user's subclass overrides `update` or `compute`.
+    # Whether `_measure` and `_value` tell all: a user's subclass may override the public methods.
     _built_in = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._built_in = all(
-            own.__module__.startswith("deepml.") for own in (cls.update, cls.compute)
-        )
+        cls._built_in = all(map(is_ours, (cls.update, cls.compute, cls.forward)))
 
     def __init__(self, **kwargs: Any) -> None:
         # A cached value goes stale on a load, and skips a sync that other processes wait for.
@@ -64,6 +67,12 @@ class StreamingMetric(Metric):
         self._merges: dict[str, Merge] = {}
         self._growing: set[str] = set()
         self._outside_before: Tensor | int = 0
+        if not self._built_in:
+            self._keep_apart()
+
+    def _keep_apart(self) -> None:
+        """Stay out of a collection's compute groups: a user's code shapes this state too."""
+        self._defaults = _UnlikeAnyOther(self._defaults)
 
     @abstractmethod
     def _measure(self, source: Source) -> State: ...
@@ -98,6 +107,7 @@ class StreamingMetric(Metric):
         with self._reading() as (state, logits):
             return self._finish(self._value(state, logits), state[0])
 
+    @torch.jit.unused
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Add a batch, as `update` does, and return that batch's own value."""
         if torch.compiler.is_compiling():
@@ -269,12 +279,13 @@ class StreamingMetric(Metric):
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
         """Add the state of a metric with the same options, as if this one had seen its batches."""
         other = getattr(incoming_state, "metric_state", incoming_state)
-        if not isinstance(other, dict) or other.keys() != self._defaults.keys():
+        if not isinstance(other, dict) or set(other) != set(self._defaults):
             got = list(other) if isinstance(other, dict) else type(other).__name__
             raise ValueError(
                 f"Cannot merge states that were counted with different options: expected "
                 f"{list(self._defaults)}, got {got}."
             )
+        self._check_shapes(other)
         rows = {name: self.__dict__[name] + list(other[name]) for name in self._growing}
         self._reduce_states(other)
         self.__dict__.update(rows)  # The stock order, theirs first, is meant for `forward`.
@@ -292,11 +303,22 @@ class StreamingMetric(Metric):
             return super()._copy_state_dict()
         return {name: _unshared(self.__dict__[name]) for name in self._empty}
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+    def _check_shapes(self, states: dict[str, Any]) -> None:
         for name, empty in self._empty.items():
-            state = state_dict.get(prefix + name)
-            if isinstance(state, Tensor) and state.shape != empty.shape:
-                raise ValueError(f"{name} needs the shape {empty.shape}, got {state.shape}.")
+            if name not in self._growing and states[name].shape != empty.shape:
+                raise ValueError(f"{name} needs the shape {empty.shape}, got {states[name].shape}.")
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        found = {
+            name: state_dict[prefix + name] for name in self._empty if prefix + name in state_dict
+        }
+        if len(found) == len(self._empty):
+            self._check_shapes(found)
+        elif found:
+            # Loading a part would mix two streams. The last argument collects torch's errors.
+            lacking = [prefix + name for name in self._empty if name not in found]
+            args[-1].append(f"The state was counted with different options: it lacks {lacking}.")
+            return
         super()._load_from_state_dict(state_dict, prefix, *args)
         self._move(self.device)
         self._computed = None
@@ -330,13 +352,20 @@ class StreamingMetric(Metric):
         """Forget all batches."""
         for name, empty in self._empty.items():
             self._defaults[name] = [] if name in self._growing else _moved(empty, self.device)
-        super().reset()
+        # The stock method empties lists in place, and someone may have kept them.
         self.__dict__.update({name: [] for name in self._growing})
+        super().reset()
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot a value or a list of values, by default `compute()`. Returns (figure, axes)."""
         require("matplotlib", "Plotting")
         return self._plot(val, ax)
+
+
+class _UnlikeAnyOther(dict[str, Any]):
+    def keys(self) -> Any:
+        """A collection first compares these, and an iterator equals nothing."""
+        return iter(self)
 
 
 def _unshared(state: Any) -> Any:
@@ -350,6 +379,10 @@ def _moved(state: Any, device: torch.device) -> Any:
         return state.cpu()
     dtype = wide_float(device) if state.dtype == torch.float64 else state.dtype
     return state.to(dtype).to(device, non_blocking=state.is_cpu)
+
+
+def is_ours(code: Any) -> bool:
+    return code.__module__.startswith("deepml.")
 
 
 def is_built_in(metric: object) -> bool:

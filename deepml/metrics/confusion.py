@@ -8,10 +8,14 @@ import torch
 from torch import Tensor
 
 from deepml.metrics.averaging import Average, Averaging, Counts, counts_of
-from deepml.metrics.base import State, StreamingMetric
+from deepml.metrics.base import State, StreamingMetric, is_ours
 from deepml.metrics.settings import IgnoreIndex, Settings, Threshold, parse_settings, spell
 from deepml.metrics.source import Source
 from deepml.metrics.tally import FLAGS, MAX_MATRIX_CLASSES, Vote, by_vote, check_state_size
+
+
+class _NoMatrixError(ValueError, AttributeError):
+    """An AttributeError too, so that `hasattr` and the tools that inspect modules carry on."""
 
 
 class CountingMetric(StreamingMetric):
@@ -45,10 +49,15 @@ class CountingMetric(StreamingMetric):
         """
         return self._matrix(self._tally, self._vote(self._tally))[..., :-1].clone()
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "confusion_matrix":  # The property has raised, and Python dropped the reason.
+            self._matrix(self._tally, False)
+        return super().__getattr__(name)
+
     def _matrix(self, tally: Tensor, logits: Vote) -> Tensor:
         """With the last column, which holds predictions of a void label."""
         if self._form.layout not in ("matrix", "binary"):
-            raise ValueError(
+            raise _NoMatrixError(
                 f"A confusion matrix is kept only if num_classes is given and at most "
                 f"{MAX_MATRIX_CLASSES}; it is {self.num_classes}. Use ConfusionMatrix."
             )
@@ -112,6 +121,8 @@ class ConfusionMetric(CountingMetric):
             readings = 2 if self._form.layout == "binary" else 1
             units = 1 if average == "micro" else self._form.classes
             self._declare(self._image_state_name(), readings, 2, units, dtype=torch.float64)
+            if not is_ours(type(self)):
+                self._keep_apart()
 
     @abstractmethod
     def score(self, counts: Counts) -> Tensor:

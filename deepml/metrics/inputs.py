@@ -63,6 +63,11 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 
 def _convert(value: Any, name: str) -> Tensor:
+    if np.ma.is_masked(value):
+        raise ValueError(
+            f"{name} is a masked array, whose mask would be lost. Fill the target's masked entries "
+            "with a value, and pass that as ignore_index."
+        )
     try:
         array = np.asarray(value)
         # torch takes no negative strides, foreign byte order or read-only memory.

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from deepml.metrics.base import StreamingMetric, computing, grows, is_built_in
+from deepml.metrics.base import StreamingMetric, computing, grows, is_built_in, is_ours
 from deepml.metrics.collectives import gather_objects
 from deepml.metrics.source import Labels, Source
 from deepml.metrics.tally import wide_float
@@ -78,7 +78,9 @@ class MetricSet(nn.Module):
             others = []  # Stock metrics raise on an empty batch.
         for key, metric in others:
             with _naming(key), torch.no_grad():
-                metric.update(preds, target)
+                # Stock wrappers lose batches in `forward`, but a subclass of ours may work there.
+                by_call = isinstance(metric, StreamingMetric) and not is_ours(metric.forward)
+                (metric if by_call else metric.update)(preds, target)
         for metric, state in measured:
             metric._commit(state)
 

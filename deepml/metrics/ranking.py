@@ -111,7 +111,9 @@ class _RankingMetric(StreamingMetric):
             odds = _odds_of_probabilities(odds)
         elif self._multiclass:
             odds = log_odds(odds)
-        cells = (odds + _REACH).mul_(bins / (2 * _REACH)).clamp_(0, bins - 1).nan_to_num_().int()
+        # A bin holds its upper edge, because a positive lies strictly above its threshold.
+        places = (odds + _REACH).mul_(bins).div_(2 * _REACH).ceil_().sub_(1)
+        cells = places.clamp_(0, bins - 1).nan_to_num_().int()
         starts = torch.arange(self.num_classes, dtype=torch.int32, device=device) * (2 * bins)
         cells = cells.add_(rows.positive(), alpha=bins).add_(starts)
         return cells.masked_fill_(rows.target < 0, self.num_classes * 2 * bins)
@@ -187,7 +189,7 @@ class _RankingMetric(StreamingMetric):
         best = []
         for tp, fp, thresholds in self._points():
             f1 = (2 * tp / (tp + fp + tp[-1])).nan_to_num(0)
-            # No threshold can make a probability of 0 positive, so that point is marked by -inf.
+            # No threshold reaches a point marked by -inf: a probability of 0, or a cut at logit 40.
             best.append(thresholds[f1.masked_fill(thresholds < 0, -1).argmax()])
         return torch.stack(best).squeeze(0)
 
@@ -196,13 +198,14 @@ class _RankingMetric(StreamingMetric):
 
 
 def _points_of_scores(scores: Tensor, positive: Tensor, logits: bool) -> _Points:
-    distinct, level = scores.double().unique(return_inverse=True)
+    distinct, level = scores.unique(return_inverse=True)
     below = torch.cat([distinct[:1] - 2 if logits else distinct[:1].clamp(max=0), distinct[:-1]])
-    cuts = (below + distinct) / 2
-    # A kernel rounds the cut to float32, which must not carry it up onto the score.
-    cuts = cuts.where(cuts.float() < distinct.float(), below)
+    cuts = (below.double() + distinct) / 2
+    # A kernel rounds the cut to the scores' dtype, which must not carry it up onto the score.
+    cuts = cuts.where(cuts.to(scores.dtype) < distinct, below)
     cuts = cuts.sigmoid() if logits else cuts.clamp(0, 1)
-    cuts = cuts.masked_fill(distinct <= (-math.inf if logits else 0), -math.inf)
+    applied = (cuts.logit() if logits else cuts).to(scores.dtype)
+    cuts = cuts.where((below <= applied) & (applied < distinct), -math.inf)
     counts = (level[marks].bincount(minlength=len(distinct)) for marks in (positive, ~positive))
     return _accumulate(*counts, cuts=cuts)
 
@@ -217,9 +220,13 @@ def _odds_of_probabilities(scores: Tensor) -> Tensor:
 
 def _lower_edges(bins: int, logits: bool) -> Tensor:
     """As thresholds, with -inf where none can take in the whole bin."""
-    edges = torch.linspace(-_REACH, _REACH, bins + 1, dtype=torch.float64, device="cpu")[:-1]
+    edges = torch.arange(bins, dtype=torch.float64, device="cpu") * (2 * _REACH) / bins - _REACH
+    cuts = edges if logits else edges.sigmoid()
+    # Rounded down to float32, a cut has the same float32 scores above it as the edge has.
+    near = cuts.float()
+    cuts = near.where(near <= cuts, near.nextafter(near - 1)).double()
     reach = _REACH if logits else _UNIT_REACH
-    return edges.sigmoid().masked_fill(edges > reach, 1).masked_fill(edges <= -reach, -math.inf)
+    return (cuts.sigmoid() if logits else cuts).where(edges.abs() < reach, -math.inf)
 
 
 def _points_of_histogram(counts: Tensor, cuts: Tensor) -> _Points:
