@@ -1,4 +1,4 @@
-"""Replacing a file so that a kill or a full disk leaves the old one whole."""
+"""What the stored formats share."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once it is written in full."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("w+b") as file:
@@ -24,3 +25,11 @@ def remove_partials(path: Path) -> None:
     """Delete what killed writers of `path` have left."""
     for partial in path.parent.glob(f".{path.name}.*.partial"):
         partial.unlink(missing_ok=True)
+
+
+def check_version(path: Path, found: object, known: int) -> None:
+    if found != known:
+        raise ValueError(
+            f"{path} has format version {found}, and this deepml reads {known}. A newer file needs "
+            "a newer deepml."
+        )

@@ -25,13 +25,24 @@ class EvalSampler(DistributedSampler[int]):
     def __init__(
         self, dataset: Sized, num_replicas: int | None = None, rank: int | None = None
     ) -> None:
-        if not (dist.is_available() and dist.is_initialized()) and num_replicas is rank is None:
-            # The Trainer may start the group only after the loaders are made.
-            num_replicas = int(os.environ.get("WORLD_SIZE", 1))
-            rank = int(os.environ.get("RANK", 0))
-        super().__init__(dataset, num_replicas, rank, shuffle=False)  # type: ignore[arg-type]
-        self._shard = range(self.rank, len(dataset), self.num_replicas)
-        self.num_samples, self.total_size = len(self._shard), len(dataset)
+        super().__init__(dataset, 1, 0, shuffle=False)  # type: ignore[arg-type]
+        self._samples, self._given = dataset, (num_replicas, rank)
+        self._shard()
+
+    def _shard(self) -> range:
+        """Worked out on each use, because a trainer may start the group after this was made."""
+        if dist.is_available() and dist.is_initialized():
+            found = dist.get_world_size(), dist.get_rank()
+        else:
+            found = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+        pairs = zip(self._given, found, strict=True)
+        self.num_replicas, self.rank = (own if given is None else given for given, own in pairs)
+        if not 0 <= self.rank < self.num_replicas:
+            raise ValueError(f"rank must be below {self.num_replicas}, got {self.rank}.")
+        return range(self.rank, len(self._samples), self.num_replicas)
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._shard)
+        return iter(self._shard())
+
+    def __len__(self) -> int:
+        return len(self._shard())

@@ -3,8 +3,10 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import resumable
 import torch
@@ -128,6 +130,16 @@ def test_a_bad_file_gets_a_clear_error_and_stays(tmp_path, damage, message):
     with pytest.raises(ValueError, match=message):
         toy.trainer().fit(toy.loader(), epochs=2, checkpoint_dir=tmp_path, resume=True)
     assert (tmp_path / "last.pt").read_bytes() == before
+
+
+def test_resuming_needs_the_same_kind_of_scheduler(tmp_path):
+    steps = partial(torch.optim.lr_scheduler.MultiStepLR, milestones=np.array([1, 3]))
+    for epochs in (1, 2):
+        trainer = toy.trainer(lr=1, scheduler=steps)
+        trainer.fit(toy.loader(), epochs=epochs, checkpoint_dir=tmp_path, resume=True)
+    assert trainer.history["lr"] == [1, 0.1]
+    with pytest.raises(ValueError, match="MultiStepLR"):
+        toy.trainer().fit(toy.loader(), checkpoint_dir=tmp_path, resume=True)
 
 
 def test_another_run_is_not_overwritten(tmp_path):

@@ -13,6 +13,8 @@ import toy
 from registry import CASES, assert_right, data
 from torch.nn import functional
 
+from deepml.distributed import EvalSampler
+
 pytestmark = pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
 
 
@@ -55,7 +57,7 @@ class Job:
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    parts = "metrics", "fit", "frozen", "refusals", "own_wrapper", "resume"
+    parts = "metrics", "fit", "frozen", "refusals", "own_wrapper", "own_loss", "resume"
     return Job(tmp_path_factory.mktemp("two"), 1, 2, *parts)
 
 
@@ -115,6 +117,18 @@ def test_a_users_own_wrapper_reduces_once_a_step(two):
     assert [rank["own_wrapper"] for rank in two.ranks] == [2, 2]
     saved = torch.load(two.folder / "wrapped/last.pt")["model"]
     assert saved.keys() == toy.network(toy.batch_norm()).state_dict().keys()
+
+
+def test_padding_is_left_out_of_a_loss_that_the_model_gives(two):
+    history = two.ranks[0]["own_loss"]
+    assert history["train_loss"] == pytest.approx(history["val_loss"], rel=1e-6)
+
+
+def test_eval_sampler_follows_a_group_that_starts_later(monkeypatch):
+    sampler = EvalSampler(range(5))
+    assert list(sampler) == [0, 1, 2, 3, 4]
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert (list(sampler), len(sampler)) == ([0, 2, 4], 3)
 
 
 def test_two_processes_resume_bit_for_bit(two):

@@ -88,7 +88,8 @@ def test_best_threshold_gives_the_best_f1(seed, logits, bins):
 
 @pytest.mark.parametrize("bins", [None, 16, 16_384])
 @pytest.mark.parametrize(
-    ("scores", "logits"), [([0.5, 0.5, 0.01], False), ([2.25, 2.25, -1], True), ([0, 0, -3.0], True)]
+    ("scores", "logits"),
+    [([0.5, 0.5, 0.01], False), ([2.25, 2.25, -1], True), ([0, 0, -3.0], True)],
 )
 def test_best_threshold_with_scores_on_a_bins_edge(bins, scores, logits):
     batch = torch.tensor(scores), [1, 1, 0]

@@ -147,6 +147,22 @@ def test_p_value_by_hand():
     assert str(result).endswith("undecided")
 
 
+def test_regressions_follow_the_key():
+    target = [[0] * 8 + [1] * 2]
+    a, b = (
+        fed(SegmentationReport(2), (preds, target)) for preds in ([[0] * 5 + [1] * 5], [[0] * 10])
+    )
+    assert compare(a, b, "pixel_accuracy").regressions == []
+    assert compare(a, b, "iou").regressions == [(0, pytest.approx(2 / 5 - (5 / 8 + 2 / 5) / 2))]
+
+
+@pytest.mark.parametrize(
+    ("target", "words"), [([0] * 29, "too narrow"), ([0] * 30 + [1], "the 1 of")]
+)
+def test_a_small_sample_gets_a_warning(target, words):
+    assert words in fed(ClassificationReport(3), (target, target)).to_dict()["convention"]
+
+
 def simulated(rng, images):
     """Images differ in their classes and their difficulty. Two equally good models score them."""
     target = (rng.random((images, 24)) ** rng.uniform(0.4, 2.5, (images, 1)) * 3).astype(int)

@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import math
 import sys
@@ -20,6 +21,7 @@ from deepml import metrics as m
 from deepml.reports import ClassificationReport
 from deepml.tracking import TensorboardLogger
 from deepml.training import progress
+from deepml.training.batches import to_device
 
 
 def evaluate(criterion, preds, target, batch_size):
@@ -121,6 +123,14 @@ def test_the_loss_does_not_depend_on_the_batch_size(criterion, batch_size):
         (nn.L1Loss(), [1.0, 2.0, 4.0], [[1.0], [2.0], [3.0]], 1 / 3),
         (nn.L1Loss(reduction="sum"), [1.0, 2.0, 4.0], [1.0, 2.0, 3.0], 1 / 3),
         (lambda p, t: ((p - t) ** 2).mean(), [[1.0], [2.0], [4.0]], [1.0, 2.0, 3.0], 1 / 3),
+        (lambda p, t: ((p.squeeze(1) - t) ** 2).mean(), [[1.0], [2.0], [4.0]], [1, 2, 3], 1 / 3),
+        (
+            lambda p, t: (p - t.type_as(p)[:, None]).abs().mean(),
+            [[1.0], [2.0], [4.0]],
+            [1, 2, 3],
+            1 / 3,
+        ),
+        (lambda p, t: functional.l1_loss(p[:, 0], t), [[1.0], [2.0], [4.0]], [1, 2, 3], 1 / 3),
         (nn.BCEWithLogitsLoss(), [[[[0.0]]]] * 3, [[[True]]] * 3, math.log(2)),
         (nn.CrossEntropyLoss(), [[0.0, 0.0]] * 3, [[0, 1]] * 3, math.log(2)),
         (nn.CrossEntropyLoss(), [[0.0, 0.0]] * 3, [1.0] * 3, math.log(2)),
@@ -133,11 +143,12 @@ def test_the_loss_gets_the_target_that_it_needs(criterion, preds, target, loss):
 
 
 @pytest.mark.parametrize("steps", [1, 2])
-def test_a_batch_of_void_leaves_training_finite(steps):
+@pytest.mark.parametrize(("weights", "void"), [(None, -100), (torch.tensor([0.0, 1, 1]), 0)])
+def test_a_batch_of_void_leaves_training_finite(steps, weights, void):
     inputs, target = toy.samples(8).tensors
-    batches = [(inputs, torch.full_like(target, -100))] * 3 + [(inputs, target)]
-    trainer = toy.trainer(gradient_accumulation_steps=steps)
-    wanted = functional.cross_entropy(trainer.model(inputs), target).item()
+    batches = [(inputs, torch.full_like(target, void))] * 3 + [(inputs, target)]
+    trainer = toy.trainer(criterion=nn.CrossEntropyLoss(weights), gradient_accumulation_steps=steps)
+    wanted = functional.cross_entropy(trainer.model(inputs), target, weights).item()
     assert trainer.fit(batches)["train_loss"] == pytest.approx([wanted])
     assert all(weights.isfinite().all() for weights in trainer.model.parameters())
 
@@ -200,6 +211,38 @@ def test_a_report_knows_samples_by_their_place_in_the_data_set():
     assert scores["report/accuracy"] == ordered.compute()["accuracy"]
 
 
+def test_reports_leave_the_shuffle_alone_and_take_draws_with_replacement():
+    plain = toy.trainer().fit(toy.loader(shuffle=True), epochs=2)
+    nested = {"all": m.MetricSet({"report": ClassificationReport(3)})}
+    history = toy.trainer().fit(toy.loader(shuffle=True), epochs=2, metrics=nested)
+    assert history["train_loss"] == plain["train_loss"]
+    report, sampler = ClassificationReport(3), torch.utils.data.WeightedRandomSampler([1, 1], 9)
+    toy.trainer().fit(toy.loader(sampler=sampler), metrics={"report": report})
+    assert len(report.worst()) == 9
+
+
+@pytest.mark.parametrize("form", [list, lambda rows: [{"y": row} for row in rows], lambda _: None])
+def test_targets_that_are_no_tensor_weigh_by_samples(form):
+    batches = [
+        (torch.tensor(values), form(torch.zeros(len(values), 5))) for values in ([1.0] * 3, [5.0])
+    ]
+    trainer = Trainer(nn.Identity(), None, lambda preds, _: preds.mean(), progress=False)
+    assert trainer.evaluate(batches) == {"loss": 2}
+
+
+def test_a_half_precision_model_without_autocast():
+    preds = torch.tensor([0.5, 0.5], dtype=torch.bfloat16)
+    assert evaluate(nn.BCELoss(), preds, torch.tensor([0, 1]), 2)["loss"] == pytest.approx(
+        math.log(2)
+    )
+
+
+def test_every_tensor_of_a_batch_is_moved():
+    pair = dataclasses.make_dataclass("Pair", ["rows", "name"], frozen=True)
+    moved = to_device({"a": (pair([torch.ones(1)], "x"),)}, torch.device("meta"))["a"][0]
+    assert (moved.rows[0].is_meta, moved.name) == (True, "x")
+
+
 def test_a_distributed_sampler_is_reshuffled():
     data = Subset(toy.samples(9), range(9))
     sampler = torch.utils.data.DistributedSampler(data, 1, 0)
@@ -250,6 +293,7 @@ def test_clear_errors_before_any_step(options, error, message):
         ({"gradient_accumulation_steps": 0}, "positive"),
         ({"scheduler": partial(lr_scheduler.ReduceLROnPlateau, mode="max")}, 'mode="min"'),
         ({"criterion": nn.MSELoss()}, "broadcast"),
+        ({"criterion": functional.l1_loss}, "broadcast"),
         ({"criterion": nn.CrossEntropyLoss(reduction="none")}, "one number"),
     ],
 )

@@ -119,6 +119,16 @@ def own_wrapper(folder):
     return len(reductions)
 
 
+def own_loss(folder):
+    """The output has no rows to cut the padding from."""
+
+    def predict(model, batch):
+        return {"loss": nn.functional.cross_entropy(model(batch[0]), batch[1])}, batch[1]
+
+    trainer = toy.trainer(criterion=lambda output, _: output["loss"], lr=0, predict=predict)
+    return trainer.fit(toy.loader(7), toy.loader(7))
+
+
 def resume(folder):
     resumable.run(folder / "parts", 2)
     return [resumable.run(folder / name).history for name in ("parts", "whole")]

@@ -156,7 +156,7 @@ class StreamingMetric(Metric):
                 own[name] = self._merges[name](torch.stack([own[name], part]))
             else:
                 own[name] = own[name] + part
-        own["_update_count"] += self._built_in  # Otherwise the stock wrapper has counted.
+        own["_update_count"] += 1
         own["_computed"] = None
 
     @property
@@ -236,9 +236,13 @@ class StreamingMetric(Metric):
                 return torch.compiler.disable(update)(*args, **kwargs)
             return update(*args, **kwargs)
 
-        if self._built_in:
-            return wrapped
-        return super()._wrap_update(wrapped)
+        @functools.wraps(update)
+        def counted_once(*args: Any, **kwargs: Any) -> None:
+            count = self._update_count  # The stock wrapper has counted, and `_commit` would again.
+            wrapped(*args, **kwargs)
+            self._update_count = count
+
+        return wrapped if self._built_in else super()._wrap_update(counted_once)
 
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
         # Unlike the stock wrapper, this one leaves no sync behind after an error.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torchmetrics.wrappers import MinMaxMetric
 
 from deepml.metrics.base import StreamingMetric, computing, grows, is_built_in, is_ours
 from deepml.metrics.collectives import gather_objects
@@ -65,8 +66,8 @@ class MetricSet(nn.Module):
     def _update(self, preds: Any, target: Any, labels: Labels) -> None:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._update)(preds, target, labels)
-        ours = [item for item in self._distinct() if is_built_in(item[1])]
-        others = [item for item in self._distinct() if not is_built_in(item[1])]
+        ours = [item for item in self._distinct() if _takes_source(item[1])]
+        others = [item for item in self._distinct() if not _takes_source(item[1])]
         source, measured = None, []
         for key, metric in sorted(ours, key=lambda item: _detail(item[1]), reverse=True):
             with _naming(key):
@@ -78,9 +79,12 @@ class MetricSet(nn.Module):
             others = []  # Stock metrics raise on an empty batch.
         for key, metric in others:
             with _naming(key), torch.no_grad():
-                # Stock wrappers lose batches in `forward`, but a subclass of ours may work there.
-                by_call = isinstance(metric, StreamingMetric) and not is_ours(metric.forward)
-                (metric if by_call else metric.update)(preds, target)
+                if isinstance(metric, MetricSet):
+                    metric._update(preds, target, labels)
+                elif isinstance(metric, StreamingMetric) and not is_ours(metric.forward):
+                    metric(preds, target)
+                else:
+                    metric.update(preds, target)  # Some stock wrappers lose batches in `forward`.
         for metric, state in measured:
             metric._commit(state)
 
@@ -99,7 +103,8 @@ class MetricSet(nn.Module):
             values.append(None)
             # A stock metric may refuse to compute early on, such as R2Score on one sample.
             tolerated = () if is_built_in(metric) else (ValueError, RuntimeError)
-            if not grows(metric):
+            # A MinMaxMetric would take each running value for a final one.
+            if not grows(metric) and not isinstance(metric, MinMaxMetric):
                 with _naming(key), warnings.catch_warnings(), contextlib.suppress(*tolerated):
                     warnings.simplefilter("ignore")
                     with computing(metric, sync=False):
@@ -133,6 +138,12 @@ class MetricSet(nn.Module):
         """Forget all batches."""
         for _, metric in self._distinct():
             metric.reset()
+
+
+def _takes_source(metric: Any) -> bool:
+    return (
+        isinstance(metric, StreamingMetric) and is_ours(metric.update) and is_ours(metric.forward)
+    )
 
 
 def _detail(metric: Any) -> tuple[bool, bool]:
@@ -184,7 +195,7 @@ class _BatchMean(nn.Module):
         self.sums: dict[str, tuple[Tensor, int]] = {}
 
     def update(self, preds: Any, target: Any) -> None:
-        samples = count_samples(target)
+        samples = count_samples(preds, target)
         values = dict(_scalars("", self.module(preds, target)))
         if not values:
             raise ValueError("Its forward must return a scalar, a vector or a dict of them.")
@@ -208,10 +219,18 @@ class _BatchMean(nn.Module):
         return means.get("", means or torch.tensor(torch.nan, dtype=torch.float32))
 
 
-def count_samples(target: Any) -> int:
-    """The length of the first tensor in a target, which may be a dict or tuple of them."""
-    if isinstance(target, Mapping):
-        return count_samples(next(iter(target.values())))
-    if isinstance(target, list | tuple) and target and isinstance(target[0], Tensor):
-        return count_samples(target[0])
-    return len(target) if getattr(target, "ndim", 1) else 1
+def count_samples(preds: Any, target: Any) -> int:
+    """The length of whichever is an array, or else of what is inside the dicts and lists."""
+    parts = [target, preds]
+    for part in parts:
+        if getattr(part, "ndim", 0):
+            return len(part)
+        if isinstance(part, Mapping):
+            parts += part.values()
+        elif isinstance(part, list | tuple):
+            lengths = {len(item) if getattr(item, "ndim", 0) else None for item in part}
+            # Tensors of one length are several outputs. Anything else is one item a sample.
+            parts.append(
+                part[0] if len(lengths) == 1 and None not in lengths else np.empty(len(part))
+            )
+    return 1

@@ -12,7 +12,10 @@ from deepml.reports.report import Report, Snapshot, pick
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """`regressions` has (id, change in its score) of each sample that got worse, largest first."""
+    """`regressions` has (id, change in its score) of each sample that got worse, largest first.
+
+    An image's score is its Dice for a Dice key, its accuracy for `pixel_accuracy`, else its IoU.
+    """
 
     key: str
     difference: float

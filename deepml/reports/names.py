@@ -38,7 +38,9 @@ class Seen:
 
     def encode(self, labels: Labels, samples: int, chunks: list[Tensor]) -> Tensor:
         """A batch's line, if it fits those in `chunks`."""
-        ids = _checked("ids", labels.positions if labels.ids is None else labels.ids, samples)
+        # Positions are of no use where each of the data set's samples gives several rows.
+        by_position = labels.ids is None and len(labels.positions or ()) == samples
+        ids = _checked("ids", labels.positions if by_position else labels.ids, samples)
         groups = _checked("groups", labels.groups, samples)
         if not samples:
             return torch.zeros(0, dtype=torch.uint8, device="cpu")

@@ -24,6 +24,8 @@ from deepml.reports.names import Id, Names
 
 R = TypeVar("R", bound="Report")
 
+_FEW = 30
+
 
 class Scores(NamedTuple):
     """By key: (resamples,) in `overall`, and (resamples, classes) in `by_class`."""
@@ -239,8 +241,14 @@ class Report(CountingMetric):
             self._convention(),
             f"Intervals are percentiles of {resampling.resamples:,} resamples of the {drawn}.",
         ]
-        if units < 30:
-            words.append("With fewer than 30 to draw from, they are too narrow.")
+        support = snapshot.samples.support()[f"{self._unit}s"]
+        if units < _FEW:
+            words.append(f"With fewer than {_FEW} to draw from, they are too narrow.")
+        elif rare := int(((support > 0) & (support < _FEW)).sum()):
+            words.append(
+                f"They are unreliable for the {rare} of the classes with under {_FEW} "
+                f"{self._unit}s, and for means over many such classes."
+            )
         if snapshot.spoiled:
             words.append("The model gave NaN scores, so there are no values.")
         return " ".join(word for word in words if word)

@@ -113,6 +113,8 @@ class _Images(Samples):
         return Scores(overall, by_class)
 
     def each(self, key: str, label: int | None) -> Tensor:
+        if key == "pixel_accuracy":
+            return self._pixels[:, 0] / self._pixels[:, 1]
         key = "dice" if key.startswith("dice") else "iou"
         if label is None:
             return self._means[key]

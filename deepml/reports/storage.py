@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepml._files import replacing
+from deepml._files import check_version, replacing
 
 _FORMAT, _VERSION = "deepml report", 1
 
@@ -33,11 +33,7 @@ def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
             raise damaged(path) from error
     if version is None:
         raise damaged(path)
-    if version != _VERSION:
-        raise ValueError(
-            f"{path} has format version {version}, and this deepml reads {_VERSION}. A newer file "
-            "needs a newer deepml."
-        )
+    check_version(path, version, _VERSION)
     raise ValueError(f"{path} holds a {header['kind']} report, not a {kind} report.")
 
 

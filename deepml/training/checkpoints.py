@@ -1,5 +1,6 @@
 """The folder with last.pt and best.pt, and their format."""
 
+import collections
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,11 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from deepml._files import remove_partials, replacing
+from deepml._files import check_version, remove_partials, replacing
 
 _FORMAT, _VERSION = "deepml checkpoint", 1
-_KEYS = {"model", "criterion", "optimizer", "scheduler", "scaler", "history", "best", "random"}
+_PARTS = "model", "criterion", "optimizer", "scheduler", "scaler"
+_KEYS = {*_PARTS, "kinds", "history", "best", "random"}
 
 
 class Checkpoints:
@@ -88,11 +90,7 @@ def _read(path: Path) -> dict[str, Any]:
         ) from error
     if not isinstance(contents, dict) or contents.get("format") != _FORMAT:
         raise ValueError(f"{path} is not a deepml checkpoint, and was left as it is.")
-    if contents.get("version") != _VERSION:
-        raise ValueError(
-            f"{path} has format version {contents.get('version')}, and this deepml reads "
-            f"{_VERSION}. A newer file needs a newer deepml."
-        )
+    check_version(path, contents.get("version"), _VERSION)
     if missing := _KEYS - contents.keys():
         raise ValueError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}.")
     return contents
@@ -102,8 +100,8 @@ def plain_values(state: Any) -> Any:
     """NumPy scalars, as from `lr=np.float64(...)`, would need a pickle to load."""
     if isinstance(state, np.generic):
         return state.item()
-    if type(state) is dict:
-        return {key: plain_values(item) for key, item in state.items()}
+    if type(state) in (dict, collections.Counter):
+        return type(state)({plain_values(key): plain_values(item) for key, item in state.items()})
     return type(state)(map(plain_values, state)) if type(state) in (list, tuple) else state
 
 

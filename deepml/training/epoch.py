@@ -11,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from deepml.metrics.collectives import gather_objects
 from deepml.metrics.metric_set import MetricSet
 from deepml.metrics.source import Labels
-from deepml.training.batches import Predict, first_rows, to_device
+from deepml.training.batches import Predict, to_device
 from deepml.training.loss import Loss, MeanLoss, Weight, mean_of
 from deepml.training.progress import Bar
-from deepml.training.sharding import Shards
+from deepml.training.sharding import Shards, Share
 from deepml.training.stepping import Stepper
 
 
@@ -86,12 +86,10 @@ def run_epoch(
                 preds, target, loss, weight = forward(batch)
 
             if share and 0 < share.real < len(share.indices):
-                preds, target = first_rows((preds, target), share.real, len(share.indices))
-                with torch.no_grad(), forward.precision():
-                    loss, weight = forward.loss(preds, target)
+                preds, target, loss, weight = _unpadded(forward, shards, share, preds, target)
             if not share or share.real:
                 mean_loss.add(loss, weight)
-                positions = share.indices[: share.real] if share else None
+                positions = share.indices[: share.real] if share and shards.indexed else None
                 metrics._update(preds, target, Labels(positions=positions))
             if training and training.stepper.is_due:
                 training.stepper.step()
@@ -106,6 +104,21 @@ def run_epoch(
     metrics._keep_synced()
     scores = {key: float(score) for key, score in metrics.compute().items()}
     return {"loss": mean_of([parts for _, parts in everyone]), **scores}
+
+
+@torch.no_grad()
+def _unpadded(
+    forward: Forward, shards: Shards, share: Share, *pair: Any
+) -> tuple[Any, Any, Tensor, Weight]:
+    if all(isinstance(part, Tensor) and part.shape[:1] == (len(share.indices),) for part in pair):
+        preds, target = (part[: share.real] for part in pair)
+        with forward.precision():
+            return preds, target, *forward.loss(preds, target)
+    # The samples cannot be told apart in this output, so the real ones go through the model again.
+    was_training = forward.training
+    scored = forward.eval()(shards.without_padding(share))
+    forward.train(was_training)
+    return scored
 
 
 def _gradient_sync(training: Training, last: bool) -> contextlib.AbstractContextManager[Any]:

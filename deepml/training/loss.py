@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from deepml.metrics.inputs import same_entries
 from deepml.metrics.metric_set import count_samples
@@ -15,7 +16,12 @@ from deepml.metrics.tally import wide_float
 Criterion = Callable[[Any, Any], Tensor]
 Weight = Tensor | int
 
-_BROADCASTING = nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss
+_BROADCASTING = {
+    nn.MSELoss: functional.mse_loss,
+    nn.L1Loss: functional.l1_loss,
+    nn.SmoothL1Loss: functional.smooth_l1_loss,
+    nn.HuberLoss: functional.huber_loss,
+}
 
 
 class Loss:
@@ -28,6 +34,8 @@ class Loss:
             function is functional.cross_entropy or function is functional.nll_loss
         )
         self._from_torch = getattr(function, "__module__", "").startswith("torch.nn.")
+        self._broadcasts = type(function) in _BROADCASTING or function in _BROADCASTING.values()
+        self._reshapes: bool | None = True if self._from_torch else None
         self.is_sum = self._option("reduction", None) == "sum"
 
     def _option(self, name: str, default: Any) -> Any:
@@ -37,24 +45,35 @@ class Loss:
 
     def __call__(self, preds: Any, target: Any) -> tuple[Tensor, Weight]:
         """The batch's loss, and its weight in the epoch's. A weight of 0 comes with a loss of 0."""
-        if isinstance(preds, Tensor) and isinstance(target, Tensor):
-            target = (self._class_target if self._takes_classes else self._target)(preds, target)
-        elif self._from_torch:
-            raise TypeError(
-                f"The criterion needs two tensors, got {type(preds).__name__} preds and a "
-                f"{type(target).__name__} target. Pick them with the Trainer's predict=."
-            )
+        if not (isinstance(preds, Tensor) and isinstance(target, Tensor)):
+            if self._from_torch:
+                raise TypeError(
+                    f"The criterion needs two tensors, got {type(preds).__name__} preds and a "
+                    f"{type(target).__name__} target. Pick them with the Trainer's predict=."
+                )
+            return self._scalar(preds, target), count_samples(preds, target)
+        if not self._takes_classes:
+            target = self._target(preds, target)
+            if self._from_torch and target.is_floating_point():
+                preds = _as_floats(preds, preds)
+            return self._scalar(preds, target), count_samples(preds, target)
+
+        target = self._class_target(preds, target)
+        weight = self._class_weight(preds, target)
+        if (isinstance(weight, int) or weight.is_cpu) and weight:
+            return self._scalar(preds, target), weight
+        # Both the loss and its gradient would be 0/0.
+        counts = torch.as_tensor(weight > 0, device=preds.device)
+        if self._option("weight", None) is not None:
+            preds = preds.where(counts, preds.detach())
+        return self._scalar(preds, target).where(counts, 0), weight
+
+    def _scalar(self, preds: Any, target: Any) -> Tensor:
         loss = self.criterion(preds, target)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(f'The criterion must give one number (reduction="mean"), got {got}.')
-        loss = loss.reshape(()) if loss.ndim else loss
-        if not self._takes_classes:
-            return loss, count_samples(target)
-        weight = self._class_weight(preds, target)
-        if isinstance(weight, int) and weight:
-            return loss, weight
-        return loss.where(torch.as_tensor(weight > 0), 0), weight
+        return loss.reshape(()) if loss.ndim else loss
 
     def _class_target(self, preds: Tensor, target: Tensor) -> Tensor:
         if target.shape == preds.shape:
@@ -83,13 +102,42 @@ class Loss:
         if isinstance(self.criterion, nn.MultiLabelMarginLoss):
             return target.long()
         if same_entries(*shapes) or preds.numel() == target.numel() == 1:
-            return _as_floats(target.reshape(preds.shape), preds)
-        if isinstance(self.criterion, _BROADCASTING):
+            target = _as_floats(target, preds)
+            if self._reshapes is None and shapes[0] != shapes[1]:
+                # A user's criterion may line up the shapes itself, and our help would undo that.
+                tried = (
+                    self._lines_up(preds, each) for each in (target, target.reshape(shapes[0]))
+                )
+                self._reshapes = not next(tried) and next(tried)
+            return target.reshape(shapes[0]) if self._reshapes else target
+        if self._broadcasts:
             raise ValueError(
                 f"The loss would broadcast preds of shape {shapes[0]} against a target of shape "
                 f"{shapes[1]}. Give them one shape."
             )
         return target if target.is_floating_point() else target.long()
+
+    def _lines_up(self, preds: Tensor, target: Tensor) -> bool:
+        try:
+            with torch.no_grad(), _NoBroadcast(preds.numel()):
+                self.criterion(preds, target)
+        except Exception:  # If it is about anything but shapes, the real call raises it again.
+            return False
+        return True
+
+
+class _NoBroadcast(TorchFunctionMode):
+    """Raises when two tensors of `entries` entries meet in different shapes."""
+
+    def __init__(self, entries: int) -> None:
+        super().__init__()
+        self._entries = entries
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tensors = [arg for arg in args if isinstance(arg, Tensor) and arg.ndim]
+        if len({arg.shape for arg in tensors if arg.numel() == self._entries}) > 1:
+            raise ValueError("The shapes differ.")
+        return func(*args, **(kwargs or {}))
 
 
 def _as_floats(target: Tensor, preds: Tensor) -> Tensor:

@@ -16,12 +16,16 @@ T = TypeVar("T")
 def choose_device(wanted: torch.device | str | int | None, model: nn.Module) -> torch.device:
     if wanted is None:
         wanted = next((p.device for p in model.parameters() if not p.is_cpu), None)
+        if str(wanted) == "cuda:0" and "LOCAL_RANK" in os.environ:
+            wanted = "cuda"  # A plain model.cuda() puts every process on the first GPU.
     if wanted is None:
         alone_on_a_mac = torch.backends.mps.is_available() and "WORLD_SIZE" not in os.environ
         wanted = "cuda" if torch.cuda.is_available() else "mps" if alone_on_a_mac else "cpu"
     device = torch.device(wanted)
     if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+        # A scheduler may show each process only its own GPU.
+        local = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+        return torch.device("cuda", local % torch.cuda.device_count())
     return device
 
 

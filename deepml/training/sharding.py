@@ -25,6 +25,20 @@ class Share(NamedTuple):
     real: int
 
 
+class _Feed:
+    """A batch sampler that notes the indices that it hands out."""
+
+    def __init__(self) -> None:
+        self.source: Iterable[Iterable[Any]] = ()
+        self.drawn: list[list[Any]] = []
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        self.drawn = []
+        for indices in self.source:
+            self.drawn.append(list(indices))
+            yield self.drawn[-1]
+
+
 class Shards:
     """Training needs equally many steps on all processes and so pads. Evaluation does not."""
 
@@ -34,7 +48,7 @@ class Shards:
         """`indexed` asks for the samples' places, also in a single process."""
         self._given: Any = loader
         self._processes, self._training = processes, training
-        self._indices: list[list[Any]] = []
+        self._feed = _Feed()
         self.loader: Any = loader
         if not isinstance(loader, Iterable):
             raise TypeError(f"Expected a DataLoader, got {type(loader).__name__}.")
@@ -49,10 +63,12 @@ class Shards:
                 "with a map-style data set and a batch size. An iterable data set, a list of "
                 "batches or batch_size=None would count samples twice or leave a process waiting."
             )
-        if has_indices and (indexed or processes.count > 1):
+        # With replacement, an index would name several rows of a report.
+        self.indexed = indexed and not getattr(self.samplers()[1], "replacement", False)
+        if has_indices and (self.indexed or processes.count > 1):
             # A copy keeps the loader's class and settings. Its guard forbids setting the sampler.
             self.loader = copy.copy(loader)
-            vars(self.loader).update(batch_sampler=self._indices, _iterator=None, in_order=True)
+            vars(self.loader).update(batch_sampler=self._feed, _iterator=None, in_order=True)
 
     def epoch(self, number: int) -> tuple[Iterator[tuple[Any, Share | None]], int | None]:
         """The batches with their shares, and how many there are, each if that is known."""
@@ -61,9 +77,20 @@ class Shards:
                 sampler.set_epoch(number)
         if self.loader is self._given:
             return zip(self.loader, itertools.repeat(None)), length(self.loader)
+        if self._processes.count == 1:
+            self._feed.source = self._given.batch_sampler
+            steps = ((batch, self._feed.drawn[at]) for at, batch in enumerate(self.loader))
+            return ((batch, Share(drawn, len(drawn))) for batch, drawn in steps), length(
+                self._given
+            )
         shares = self._shares()
-        self._indices[:] = [share.indices for share in shares]
+        self._feed.source = [share.indices for share in shares]
         return zip(self.loader, shares, strict=True), len(shares)
+
+    def without_padding(self, share: Share) -> Any:
+        """Load a batch again."""
+        loader = self._given
+        return loader.collate_fn([loader.dataset[index] for index in share.indices[: share.real]])
 
     def samplers(self) -> list[Any]:
         batcher = getattr(self._given, "batch_sampler", None)
@@ -72,8 +99,6 @@ class Shards:
     def _shares(self) -> list[Share]:
         batcher, sampler = self.samplers()
         rank, count = self._processes.rank, self._processes.count
-        if count == 1:
-            return _whole(batcher)
         plain = type(batcher) is data.BatchSampler
         if plain and type(sampler).__iter__ is data.DistributedSampler.__iter__:
             if (sampler.rank, sampler.num_replicas) != (rank, count):

@@ -35,6 +35,8 @@ class Stepper:
                     f'lr_scheduler_step_policy="epoch" and mode="{mode}".'
                 )
         self._optimizer, self._scheduler = optimizer, scheduler
+        if optimizer.state and not all(tensor.is_cpu for tensor in self._parameters()):
+            optimizer.load_state_dict(optimizer.state_dict())  # Moves it to where the model now is.
         self._clear()
 
     def _clear(self) -> None:

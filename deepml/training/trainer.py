@@ -92,7 +92,7 @@ class Trainer:
         self._processes = Processes(self.device)
         self._shows_progress = progress and self._processes.rank == 0
         self._runs: dict[Path, tuple[Checkpoints, Monitor]] = {}
-        self._forward(model)
+        self._forward()
 
     def fit(
         self,
@@ -137,8 +137,7 @@ class Trainer:
         if checkpoint_dir is not None:
             folder, best = self._open_run(Path(checkpoint_dir).resolve(), best, resume, loaders)
 
-        forward = self._forward(self.model)
-        training = self._training(forward)
+        forward, training = self._forward(), self._training()
         last = epochs if resume else self._epochs_done() + epochs
         try:
             while (done := self._epochs_done()) < last and best.epochs_without_gain < stop_after:
@@ -150,7 +149,8 @@ class Trainer:
                 # Each process has its own BatchNorm statistics, and so a model of its own.
                 self._processes.copy_from_first(forward.buffers())
                 if "val" in shards:
-                    phases["val"] = self._evaluate(shards["val"], sets["val"], f"{title} val")
+                    bar = self._title(f"{title} val")
+                    phases["val"] = run_epoch(forward, shards["val"], sets["val"], 0, bar)
                 scores = {f"{phase}_{k}": v for phase in phases for k, v in phases[phase].items()}
                 self._record(scores | {"lr": lr}, title)
                 self._stepper.end_epoch(best.observe(scores, done + 1))
@@ -158,6 +158,7 @@ class Trainer:
                     self._save(folder, best, loaders)
         finally:
             forward.eval()
+            self.model.eval()
             if self.logger and self._processes.rank == 0:
                 self.logger.flush()
         if self._shows_progress and self._epochs_done() < last:
@@ -168,11 +169,11 @@ class Trainer:
         """The loss and the metrics over a loader, each sample counted once. No history is kept."""
         metric_set = self._metric_set(metrics)
         shards = self._shards(loader, metric_set, training=False)
-        forward = self._forward(self.model)
+        forward = self._forward()
         self._processes.copy_from_first([*forward.parameters(), *forward.buffers()])
         modes = [(module, module.training) for module in forward.modules()]
         try:
-            return self._evaluate(shards, metric_set, "evaluate")
+            return run_epoch(forward, shards, metric_set, 0, self._title("evaluate"))
         finally:
             for module, was_training in modes:
                 module.training = was_training
@@ -181,13 +182,10 @@ class Trainer:
         """Draw a panel for each score in `history`. Returns (figure, list of axes)."""
         return plotting.history(self.history, ax)
 
-    def _evaluate(self, shards: Shards, metrics: MetricSet, title: str) -> dict[str, float]:
-        # Shards may be uneven here, and DDP's forward would wait for the other processes.
+    def _forward(self, wrapped: bool = False) -> Forward:
+        """Without a user's own DDP by default, whose calls would wait for the other processes."""
         parallel = self._users_parallel()
-        forward = self._forward(parallel.module if parallel else self.model)
-        return run_epoch(forward, shards, metrics, 0, self._title(title))
-
-    def _forward(self, model: nn.Module) -> Forward:
+        model = parallel.module if parallel and not wrapped else self.model
         forward = Forward(model, self._predict, Loss(self.criterion), self.device, self._narrow)
         return forward.to(self.device)
 
@@ -195,7 +193,8 @@ class Trainer:
         wrapper = getattr(self.model, "_orig_mod", self.model)
         return wrapper if isinstance(wrapper, DistributedDataParallel) else None
 
-    def _training(self, forward: Forward) -> Training:
+    def _training(self) -> Training:
+        forward = self._forward(wrapped=True)
         if self._processes.count == 1 or self._users_parallel():
             return Training(forward, self._stepper, self._users_parallel())
         parallel = DistributedDataParallel(forward)
@@ -213,7 +212,7 @@ class Trainer:
     def _shards(self, loader: Iterable[Any], metrics: MetricSet, training: bool) -> Shards:
         if self._processes.count == 1 and length(loader) == 0:
             raise empty_loader("training" if training else "evaluation")
-        indexed = any(getattr(member, "_names_samples", False) for member in metrics.members)
+        indexed = any(getattr(member, "_names_samples", False) for member in metrics.modules())
         return Shards(loader, self._processes, training=training, indexed=indexed)
 
     def _title(self, title: str) -> str | None:
@@ -264,19 +263,25 @@ class Trainer:
             "scaler": self._stepper.scaler,
         }
 
+    def _kinds(self) -> dict[str, str]:
+        return {key: type(self._stateful()[key]).__name__ for key in ("optimizer", "scheduler")}
+
     def _save(self, folder: Checkpoints, best: Monitor, loaders: list[Shards]) -> None:
         contents: dict[str, Any] = {
             key: {} if part is None else plain_values(part.state_dict())
             for key, part in self._stateful().items()
         }
         contents["model"], contents["history"] = weights_of(self.model), self.history
+        contents["kinds"] = self._kinds()
         contents["best"] = dataclasses.asdict(best)
         contents["random"] = gather_objects(randomness.capture(self.device, loaders))
         self._processes.on_first(lambda: folder.save(contents))
 
     def _restore(self, saved: dict[str, Any], loaders: list[Shards]) -> None:
-        if bool(saved["scheduler"]) != (self.lr_scheduler is not None):
-            raise ValueError("Only one of the checkpoint and the Trainer has an lr_scheduler.")
+        if saved["kinds"] != self._kinds():
+            raise ValueError(
+                f"The checkpoint needs {saved['kinds']}; the Trainer has {self._kinds()}."
+            )
         load_weights(self.model, saved["model"])
         for key, part in self._stateful().items():
             if part is not None and saved[key]:
