@@ -237,6 +237,7 @@ def test_a_custom_gather_and_the_synced_state(name):
     assert_right(name, metric(*batch), *twice)
     assert_right(name, metric.compute(), *twice)
     metric.sync(metric.dist_sync_fn)
+    assert_right(name, metric.compute(), *twice)
     with pytest.raises(TorchMetricsUserError, match="synced"):
         metric(*batch)
     metric.unsync()
@@ -260,6 +261,15 @@ def test_a_subclass_with_its_own_update_and_compute(name):
     assert_right(name, metric({"out": second[0]}, second[1]) / 2, *second)
     assert_right(name, metric.compute() / 2, *data(name))
     assert metric.update_count == 2
+
+
+def test_a_subclass_reads_scores_as_the_stream_has_shown_them():
+    class OneArgument(m.BinaryAccuracy):
+        def update(self, pair):
+            super().update(*pair)
+
+    metric = OneArgument()
+    assert [metric(pair=pair) for pair in (([0.2], [1]), ([-3.0], [0]), ([0.2], [1]))] == [0, 1, 1]
 
 
 @every

@@ -124,6 +124,22 @@ def test_the_order_of_arrival_changes_no_interval():
     assert (result.difference, result.low, result.high, result.p_value) == (0, 0, 0, 1)
 
 
+def test_positions_follow_the_turns_of_the_processes(monkeypatch):
+    shards = [ClassificationReport(), ClassificationReport()]
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    for rank, preds in enumerate(([1, 0, 1], [1, 1])):
+        monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
+        shards[rank].update(preds, [1] * len(preds))
+    monkeypatch.undo()
+    shards[1].merge_state(shards[0])
+    assert shards[1].worst(1) == [(2, 0)]
+
+
+def test_a_class_found_only_in_the_wrong_place_is_missed():
+    (row,) = fed(SegmentationReport(), ([[1, 0]], [[0, 1]])).to_dict()["classes"]
+    assert (row["missed"], row["hallucinated"]) == (1, 0)
+
+
 def test_compare_is_paired():
     a, preds, target = segmented()
     worse = preds.copy()

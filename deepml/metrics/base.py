@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import math
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
@@ -16,14 +14,11 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from deepml._extras import require
-from deepml.metrics import collectives
+from deepml.metrics import collectives, faults
 from deepml.metrics.kernels.decode import on_host
 from deepml.metrics.source import Source
 from deepml.metrics.tally import (
-    BAD_PREDS,
-    BAD_TARGETS,
     FLAGS,
-    NAN_SCORES,
     OUTSIDE_UNIT,
     Vote,
     read_flags,
@@ -53,12 +48,16 @@ class StreamingMetric(Metric):
     ]
 
     _from_logits: bool | None = None
+    _bad_values = faults.LABELS_OUT_OF_RANGE
     # Whether `_measure` and `_value` tell all: a user's subclass may override the public methods.
     _built_in = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls._built_in = all(map(is_ours, (cls.update, cls.compute, cls.forward)))
+        if is_ours(cls.forward) and not is_ours(cls.update):
+            # That `update` may take other arguments than preds and target.
+            cls.forward = cls._stock_forward  # type: ignore[method-assign]
 
     def __init__(self, **kwargs: Any) -> None:
         # A cached value goes stale on a load, and skips a sync that other processes wait for.
@@ -105,30 +104,33 @@ class StreamingMetric(Metric):
     def compute(self) -> Any:
         """The value of all batches since the last `reset`, over all processes."""
         with self._reading() as (state, logits):
-            return self._finish(self._value(state, logits), state[0])
+            return faults.finished(self._value(state, logits), state[0])
 
     @torch.jit.unused
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, preds: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
         """Add a batch, as `update` does, and return that batch's own value."""
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.forward)(*args, **kwargs)
+            return torch.compiler.disable(StreamingMetric.forward)(
+                self, preds, target, *args, **kwargs
+            )
         if not self._built_in:
-            return self._stock_forward(args, kwargs)
-        batch = self._measure(self._source(*args, **kwargs))
+            return self._stock_forward(preds, target, *args, **kwargs)
+        batch = self._measure(self._source(preds, target, *args, **kwargs))
         self._commit(batch)
         stream = self._tally
         if self.dist_sync_on_step and self.distributed_available_fn():
             sync = self.dist_sync_fn or gather_all_tensors, self.process_group
             stream = collectives.total(stream[:FLAGS], *sync)
             batch = [self._combined(*item, *sync) for item in zip(self._empty, batch, strict=True)]
-        value = self._finish(self._value(batch, self._vote(stream)), batch[0])
+        value = faults.finished(self._value(batch, self._vote(stream)), batch[0])
         self.__dict__["_forward_cache"] = value  # Lightning logs this.
         return value
 
     def _source(self, preds: Any, target: Any) -> Source:
         return Source(preds, target)
 
-    def _stock_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    @torch.jit.unused
+    def _stock_forward(self, *args: Any, **kwargs: Any) -> Any:
         """The stock `forward` resets the state first, and an error there would lose it."""
         before = {**self.__dict__, **self._copy_state_dict()}
         self._outside_before = self._tally[OUTSIDE_UNIT]
@@ -181,44 +183,14 @@ class StreamingMetric(Metric):
             return bool(read_flags(tally)[OUTSIDE_UNIT] or self._outside_before)
         return tally[OUTSIDE_UNIT] + self._outside_before > 0
 
-    def _finish(self, value: Any, tally: Tensor) -> Any:
-        """The value as float32, and NaN if the tally has flagged a fault."""
-        if isinstance(value, dict):
-            return {key: self._finish(item, tally) for key, item in value.items()}
-        if not on_host(tally):
-            # Without a look at the flags, a matrix of counts cannot turn into floats.
-            mark = math.nan if value.is_floating_point() else -1
-            value = value.masked_fill(tally[:OUTSIDE_UNIT].any(), mark)
-        elif any(read_flags(tally)[:OUTSIDE_UNIT]):
-            value = torch.full_like(value, math.nan, dtype=torch.float32)
-        return value.float() if value.is_floating_point() else value
-
     @contextlib.contextmanager
     def _reading(self) -> Iterator[tuple[State, Vote]]:
         """The checked state of all processes, and whether it came from logits."""
         with self._all_processes():
             state = self._state()
             tally = state[0][:FLAGS].cpu()
-            self._report_faults(tally.tolist())
+            faults.report(tally.tolist(), type(self).__name__, self._bad_values, self._from_logits)
             yield state, bool(self._vote(tally))
-
-    def _out_of_range(self, flags: list[int]) -> str:
-        return (
-            f"{flags[BAD_TARGETS]} targets and {flags[BAD_PREDS]} predicted labels that are out of "
-            "range. Check num_classes, set ignore_index for a void label such as 255, or divide a "
-            "0/255 mask. On the CPU, update names the values."
-        )
-
-    def _report_faults(self, flags: list[int]) -> None:
-        name = type(self).__name__
-        if flags[BAD_TARGETS] or flags[BAD_PREDS]:
-            raise ValueError(f"{name} was given {self._out_of_range(flags)}")
-        if flags[NAN_SCORES]:
-            message = f"{name} saw {flags[NAN_SCORES]} NaN scores, so it is NaN until reset()."
-            warnings.warn(message, stacklevel=2)
-        if flags[OUTSIDE_UNIT] and self._from_logits is False:
-            message = f"{name} has from_logits=False, but saw scores outside [0, 1]. Logits?"
-            warnings.warn(message, stacklevel=2)
 
     @contextlib.contextmanager
     def _all_processes(self) -> Iterator[None]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from deepml import plotting
 from deepml.metrics.base import State, StreamingMetric
+from deepml.metrics.faults import finished
 from deepml.metrics.kernels import decode
 from deepml.metrics.scores import Rows, read_rows, top_probability
 from deepml.metrics.settings import IgnoreIndex, parse_settings, positive_int
@@ -99,5 +100,5 @@ class CalibrationError(StreamingMetric):
         """Draw how often each confidence came true, all labels pooled. Returns (figure, axes)."""
         with self._reading() as (state, logits):
             sums = [part.sum(0).cpu().numpy() for part in self._by_bin(state, logits)]
-            error = self._finish(self._value(state, logits), state[0]).item()
+            error = finished(self._value(state, logits), state[0]).item()
         return plotting.reliability(*sums, error=error, ax=ax)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from deepml import plotting
-from deepml.metrics import levels
+from deepml.metrics import curves, levels
 from deepml.metrics.averaging import Average, Averaging
 from deepml.metrics.base import State, StreamingMetric
+from deepml.metrics.faults import finished
 from deepml.metrics.kernels import decode
 from deepml.metrics.levels import Levels
 from deepml.metrics.scores import Rows, log_odds, read_rows
@@ -20,11 +21,6 @@ from deepml.metrics.source import Source
 from deepml.metrics.tally import FLAGS, NAN_SCORES, Vote, by_vote, check_state_size, wide_float
 
 __all__ = ["AUROC", "MeanAveragePrecision"]
-
-# Bins are equally wide in log-odds between minus and plus this. A stored format.
-_REACH = 18.0
-# Probabilities take the part within this. The rest is for those that stray a little past 0 or 1.
-_UNIT_REACH = 16.0
 
 # Classes are sorted in groups of about this many scores, which bounds the memory of `compute`.
 _SCORES_AT_ONCE = 2**20
@@ -39,14 +35,6 @@ class PrecisionRecallCurve(NamedTuple):
 class RocCurve(NamedTuple):
     fpr: Tensor
     tpr: Tensor
-    thresholds: Tensor
-
-
-class _Points(NamedTuple):
-    """One class's counts above each falling threshold. The first point predicts nothing."""
-
-    tp: Tensor
-    fp: Tensor
     thresholds: Tensor
 
 
@@ -108,12 +96,10 @@ class _RankingMetric(StreamingMetric):
         bins, device = self._bins, rows.scores.device
         odds = rows.scores.to(wide_float(device))
         if not self._from_logits:
-            odds = _odds_of_probabilities(odds)
+            odds = curves.odds_of_probabilities(odds)
         elif self._multiclass:
             odds = log_odds(odds)
-        # A bin holds its upper edge, because a positive lies strictly above its threshold.
-        places = (odds + _REACH).mul_(bins).div_(2 * _REACH).ceil_().sub_(1)
-        cells = places.clamp_(0, bins - 1).nan_to_num_().int()
+        cells = curves.bin_of(odds, bins)
         starts = torch.arange(self.num_classes, dtype=torch.int32, device=device) * (2 * bins)
         cells = cells.add_(rows.positive(), alpha=bins).add_(starts)
         return cells.masked_fill_(rows.target < 0, self.num_classes * 2 * bins)
@@ -161,23 +147,25 @@ class _RankingMetric(StreamingMetric):
                 ends = [self._averaging.mean(end, support) for end in self._area_bounds(ranked)]
             else:
                 ends = [self._value(state, logits)] * 2
-            low, high = (self._finish(end, state[0]) for end in ends)
+            low, high = (finished(end, state[0]) for end in ends)
         # One step outward covers the rounding to float32.
         return low.nextafter(torch.zeros_like(low)), high.nextafter(torch.ones_like(high))
 
-    def _points(self) -> list[_Points]:
+    def _points(self) -> list[curves.Points]:
         with self._reading() as (state, logits):
             state = [part.cpu() for part in state]
         if self._bins:
-            cuts = _lower_edges(self._bins, bool(logits))
-            points = [_points_of_histogram(counts, cuts) for counts in self._histogram(state)]
+            cuts = curves.lower_edges(self._bins, bool(logits))
+            points = [curves.points_of_histogram(counts, cuts) for counts in self._histogram(state)]
         else:
             rows = self._rows(state, logits)
             counted = (rows.target >= 0).expand_as(rows.scores)
             columns = zip(rows.scores.T, rows.positive().T, counted.T, strict=True)
-            points = [_points_of_scores(s[kept], p[kept], bool(logits)) for s, p, kept in columns]
+            points = [
+                curves.points_of_scores(s[kept], p[kept], bool(logits)) for s, p, kept in columns
+            ]
         if state[0][NAN_SCORES]:
-            return [_Points(*(part * math.nan for part in one)) for one in points]
+            return [curves.Points(*(part * math.nan for part in one)) for one in points]
         return points
 
     def best_threshold(self) -> Tensor:
@@ -193,51 +181,8 @@ class _RankingMetric(StreamingMetric):
             best.append(thresholds[f1.masked_fill(thresholds < 0, -1).argmax()])
         return torch.stack(best).squeeze(0)
 
-    def _one_or_each(self, curves: list[Any]) -> Any:
-        return curves if self.num_classes > 1 else curves[0]
-
-
-def _points_of_scores(scores: Tensor, positive: Tensor, logits: bool) -> _Points:
-    distinct, level = scores.unique(return_inverse=True)
-    below = torch.cat([distinct[:1] - 2 if logits else distinct[:1].clamp(max=0), distinct[:-1]])
-    cuts = (below.double() + distinct) / 2
-    # A kernel rounds the cut to the scores' dtype, which must not carry it up onto the score.
-    cuts = cuts.where(cuts.to(scores.dtype) < distinct, below)
-    cuts = cuts.sigmoid() if logits else cuts.clamp(0, 1)
-    applied = (cuts.logit() if logits else cuts).to(scores.dtype)
-    cuts = cuts.where((below <= applied) & (applied < distinct), -math.inf)
-    counts = (level[marks].bincount(minlength=len(distinct)) for marks in (positive, ~positive))
-    return _accumulate(*counts, cuts=cuts)
-
-
-def _odds_of_probabilities(scores: Tensor) -> Tensor:
-    inside = scores.clamp(0, 1)
-    beyond = scores - inside
-    # Real predictions reach 1.00001, and clamping them would tie all the surest ones.
-    stray = beyond.abs().mul_(math.exp(_UNIT_REACH)).log1p_().div_(5).copysign_(beyond)
-    return inside.logit_().clamp_(-_UNIT_REACH, _UNIT_REACH).add_(stray)
-
-
-def _lower_edges(bins: int, logits: bool) -> Tensor:
-    """As thresholds, with -inf where none can take in the whole bin."""
-    edges = torch.arange(bins, dtype=torch.float64, device="cpu") * (2 * _REACH) / bins - _REACH
-    cuts = edges if logits else edges.sigmoid()
-    # Rounded down to float32, a cut has the same float32 scores above it as the edge has.
-    near = cuts.float()
-    cuts = near.where(near <= cuts, near.nextafter(near - 1)).double()
-    reach = _REACH if logits else _UNIT_REACH
-    return (cuts.sigmoid() if logits else cuts).where(edges.abs() < reach, -math.inf)
-
-
-def _points_of_histogram(counts: Tensor, cuts: Tensor) -> _Points:
-    negatives, positives = counts
-    used = negatives + positives > 0
-    return _accumulate(positives[used], negatives[used], cuts=cuts[used])
-
-
-def _accumulate(*counts: Tensor, cuts: Tensor) -> _Points:
-    tp, fp = (torch.cat([cuts.new_zeros(1), count.flip(0).cumsum(0)]) for count in counts)
-    return _Points(tp, fp, torch.cat([cuts.new_ones(1), cuts.flip(0)]))
+    def _one_or_each(self, each: list[Any]) -> Any:
+        return each if self.num_classes > 1 else each[0]
 
 
 class MeanAveragePrecision(_RankingMetric):

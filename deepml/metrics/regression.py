@@ -29,6 +29,7 @@ class _RegressionMetric(StreamingMetric):
     higher_is_better = False
     plot_legend_name = "Output"
 
+    _bad_values = "{} NaN or infinite targets. Name such values in ignore_index."
     _sums_name: str
     _sums_rows: range  # Which of the fused loop's sums these are.
 
@@ -128,9 +129,6 @@ class _RegressionMetric(StreamingMetric):
             return scores.squeeze(0)
         seen = state[0][FLAGS:] > 0
         return scores.where(seen, 0).sum() / seen.sum()
-
-    def _out_of_range(self, flags: list[int]) -> str:
-        return f"{flags[BAD_TARGETS]} NaN or infinite targets. Name such values in ignore_index."
 
 
 def _pieces(preds: Tensor, target: Tensor, counted: Tensor | None) -> Iterator[tuple[Any, ...]]:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deepml.metrics.faults import refuse_bad_values
 from deepml.metrics.inputs import Batch
 from deepml.metrics.kernels import decode
-from deepml.metrics.source import refuse_bad_values
 from deepml.metrics.tally import BAD, VOID, wide_float
 
 # Rows go through float64 in pieces that stay in a CPU's cache.

@@ -11,9 +11,10 @@ from deepml.metrics.averaging import Average, Averaging, Counts
 from deepml.metrics.base import State, StreamingMetric
 from deepml.metrics.classification import Accuracy
 from deepml.metrics.confusion import ConfusionMetric
+from deepml.metrics.faults import refuse_bad_values
 from deepml.metrics.kernels import boundary
 from deepml.metrics.settings import IgnoreIndex, Threshold, parse_settings, positive_float, spell
-from deepml.metrics.source import Source, refuse_bad_values
+from deepml.metrics.source import Source
 from deepml.metrics.tally import FLAGS, Vote, by_vote, wide_float
 
 __all__ = ["BoundaryIoU", "DiceCoefficient", "IoU", "PixelAccuracy"]
