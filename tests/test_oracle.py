@@ -95,11 +95,11 @@ def test_binary_and_multilabel(seed):
         chances = rows(preds)
 
     wanted, ranked = [], []
-    for truth, chance in zip(rows(target).T, chances.T, strict=True):
-        truth, chance = truth[truth != trial.void], chance[truth != trial.void]
+    for column in np.stack([rows(target).T, chances.T, rows(preds).T], 1):
+        truth, chance, raw = column[:, column[0] != trial.void]
         present = truth.any() or (chance > threshold).any()
         wanted.append(SCORES[kind](truth, chance > threshold) if present else np.nan)
-        ranked.append(sk.average_precision_score(truth, chance) if truth.any() else np.nan)
+        ranked.append(sk.average_precision_score(truth, raw) if truth.any() else np.nan)
     options = {"ignore_index": trial.void, "average": None}
     got = trial.value(kind(channels, False, threshold=threshold, **options), preds, target)
     np.testing.assert_allclose(got, np.squeeze(wanted), rtol=1e-6)

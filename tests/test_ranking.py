@@ -56,8 +56,9 @@ def test_bins_tell_apart_probabilities_a_hair_outside_the_range():
     assert AUROC(bins=16_384, from_logits=False)(*batch) == pytest.approx(6 / 9)
 
 
-def test_rows_with_the_same_probabilities_tie():
-    row = torch.randn(40).double()
+@given(seeds)
+def test_rows_with_the_same_probabilities_tie(seed):
+    row = torch.from_numpy(np.random.default_rng(seed).normal(size=40))
     row[0] = row[1:].logsumexp(0)  # Log-odds near 0 show the last bit of the sum.
     preds = torch.stack([torch.cat([row[:1], row[1:][torch.randperm(39)]]) for _ in range(50)])
     assert AUROC(40, average=None)(preds, torch.arange(50) % 2)[0] == 0.5
