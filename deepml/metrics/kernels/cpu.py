@@ -82,12 +82,13 @@ def _recipe(
 ) -> _Recipe:
     settings, layout = plan.settings, plan.form.layout
     samples, channels, pixels = shape
+    # Planes want long streams. In the other loops, short blocks let reading overlap with counting.
     block = loops.MAX_BLOCK
     if plan.binary:
         loop = loops.count_binary_scores if plan.scores else loops.count_binary_labels
-        block = 1024
+        block = 512
     elif not plan.scores:
-        loop, block = loops.count_labels, 512
+        loop, block = loops.count_labels, 256
     elif not in_rows:
         loop = loops.count_planes if settings.top_k == 1 else loops.count_planes_top_k
     elif contiguous and settings.top_k == 1 and channels <= loops.WINDOW <= math.prod(shape):

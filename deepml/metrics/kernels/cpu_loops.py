@@ -46,7 +46,8 @@ def _key(bits: Any, mask: Any, infinity: Any) -> Any:
     """An integer that sorts as the float does, with -0 equal to 0 and NaN above infinity."""
     narrow = type(bits)
     magnitude = narrow(bits & mask)
-    return narrow(-magnitude) if (bits < 0) & (magnitude <= infinity) else magnitude
+    # As integers, the negative numbers are just those up to minus infinity.
+    return narrow(-magnitude) if bits <= narrow(infinity | ~mask) else magnitude
 
 
 @jit.part
@@ -246,11 +247,13 @@ def _argmax_of_row(row: Array, mask: Any, infinity: Any) -> int:
 @jit.part
 def _top_k_of_row(row: Array, truth: int, top_k: int, mask: Any, infinity: Any) -> int:
     own = best = _key(row[truth], mask, infinity)
-    below, ahead = type(mask)(own - 1), np.int32(0)
+    ahead = np.int32(0)
     for c in range(len(row)):
         key = _key(row[c], mask, infinity)
-        ahead = np.int32(ahead + (key > (below if np.int32(c) < truth else own)))
-        best = max(best, key)
+        ahead, best = np.int32(ahead + np.int32(key > own)), max(best, key)
+    if ahead < top_k:  # Only then can the ties with lower classes matter.
+        for c in range(truth):
+            ahead = np.int32(ahead + np.int32(_key(row[c], mask, infinity) == own))
     return NAN if best > infinity else truth if ahead < top_k else VOID
 
 
@@ -266,7 +269,7 @@ def count_rows(
         for j in range(high - low):
             if truth[j] < 0:
                 guess[j] = VOID
-            elif top_k > 1:
+            elif options[LAYOUT] == TOTALS:
                 guess[j] = _top_k_of_row(preds[n, low + j], truth[j], top_k, mask, infinity)
             else:
                 guess[j] = _argmax_of_row(preds[n, low + j], mask, infinity)
