@@ -76,5 +76,5 @@ def run():
         for what, figure in figures.items():
             rows.setdefault(what, [what]).append(f"{figure:.2f}")
     print_table("One update of 8x21x512x512", ["", "numba", "portable"], list(rows.values()))
-    peaks = [f"{in_new_process(bounded_ap_memory, batches):.0f}" for batches in (5, 50)]
-    print_table("Peak MB", ["", "5 batches", "50 batches"], [["Bounded AP, 8x1x512x512", *peaks]])
+    peaks = {f"{n} batches": f"{in_new_process(bounded_ap_memory, n):.0f}" for n in (5, 50, 500)}
+    print_table("Peak MB", ["", *peaks], [["Bounded AP, 8x1x512x512", *peaks.values()]])

@@ -62,7 +62,8 @@ def with_lightning(loader, model, optimizer, criterion):
 
 
 def loops():
-    loader = images(100, 64)
+    # Many short rounds, because a shared machine's speed drifts within seconds.
+    loader = images(25, 64)
 
     def epoch(loop):
         parts = small_cnn()
@@ -71,12 +72,13 @@ def loops():
 
     each = {
         "By hand": by_hand,
+        "By hand again, to show the noise": by_hand,
         "deepml": with_deepml,
         "ignite": with_ignite,
         "Lightning": with_lightning,
     }
     check_equal({name: epoch(loop) for name, loop in each.items()})
-    return medians({name: lambda loop=loop: epoch(loop) for name, loop in each.items()}, 21)
+    return medians({name: lambda loop=loop: epoch(loop) for name, loop in each.items()}, 101)
 
 
 def block(channels_in, channels):
@@ -141,7 +143,7 @@ def run():
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
-    print_overheads("An epoch of a small CNN: 100 batches of 64x1x28x28", loops())
+    print_overheads("An epoch of a small CNN: 25 batches of 64x1x28x28", loops())
     print_overheads(
         "An epoch of a small U-Net: 5 batches of 8x3x128x128, 21 classes", with_metrics()
     )
