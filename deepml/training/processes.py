@@ -39,7 +39,7 @@ class Processes:
             torch.cuda.set_device(device)
         if launched and not running:
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-            atexit.register(_leave)
+            atexit.register(_leave, device)
         self.rank = dist.get_rank() if launched or running else 0
         self.count = dist.get_world_size() if launched or running else 1
 
@@ -71,7 +71,11 @@ class Processes:
                 tensor.detach().copy_(dense)
 
 
-def _leave() -> None:
+def _leave(device: torch.device) -> None:
     # After an error the others may be inside a collective, and an orderly exit would wait for them.
     if dist.is_initialized() and not hasattr(sys, "last_value"):
+        # torch 2.6 keeps the GIL as it frees a group, and so can deadlock with gloo's threads. It
+        # lets go as it frees a backend, so that goes last.
+        backend = dist.distributed_c10d._get_default_group()._get_backend(device)
         dist.destroy_process_group()
+        del backend
