@@ -1,65 +1,53 @@
 """What users wrote against, or stored with, a released version keeps working."""
 
-import importlib
-import inspect
-import pkgutil
 import shutil
 from pathlib import Path
 
+import public_api
 import pytest
 import torch
 import toy
-from registry import CASES, assert_right
+from own_metrics import Tversky
+from registry import CASES, assert_right, fed
 
-import deepml
 from deepml.metrics import IoU, MeanSquaredError
 from deepml.reports import ClassificationReport, SegmentationReport
 
 STORED = Path(__file__).parent / "stored"
 
 
-def public():
-    names = [found.name for found in pkgutil.walk_packages(deepml.__path__, "deepml.")]
-    for module in map(
-        importlib.import_module, ["deepml", *(n for n in names if ".kernels." not in n)]
-    ):
-        for name in getattr(module, "__all__", ()):
-            yield f"{module.__name__}.{name}", getattr(module, name)
+@pytest.mark.parametrize(("path", "signature"), public_api.pinned())
+def test_a_pinned_call_still_works(path, signature):
+    assert public_api.breaks(signature, public_api.find(path)) == []
 
 
-def bare(function):
-    signature = inspect.signature(function)
-    parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-    return signature.replace(parameters=parameters, return_annotation=signature.empty)
+@pytest.mark.parametrize(
+    ("now", "broken"),
+    [
+        (lambda a, b=1, *, c=2: 0, False),
+        (lambda a, b=1, new=0, *, newer=0, c=2, **more: 0, False),
+        (lambda a, b=1, c=2: 0, False),
+        (lambda a, b=1: 0, True),
+        (lambda a, new=0, b=1, *, c=2: 0, True),
+        (lambda a, *, b=1, c=2: 0, True),
+        (lambda a, b=1, *, c=3: 0, True),
+        (lambda a, b, *, c=2: 0, True),
+        (lambda a, b=1, *, c=2, new: 0, True),
+        (lambda a, /, b=1, *, c=2: 0, True),
+    ],
+)
+def test_what_counts_as_a_break(now, broken):
+    assert bool(public_api.breaks("(a, b=1, *, c=2)", now)) == broken
 
 
-def signatures():
-    seen = set()
-    for path, thing in public():
-        if thing in seen:
-            yield path
-            continue
-        seen.add(thing)
-        yield f"{path}{bare(thing.__init__ if has_init(thing) else thing)}"
-        for name, member in inspect.getmembers(thing) if isinstance(thing, type) else ():
-            function = getattr(member, "fget", member)
-            own = inspect.isfunction(function) and function.__module__.startswith("deepml")
-            if own and not name.startswith("_") and function not in seen:
-                seen.add(function)
-                yield f"    .{name}{'' if isinstance(member, property) else bare(function)}"
-
-
-def has_init(thing):
-    return isinstance(thing, type) and not issubclass(thing, tuple)
-
-
-def test_public_signatures():
-    pinned = (STORED.parent / "public_api.txt").read_text().splitlines()
-    assert list(signatures()) == pinned
+def test_a_name_that_is_no_longer_exported_is_not_found():
+    for path in ("deepml.metrics.Gone", "deepml.metrics.IoU.gone", "deepml.metrics.ranking.math"):
+        with pytest.raises(AttributeError):
+            public_api.find(path)
 
 
 def test_every_public_name_has_an_example():
-    assert [path for path, thing in public() if ">>>" not in thing.__doc__] == []
+    assert [path for path, thing in public_api.exported() if ">>>" not in thing.__doc__] == []
 
 
 @pytest.mark.parametrize("name", torch.load(STORED / "metric_states_1.pt"))
@@ -110,3 +98,44 @@ def test_stored_classification_report():
     report = ClassificationReport.load(STORED / "classification_report_1.npz")
     assert report.compute()["f1"] == 1 / 2
     assert report.mistakes() == [(2, "ham", "spam", 0.875), (1, "spam", "ham", 0.75)]
+
+
+@pytest.fixture
+def pickled():
+    return torch.load(STORED / "pickled_model_1.pt", weights_only=False)
+
+
+def test_pickled_metrics_go_on(pickled):
+    """Each has seen the first five samples of its batch."""
+    for name, metric in pickled["model"].scores.items():
+        preds, target = pickled["batches"][name]
+        assert_right(name, metric.compute(), preds[:5], target[:5])
+        assert_right(name, metric.clone()(preds[5:], target[5:]), preds[5:], target[5:])
+        metric.merge_state(fed(CASES[name].make(), (preds[5:9], target[5:9])))
+        assert_right(name, fed(metric, (preds[9:], target[9:])).compute(), preds, target)
+        metric.reset()
+        assert_right(name, fed(metric, (preds, target)).compute(), preds, target)
+
+
+def test_pickled_subclasses_sets_and_results(pickled):
+    model, results = pickled["model"], pickled["results"]
+    # Both have seen preds [1, 1, 1, 1] against [1, 0, 0, 0].
+    batch = [[1, 1, 0, 0]], [[1, 1, 0, 0]]
+    assert fed(model.tversky, batch).compute() == pytest.approx((4 / 7 + 1) / 2)
+    assert fed(model.cropped, batch).compute() == pytest.approx(3 / 5)
+    # It has seen [0.75, 0.75] against [1, 0].
+    model.together.update(torch.ones(2), torch.ones(2))
+    assert model.together.compute() == {"iou": 3 / 4, "l1": 1 / 4}
+    with pytest.raises(ValueError, match="Duplicate id 'a'"):
+        model.named.update([[0, 1]], [[0, 1]], ids=["a"], groups=["p"])
+    assert model.named.worst() == [("b", 0.25), ("a", 1)]
+    assert "2 groups" in model.named.to_dict()["convention"]
+    assert (results["interval"].value, results["mistakes"][0].id) == (3 / 4, 3)
+    assert str(results["comparison"]).endswith("undecided")
+
+
+def test_stored_state_of_a_users_per_image_metric():
+    """Of preds [1, 1, 1, 1] against [1, 0, 0, 0]."""
+    metric = Tversky(0.25)
+    metric.load_state_dict(torch.load(STORED / "own_metric_state_1.pt"))
+    assert metric.compute() == pytest.approx(4 / 7)
