@@ -1,0 +1,30 @@
+"""What differs between a CPU and an accelerator."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Whether its values can be read without waiting for a device."""
+    return tensor.is_cpu
+
+
+def wide_float(device: torch.device) -> torch.dtype:
+    """The dtype in which scores are worked out. MPS has no float64."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    if tensor.dtype == torch.float64:
+        tensor = tensor.to(wide_float(device))
+    # Only CUDA keeps a temporary alive until an asynchronous copy has read it.
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if not torch.amp.is_autocast_available(device.type):
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)
