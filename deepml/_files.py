@@ -2,29 +2,72 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+import filelock
+
+_SECONDS_TO_RETRY = 2.0
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is written in full."""
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+    try:
+        _replace(partial, path)
+    except OSError as error:
+        raise type(error)(
+            f"Could not replace {path}: {error}. The new file is whole, and is kept as {partial}."
+        ) from error
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses while another program, such as a virus scanner, has either file open."""
+    deadline = time.monotonic() + _SECONDS_TO_RETRY
+    while time.monotonic() < deadline:
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.05)
+    os.replace(source, target)
+
+
+def partials(path: Path) -> list[Path]:
+    """What earlier writers of `path` have left."""
+    return list(path.parent.glob(f".{path.name}.*.partial"))
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other runs out of a folder. The system releases the lock if the process is killed."""
+    path = folder / ".lock"
+    lock = filelock.FileLock(path, timeout=0, is_singleton=True)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise FileExistsError(
+            f"{folder} is in use by another run that is still going. Wait for it, stop it, or "
+            "choose another checkpoint_dir."
+        ) from None
+    try:
+        yield
     finally:
-        partial.unlink(missing_ok=True)
-
-
-def remove_partials(path: Path) -> None:
-    """Delete what killed writers of `path` have left."""
-    for partial in path.parent.glob(f".{path.name}.*.partial"):
-        partial.unlink(missing_ok=True)
+        if lock.lock_counter == 1:
+            with contextlib.suppress(OSError):  # Windows cannot delete an open file.
+                path.unlink()
+        lock.release()
 
 
 def check_version(path: Path, found: object, known: int) -> None:

@@ -1,7 +1,8 @@
 """Drawing, from plain arrays. Every function returns (figure, axes). None is public."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from numpy.typing import NDArray
 from deepml._extras import require
 
 Array = NDArray[Any]
+Lines = dict[tuple[str, str], Sequence[float]]  # By phase, and by part of the metric.
 
 _BLUE, _ORANGE, _GREY = "#2a6fb0", "#d9731a", "#777777"
 _MAX_NAMED_CLASSES = 200
+_MAX_NAMED_LINES = 10
 # Class names are users' text: a pair of $ in one must not start a formula.
 _AS_TEXT = {"parse_math": False, "usetex": False}
 
@@ -36,28 +39,82 @@ def _plain(ax: Any) -> None:
     ax.grid(alpha=0.25)
 
 
-def history(scores: Mapping[str, Sequence[float]], ax: Any) -> tuple[Any, Any]:
-    lines: dict[str, dict[str, Sequence[float]]] = {}
-    for key, values in scores.items():
-        phase, _, name = key.partition("_")
-        phase, name = (phase, name) if phase in ("train", "val") else ("", key)
-        if phase or len(set(values)) > 1:  # A constant learning rate is not worth a panel.
-            lines.setdefault(name, {})[phase] = values
-    if not lines:
+def history(
+    scores: Mapping[str, Sequence[float]], ax: Any, keys: Iterable[str] | None, best: int | None
+) -> tuple[Any, Any]:
+    if not scores:
         raise ValueError("The history is empty. Call fit first.")
-    figure, axes = _panels(len(lines), (3.6, 2.7), ax, columns=4 if len(lines) == 4 else 3)
-    for panel, (name, phases) in zip(axes, lines.items(), strict=False):
-        for phase, values in phases.items():
-            colour = {"train": _BLUE, "val": _ORANGE}.get(phase, _GREY)
-            marker = "." if len(values) <= 30 else None
-            panel.plot(range(1, len(values) + 1), values, color=colour, marker=marker, label=phase)
+    panels = _history_panels({key: scores[key] for key in _history_keys(scores, keys)})
+    figure, axes = _panels(len(panels), (3.6, 2.7), ax, columns=4 if len(panels) == 4 else 3)
+    for panel, (name, lines) in zip(axes, panels.items(), strict=False):
+        legend = _history_lines(panel, lines)
+        if best is not None:
+            height = panel.get_xaxis_transform()
+            mark = panel.vlines(best, 0, 1, _GREY, ":", transform=height, linewidth=1)
+            legend |= {"best epoch": mark} if panel is axes[0] else {}
         panel.set_title(name, **_AS_TEXT)
         panel.set_xlabel("epoch")
         panel.locator_params(axis="x", integer=True, min_n_ticks=1)
-        if any(phases):
-            panel.legend(frameon=False)
+        if legend:
+            crowded = {"ncols": 3, "fontsize": 7} if len(legend) > 4 else {}
+            box = panel.legend(legend.values(), legend.keys(), edgecolor="none", **crowded)
+            for text in box.get_texts():
+                text.set(**_AS_TEXT)
         _plain(panel)
     return figure, axes
+
+
+def _history_keys(scores: Mapping[str, Sequence[float]], wanted: Iterable[str] | None) -> list[str]:
+    if wanted is None:  # A constant learning rate is not worth a panel.
+        return [key for key, values in scores.items() if key != "lr" or len(set(values)) > 1]
+    chosen = []
+    for name in [wanted] if isinstance(wanted, str) else wanted:
+        starts = f"{name}/", f"train_{name}/", f"val_{name}/"
+        if not (found := [key for key in scores if f"{key}/".startswith(starts)]):
+            known = ", ".join(dict.fromkeys(key.partition("/")[0] for key in scores))
+            raise ValueError(f"The history has no {name!r}. Choose from: {known}.")
+        chosen += found
+    if not chosen:
+        raise ValueError("keys is empty. Leave it out to draw every score.")
+    return chosen
+
+
+def _history_panels(scores: Mapping[str, Sequence[float]]) -> dict[str, Lines]:
+    """A metric's classes share a panel. The few named scores of a report each get their own."""
+    names = {}
+    for key in scores:
+        phase, _, name = key.partition("_")
+        names[key] = (phase, name) if phase in ("train", "val") else ("", key)
+    siblings = Counter(name.rpartition("/")[0] for name in {name for _, name in names.values()})
+    panels: dict[str, Lines] = {}
+    for key, (phase, name) in names.items():
+        metric, _, part = name.rpartition("/")
+        if not (metric and (part.isdigit() or siblings[metric] > _MAX_NAMED_LINES)):
+            metric, part = name, ""
+        panels.setdefault(metric, {})[phase, part] = scores[key]
+    return panels
+
+
+def _history_lines(panel: Any, lines: Lines) -> dict[str, Any]:
+    """Gives the legend's entries."""
+    parts = list(dict.fromkeys(part for _, part in lines))
+    two_phases = len({phase for phase, _ in lines}) > 1
+    legend: dict[str, Any] = {}
+    for (phase, part), values in lines.items():
+        colour, label = {"train": _BLUE, "val": _ORANGE}.get(phase, _GREY), phase
+        style: dict[str, Any] = {"marker": "." if len(values) <= 30 else None}
+        if len(parts) > _MAX_NAMED_LINES:
+            style = {"alpha": 0.3, "linewidth": 0.7, "marker": "." if len(values) == 1 else None}
+        elif len(parts) > 1:
+            colour, label = f"C{parts.index(part)}", f"{phase} {part}"
+            if two_phases and phase == "train":
+                style, label = style | {"linestyle": "--", "alpha": 0.5, "marker": None}, "train"
+        else:
+            label = f"{phase} {part}".strip()
+        (line,) = panel.plot(range(1, len(values) + 1), values, color=colour, label=label, **style)
+        legend.setdefault(label, line)
+    legend.pop("", None)
+    return legend
 
 
 def confusion_matrix(matrix: Array, names: Sequence[str], ax: Any) -> tuple[Any, Any]:

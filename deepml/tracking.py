@@ -45,15 +45,28 @@ class TensorboardLogger:
         require("tensorboard", "TensorboardLogger")
         # The file is opened by the first `log`, so that other ranks leave none.
         self._writer: Any = None
+        self._last_epochs: dict[str, int] = {}
 
     def log(self, scores: Mapping[str, float], epoch: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = self._writer or SummaryWriter(self.log_dir)
+        # A resumed run may go back behind what was logged.
+        repeats = any(self._last_epochs.get(key, 0) >= epoch for key in scores)
+        if epoch > 1 and (repeats or not self._last_epochs):
+            self._purge_from(epoch)
+        self._last_epochs.update(dict.fromkeys(scores, epoch))
         for key, score in scores.items():
             phase, _, name = key.partition("_")
             tag = f"{name}/{phase}" if phase in ("train", "val") else key
             self._writer.add_scalar(tag, score, epoch)
+
+    def _purge_from(self, epoch: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        restart = Event(session_log=SessionLog(status=SessionLog.START))
+        for _ in range(2):  # TensorBoard takes the first one that it reads for no restart.
+            self._writer.file_writer.add_event(restart, epoch)
 
     def flush(self) -> None:
         if self._writer:

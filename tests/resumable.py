@@ -42,6 +42,8 @@ def dying(function, at):
 
     def wrapped(*args):
         if next(calls) == at:
+            print("paused", flush=True)
+            sys.stdin.read()
             os.kill(os.getpid(), signal.SIGKILL)
         return function(*args)
 

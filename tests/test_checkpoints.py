@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import resumable
 import torch
 import toy
 from toy import Scripted
+
+from deepml import _files
 
 ROOT = Path(__file__).parent.parent
 
@@ -29,10 +32,16 @@ def assert_same_run(folder, reference):
 
 
 @pytest.mark.parametrize(("point", "at"), [("step", 23), ("save", 2), ("save", 3)])
-def test_a_killed_run_resumes_bit_for_bit(tmp_path, point, at):
+def test_a_run_refuses_a_rival_and_once_killed_resumes_bit_for_bit(tmp_path, point, at):
     command = [sys.executable, resumable.__file__, tmp_path / "killed", point, str(at)]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, timeout=120)
-    assert done.returncode == -signal.SIGKILL
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, **pipes) as first:
+        assert first.stdout.readline().strip() == b"paused"
+        files = sorted(os.listdir(tmp_path / "killed"))
+        with pytest.raises(FileExistsError, match="another run that is still going"):
+            resumable.run(tmp_path / "killed")
+        assert sorted(os.listdir(tmp_path / "killed")) == files
+    assert first.returncode == -signal.SIGKILL
     assert resumable.run(tmp_path / "killed").history == resumable.run(tmp_path / "whole").history
     assert_same_run(tmp_path / "killed", tmp_path / "whole")
 
@@ -104,6 +113,41 @@ def test_a_full_disk_keeps_the_previous_checkpoint(tmp_path, monkeypatch):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
     trainer.fit(toy.loader(), checkpoint_dir=tmp_path)
     assert len(load(tmp_path / "last.pt")["history"]["lr"]) == 3
+
+
+def test_a_run_knows_its_file_by_the_contents(tmp_path):
+    trainer = toy.trainer()
+    trainer.fit(toy.loader(), checkpoint_dir=tmp_path)
+    shutil.copyfile(tmp_path / "last.pt", tmp_path / "copy").replace(tmp_path / "last.pt")
+    os.utime(tmp_path / "last.pt", (1, 1))
+    trainer.fit(toy.loader(), checkpoint_dir=tmp_path)
+    assert len(load(tmp_path / "last.pt")["history"]["lr"]) == 2
+
+
+def test_a_file_that_another_program_holds_is_waited_for_and_never_lost(tmp_path, monkeypatch):
+    replace, refusals = os.replace, [2]
+
+    def as_on_windows(source, target):
+        refusals[0] -= 1
+        if refusals[0] >= 0 and target.name == "last.pt":
+            raise PermissionError(errno.EACCES, "Access is denied")
+        replace(source, target)
+
+    def fit(epochs):
+        toy.trainer().fit(toy.loader(), epochs=epochs, checkpoint_dir=tmp_path, resume=True)
+
+    monkeypatch.setattr(os, "replace", as_on_windows)
+    fit(1)
+    monkeypatch.setattr(_files, "_SECONDS_TO_RETRY", 0.1)
+    refusals[0] = 99
+    with pytest.raises(PermissionError, match=r"kept as .*\.partial"):
+        fit(2)
+    refusals[0] = 0
+    fit(1)
+    (kept,) = tmp_path.glob(".*.partial")
+    assert len(load(kept)["history"]["lr"]) == 2
+    fit(2)
+    assert sorted(os.listdir(tmp_path)) == ["best.pt", "last.pt"]
 
 
 def flip_a_weight(path):

@@ -57,8 +57,8 @@ class Job:
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    parts = "metrics", "fit", "frozen", "refusals", "own_wrapper", "own_loss", "resume"
-    return Job(tmp_path_factory.mktemp("two"), 1, 2, *parts)
+    parts = "metrics fit frozen refusals own_wrapper own_loss sorting resume"
+    return Job(tmp_path_factory.mktemp("two"), 1, 2, *parts.split())
 
 
 @pytest.fixture(scope="module", params=["2 processes", "3 processes", "2 nodes"])
@@ -107,6 +107,7 @@ def test_only_rank_0_draws_and_logs(job):
         ("own split", "random_split"),
         ("empty", "loader is empty"),
         ("taken folder", "another run"),
+        ("nan", "became NaN"),
     ],
 )
 def test_every_process_gets_the_refusal(two, kind, message):
@@ -119,8 +120,9 @@ def test_a_users_own_wrapper_reduces_once_a_step(two):
     assert saved.keys() == toy.network(toy.batch_norm()).state_dict().keys()
 
 
-def test_padding_is_left_out_of_a_loss_that_the_model_gives(two):
-    history = two.ranks[0]["own_loss"]
+@pytest.mark.parametrize("part", ["own_loss", "sorting"])
+def test_padding_is_left_out_where_it_cannot_be_cut_off(two, part):
+    history = two.ranks[0][part]
     assert history["train_loss"] == pytest.approx(history["val_loss"], rel=1e-6)
 
 

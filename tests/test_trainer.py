@@ -1,6 +1,7 @@
 import dataclasses
 import io
 import math
+import shutil
 import sys
 from functools import partial
 
@@ -9,6 +10,7 @@ import sklearn.metrics as sk
 import torch
 import torchmetrics
 import toy
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn import functional
@@ -87,6 +89,29 @@ def test_history_grows_across_calls_and_plots():
     axes = trainer.plot_history()[1]
     assert [(ax.get_title(), len(ax.lines)) for ax in axes] == [("loss", 2), ("acc", 2)]
     assert list(axes[0].lines[0].get_ydata()) == history["train_loss"]
+
+
+def test_the_plot_has_one_panel_a_metric_and_marks_the_best_epoch():
+    trainer = toy.trainer()
+    metrics = {
+        "iou": m.IoU(3, average=None),
+        "named": Scripted(*[dict.fromkeys("abcdefghijk", 1)] * 6),
+    }
+    val_metrics = {"score": Scripted(1, 3, 2), "report": ClassificationReport(3)}
+    loaders = toy.loader(5), toy.loader(5)
+    trainer.fit(*loaders, 3, metrics, val_metrics=val_metrics, monitor="val_score")
+
+    def drawn(**options):
+        return [(ax.get_title(), len(ax.lines)) for ax in trainer.plot_history(**options)[1]]
+
+    assert drawn()[:4] == [("loss", 2), ("iou", 6), ("named", 22), ("score", 1)]
+    assert ("report/f1", 1) in drawn()
+    assert drawn(keys=["val_iou", "loss", "lr"]) == [("iou", 3), ("loss", 2), ("lr", 1)]
+    assert drawn(keys="iou/1") == [("iou", 2)]
+    (mark,) = trainer.plot_history(keys=["score"])[1][0].collections
+    assert mark.get_segments()[0][:, 0].tolist() == [2, 2]
+    with pytest.raises(ValueError, match=r"no 'io'.*train_iou"):
+        drawn(keys=["io"])
 
 
 def test_evaluate_changes_nothing():
@@ -323,6 +348,23 @@ def test_ctrl_c_keeps_finished_epochs_in_history_and_log(tmp_path):
     for tag, values in logged(tmp_path).items():
         key = "_".join(reversed(tag.split("/")))
         assert values == pytest.approx(dict(enumerate(trainer.history[key], 1)), rel=1e-7)
+
+
+@pytest.mark.parametrize("same_logger", [False, True])
+def test_going_back_to_an_earlier_epoch_purges_the_later_ones_from_the_log(tmp_path, same_logger):
+    def fit(epochs):
+        trainer = toy.trainer(logger=logger)
+        trainer.fit(toy.loader(), epochs=epochs, checkpoint_dir=tmp_path, resume=True)
+
+    logger = TensorboardLogger(tmp_path / "log")
+    fit(2)
+    shutil.copy(tmp_path / "last.pt", tmp_path / "early.pt")
+    fit(4)
+    shutil.copy(tmp_path / "early.pt", tmp_path / "last.pt")
+    logger = logger if same_logger else TensorboardLogger(tmp_path / "log")
+    fit(4)
+    events = plugin_event_accumulator.EventAccumulator(str(tmp_path / "log")).Reload()
+    assert [event.step for event in events.Tensors("loss/train")] == [1, 2, 3, 4]
 
 
 class Terminal(io.StringIO):

@@ -103,7 +103,24 @@ def refusals(folder):
             toy.trainer().fit(loader, checkpoint_dir=folder / "run23" if "folder" in kind else None)
         except (ValueError, FileExistsError) as error:
             messages[kind] = str(error)
+    # BatchNorm's statistics go bad on the last process alone, as the scaler skips its step.
+    inputs, target = toy.samples(2 * WORLD).tensors
+    inputs[-1] = torch.nan
+    try:
+        trainer = toy.trainer(toy.network(toy.batch_norm()), precision="16-mixed")
+        trainer.fit(data.DataLoader(data.TensorDataset(inputs, target), 2))
+    except FloatingPointError as error:
+        messages["nan"] = str(error)
     return messages
+
+
+def sorting(folder):
+    """The collate_fn puts the padding first."""
+
+    def collate(samples):
+        return data.default_collate(samples[::-1])
+
+    return toy.trainer(lr=0).fit(toy.loader(7, collate_fn=collate), toy.loader(7))
 
 
 def own_wrapper(folder):

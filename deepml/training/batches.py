@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from deepml._devices import moved
+
 Predict = Callable[[Any, Any], tuple[Any, Any]]
 
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Move whatever has a `to` method, inside any lists, tuples, dicts and dataclasses."""
     if isinstance(value, Tensor):
-        return value.to(device, non_blocking=device.type == "cuda")
+        return moved(value, device)
     if hasattr(value, "to"):
         return value.to(device)
     if isinstance(value, Mapping):
-        moved = copy.copy(value) if isinstance(value, dict) else {}
-        moved.update({key: to_device(item, device) for key, item in value.items()})
-        return moved
+        mapping = copy.copy(value) if isinstance(value, dict) else {}
+        mapping.update({key: to_device(item, device) for key, item in value.items()})
+        return mapping
     if isinstance(value, list | tuple):
         items = [to_device(item, device) for item in value]
         return value._make(items) if hasattr(value, "_make") else type(value)(items)

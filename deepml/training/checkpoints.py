@@ -1,6 +1,7 @@
 """The folder with last.pt and best.pt, and their format."""
 
 import collections
+import contextlib
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from deepml._files import check_version, remove_partials, replacing
+from deepml._files import check_version, locked, partials, replacing
 
 _FORMAT, _VERSION = "deepml checkpoint", 1
 _PARTS = "model", "criterion", "optimizer", "scheduler", "scaler"
@@ -22,23 +23,25 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self._last, self._best = folder / "last.pt", folder / "best.pt"
-        self._own: tuple[int, int] | None = None
+        self._own: list[int] | None = None
 
-    def open(self, resume: bool) -> dict[str, Any] | None:
-        """Claim the folder. Gives the checkpoint to go on from, if there is one."""
+    def open(self, resume: bool, run: contextlib.ExitStack) -> dict[str, Any] | None:
+        """Hold the folder until `run` closes. Gives the checkpoint to go on from, if any."""
         self._last.parent.mkdir(parents=True, exist_ok=True)
+        run.enter_context(locked(self._last.parent))
         checkpoint = None
         if resume and self._last.exists():
-            checkpoint, self._own = _read(self._last), _stamp(self._last)
+            checkpoint, self._own = _read(self._last), _checksums(self._last)
         self._refuse_other_runs()
-        for path in (self._last, self._best):
-            remove_partials(path)
+        for partial in partials(self._last) + partials(self._best):
+            if not zipfile.is_zipfile(partial):  # A whole one stays until it has a successor.
+                partial.unlink()
         return checkpoint
 
     def _refuse_other_runs(self) -> None:
-        stamp = _stamp(self._last)
-        if stamp not in (None, self._own) or (self._own is None and self._best.exists()):
-            advice = "Pass resume=True to go on with it, or choose" if stamp else "Choose"
+        found = _checksums(self._last)
+        if found not in (None, self._own) or (self._own is None and self._best.exists()):
+            advice = "Pass resume=True to go on with it, or choose" if found else "Choose"
             raise FileExistsError(
                 f"{self._last.parent} holds another run's checkpoints. {advice} another "
                 "checkpoint_dir."
@@ -47,7 +50,7 @@ class Checkpoints:
     def save(self, contents: dict[str, Any]) -> None:
         self._refuse_other_runs()
         _write(self._last, contents)
-        self._own = _stamp(self._last)
+        self._own = _checksums(self._last)
         self.save_if_best(contents)
 
     def save_if_best(self, contents: dict[str, Any]) -> None:
@@ -56,9 +59,15 @@ class Checkpoints:
             _write(self._best, contents)
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
-    status = path.stat() if path.exists() else None
-    return None if status is None else (status.st_ino, status.st_mtime_ns)
+def _checksums(path: Path) -> list[int] | None:
+    """They identify a file by its contents, and are read from its index alone."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return [member.CRC for member in archive.infolist()]
+    except FileNotFoundError:
+        return None
+    except zipfile.BadZipFile:
+        return []
 
 
 def _write(path: Path, contents: dict[str, Any]) -> None:
@@ -73,6 +82,9 @@ def _write(path: Path, contents: dict[str, Any]) -> None:
                 f"A state_dict holds {', '.join(unsafe)}, which torch.load(weights_only=True) "
                 "refuses. Keep only tensors and plain Python values in it."
             )
+    for partial in partials(path):
+        with contextlib.suppress(PermissionError):  # What kept it there may still hold it.
+            partial.unlink()
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """One pass over a loader, for training and for evaluation alike."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from deepml.metrics.collectives import gather_objects
-from deepml.metrics.metric_set import MetricSet
+from deepml.metrics.metric_set import MetricSet, count_samples
 from deepml.metrics.source import Labels
 from deepml.training.batches import Predict, to_device
 from deepml.training.loss import Loss, MeanLoss, Weight, mean_of
@@ -36,6 +36,19 @@ class Forward(nn.Module):
         super().__init__()
         self.model, self.criterion = model, loss.criterion
         self.predict, self.loss, self.device, self._narrow = predict, loss, device, narrow
+
+    @contextlib.contextmanager
+    def phase(self, training: bool) -> Iterator[None]:
+        """Sets the modes for a while. What the criterion's owner has put in eval mode stays so."""
+        modes = {module: module.training for module in self.modules()}
+        self.train(training)
+        for module in modes.keys() - set(self.model.modules()):
+            module.training = module.training and modes[module]
+        try:
+            yield
+        finally:
+            for module, was_training in modes.items():
+                module.training = was_training
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         if self._narrow is None:
@@ -65,7 +78,6 @@ def run_epoch(
     training: Training | None = None,
 ) -> dict[str, float]:
     """The scores of all processes together. A `title` asks for a progress bar."""
-    forward.train(training is not None)
     metrics.reset()
     mean_loss = MeanLoss(forward.loss.is_sum)
     batches, steps = shards.epoch(number)
@@ -75,6 +87,7 @@ def run_epoch(
 
     bar, done = Bar(title, steps, running) if title else None, 0
     with torch.set_grad_enabled(training is not None), contextlib.ExitStack() as stack:
+        stack.enter_context(forward.phase(training is not None))
         if bar:
             stack.callback(bar.close)
         for done, (batch, share) in enumerate(batches, 1):
@@ -89,7 +102,8 @@ def run_epoch(
                 preds, target, loss, weight = _unpadded(forward, shards, share, preds, target)
             if not share or share.real:
                 mean_loss.add(loss, weight)
-                positions = share.indices[: share.real] if share and shards.indexed else None
+                rows = count_samples(preds, target) if shards.indexed else 0
+                positions = shards.positions(share, rows)
                 metrics._update(preds, target, Labels(positions=positions))
             if training and training.stepper.is_due:
                 training.stepper.step()
@@ -110,15 +124,14 @@ def run_epoch(
 def _unpadded(
     forward: Forward, shards: Shards, share: Share, *pair: Any
 ) -> tuple[Any, Any, Tensor, Weight]:
-    if all(isinstance(part, Tensor) and part.shape[:1] == (len(share.indices),) for part in pair):
+    rows = (len(share.indices),)
+    if not share.reordered and all(isinstance(p, Tensor) and p.shape[:1] == rows for p in pair):
         preds, target = (part[: share.real] for part in pair)
         with forward.precision():
             return preds, target, *forward.loss(preds, target)
     # The samples cannot be told apart in this output, so the real ones go through the model again.
-    was_training = forward.training
-    scored = forward.eval()(shards.without_padding(share))
-    forward.train(was_training)
-    return scored
+    with forward.phase(training=False):
+        return forward(shards.without_padding(share))
 
 
 def _gradient_sync(training: Training, last: bool) -> contextlib.AbstractContextManager[Any]:

@@ -1,5 +1,6 @@
 """The criterion: the target that it needs, and what its mean divides by."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from deepml._devices import on_host, wide_float
 from deepml.metrics.inputs import same_entries
 from deepml.metrics.metric_set import count_samples
-from deepml.metrics.tally import wide_float
 
 Criterion = Callable[[Any, Any], Tensor]
 Weight = Tensor | int
@@ -36,6 +37,7 @@ class Loss:
         self._from_torch = getattr(function, "__module__", "").startswith("torch.nn.")
         self._broadcasts = type(function) in _BROADCASTING or function in _BROADCASTING.values()
         self._reshapes: bool | None = True if self._from_torch else None
+        self._first_call = True
         self.is_sum = self._option("reduction", None) == "sum"
 
     def _option(self, name: str, default: Any) -> Any:
@@ -58,9 +60,11 @@ class Loss:
                 preds = _as_floats(preds, preds)
             return self._scalar(preds, target), count_samples(preds, target)
 
+        if self._from_torch:
+            _refuse_one_class(preds, target)
         target = self._class_target(preds, target)
         weight = self._class_weight(preds, target)
-        if (isinstance(weight, int) or weight.is_cpu) and weight:
+        if (isinstance(weight, int) or on_host(weight)) and weight:
             return self._scalar(preds, target), weight
         # Both the loss and its gradient would be 0/0.
         counts = torch.as_tensor(weight > 0, device=preds.device)
@@ -69,7 +73,11 @@ class Loss:
         return self._scalar(preds, target).where(counts, 0), weight
 
     def _scalar(self, preds: Any, target: Any) -> Tensor:
-        loss = self.criterion(preds, target)
+        # A criterion of the user's may call cross-entropy inside.
+        watched = self._first_call and not self._from_torch and _has_one_channel(preds)
+        with _NoOneClass() if watched else contextlib.nullcontext():
+            loss = self.criterion(preds, target)
+        self._first_call = False
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = tuple(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__
             raise ValueError(f'The criterion must give one number (reduction="mean"), got {got}.')
@@ -80,7 +88,7 @@ class Loss:
             return _as_floats(target, preds)
         if target.ndim == preds.ndim and target.shape[1:2] == (1,):
             target = target.squeeze(1)
-        if target.is_floating_point() and target.is_cpu and (target != target.trunc()).any():
+        if target.is_floating_point() and on_host(target) and (target != target.trunc()).any():
             raise ValueError(
                 "The loss needs whole class labels, but target holds fractions or NaN."
             )
@@ -95,7 +103,7 @@ class Loss:
         )
         if weights is not None:
             return (weights[target * counted] * counted).sum(dtype=wide_float(target.device))
-        return int(counted.count_nonzero()) if target.is_cpu else counted.sum()
+        return int(counted.count_nonzero()) if on_host(target) else counted.sum()
 
     def _target(self, preds: Tensor, target: Tensor) -> Tensor:
         shapes = tuple(preds.shape), tuple(target.shape)
@@ -140,6 +148,34 @@ class _NoBroadcast(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _NoOneClass(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (functional.cross_entropy, functional.nll_loss):
+            preds, target = args[:2]
+            if not (preds.ndim == 1 and _is_distribution(target)):  # One sample, unbatched.
+                _refuse_one_class(preds, target)
+        return func(*args, **(kwargs or {}))
+
+
+def _has_one_channel(preds: Any) -> bool:
+    return isinstance(preds, Tensor) and (preds.ndim == 1 or preds.shape[1:2] == (1,))
+
+
+def _is_distribution(target: Tensor) -> bool:
+    return target.numel() > 1 and bool(target.sum() == 1 or (target % 1).any())
+
+
+def _refuse_one_class(preds: Tensor, target: Tensor) -> None:
+    # A contrastive loss has one class when an epoch's last batch has one sample.
+    lone_pair = preds.shape == (1, 1) and not target.any()
+    if _has_one_channel(preds) and target.ndim and not lone_pair:
+        raise ValueError(
+            f"Cross-entropy needs a score for each class, but preds of shape {tuple(preds.shape)} "
+            "hold one a sample or pixel, so nothing would be learned. Use nn.BCEWithLogitsLoss(), "
+            "or give the model two outputs."
+        )
+
+
 def _as_floats(target: Tensor, preds: Tensor) -> Tensor:
     # Under mixed precision preds are narrow, and a target must not be rounded to them.
     return target.to(torch.promote_types(preds.dtype, torch.float32))
@@ -154,7 +190,7 @@ class MeanLoss:
         self._weight: Weight = 0
 
     def add(self, loss: Tensor, weight: Weight) -> None:
-        value = loss.item() if loss.is_cpu else loss.detach().to(wide_float(loss.device))
+        value = loss.item() if on_host(loss) else loss.detach().to(wide_float(loss.device))
         self._total = self._total + (value if self._is_sum else value * weight)
         self._weight = self._weight + weight
 

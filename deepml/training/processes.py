@@ -29,6 +29,16 @@ def choose_device(wanted: torch.device | str | int | None, model: nn.Module) -> 
     return device
 
 
+def refuse_sharded(model: nn.Module) -> None:
+    # By name, because importing FSDP takes a second.
+    kinds = {kind.__name__ for part in model.modules() for kind in type(part).__mro__}
+    if kinds & {"FullyShardedDataParallel", "FSDPModule"}:
+        raise TypeError(
+            "The Trainer keeps a whole model on each process, so it cannot run one that FSDP has "
+            "sharded. Pass the plain model, or use deepml's metrics in Lightning or your own loop."
+        )
+
+
 class Processes:
     """Joins the running process group, starts one under `torchrun`, or stands for one process."""
 
@@ -38,7 +48,10 @@ class Processes:
         if device.type == "cuda" and (launched or running):
             torch.cuda.set_device(device)
         if launched and not running:
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+            if device.type == "cuda" and dist.is_nccl_available():  # Windows has none.
+                dist.init_process_group("nccl", device_id=device)
+            else:
+                dist.init_process_group("gloo")
             atexit.register(_leave, device)
         self.rank = dist.get_rank() if launched or running else 0
         self.count = dist.get_world_size() if launched or running else 1

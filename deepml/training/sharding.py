@@ -3,11 +3,13 @@
 import copy
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from torch.utils import data
 
+from deepml._warnings import warn
 from deepml.metrics.collectives import gather_objects
+from deepml.training.collating import Watched
 from deepml.training.processes import Processes
 
 _STANDARD_SAMPLERS = (
@@ -23,6 +25,7 @@ class Share(NamedTuple):
 
     indices: list[Any]
     real: int
+    reordered: bool = False  # By the collate_fn, so that the rows do not follow `indices`.
 
 
 class _Feed:
@@ -46,10 +49,13 @@ class Shards:
         self, loader: Iterable[Any], processes: Processes, *, training: bool, indexed: bool
     ) -> None:
         """`indexed` asks for the samples' places, also in a single process."""
-        self._given: Any = loader
+        self._given = cast(Any, loader)
         self._processes, self._training = processes, training
         self._feed = _Feed()
         self.loader: Any = loader
+        self._overrides: dict[str, Any] = {}
+        self._names_rows: bool | None = None
+        self._warned: set[str] = set()
         if not isinstance(loader, Iterable):
             raise TypeError(f"Expected a DataLoader, got {type(loader).__name__}.")
         has_indices = (
@@ -66,26 +72,91 @@ class Shards:
         # With replacement, an index would name several rows of a report.
         self.indexed = indexed and not getattr(self.samplers()[1], "replacement", False)
         if has_indices and (self.indexed or processes.count > 1):
+            self._overrides = {"batch_sampler": self._feed, "in_order": True}
+            # A subclass that handles its batches itself would trip over the watcher's pairs.
+            if self._collates_itself() and type(loader).__iter__ is data.DataLoader.__iter__:
+                self._overrides["collate_fn"] = Watched(self._given.collate_fn)
             # A copy keeps the loader's class and settings. Its guard forbids setting the sampler.
             self.loader = copy.copy(loader)
-            vars(self.loader).update(batch_sampler=self._feed, _iterator=None, in_order=True)
+            vars(self.loader).update(self._overrides, _iterator=None)
 
     def epoch(self, number: int) -> tuple[Iterator[tuple[Any, Share | None]], int | None]:
         """The batches with their shares, and how many there are, each if that is known."""
-        for sampler in self.samplers():
-            if hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(number)
-        if self.loader is self._given:
-            return zip(self.loader, itertools.repeat(None)), length(self.loader)
+        self._set_epoch(number)
         if self._processes.count == 1:
-            self._feed.source = self._given.batch_sampler
-            steps = ((batch, self._feed.drawn[at]) for at, batch in enumerate(self.loader))
-            return ((batch, Share(drawn, len(drawn))) for batch, drawn in steps), length(
-                self._given
-            )
+            self._feed.source = self.samplers()[0]
+            return self._batches(None, length(self._given)), length(self._given)
         shares = self._shares()
         self._feed.source = [share.indices for share in shares]
-        return zip(self.loader, shares, strict=True), len(shares)
+        return self._batches(shares, len(shares)), len(shares)
+
+    def positions(self, share: Share | None, rows: int) -> list[Any] | None:
+        """The places in the data set of a batch's `rows`, if a metric wants them."""
+        if not (share and self.indexed):
+            return None
+        if self._names_rows is None:
+            # They are of no use where each of the data set's samples gives several rows.
+            dropped = rows < share.real and self._collates_itself()
+            self._names_rows = rows == share.real or dropped
+        if not self._names_rows:
+            return None
+        if share.reordered or rows != share.real:
+            self._warn(
+                "A custom collate_fn or predict reorders, drops or adds samples, so a report "
+                "cannot tell their places in the data set. Its scores are right, but `worst` and "
+                "`mistakes` name the wrong samples. Give the report the samples' ids."
+            )
+        # A report needs a name of its own for each row.
+        added = [f"{share.indices[0]}+{row}" for row in range(share.real, rows)]
+        return share.indices[: min(rows, share.real)] + added
+
+    def _warn(self, message: str, kind: str = "") -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            warn(message)
+
+    def _collates_itself(self) -> bool:
+        return self._given.collate_fn is not data.default_collate
+
+    def _set_epoch(self, number: int) -> None:
+        owners, dataset = self.samplers(), getattr(self._given, "dataset", None)
+        if self._training:
+            owners += [self._given, dataset if isinstance(dataset, data.IterableDataset) else None]
+        for owner in owners:
+            if hasattr(owner, "set_epoch"):
+                owner.set_epoch(number)
+        if self._overrides and hasattr(self._given, "set_epoch"):
+            workers = self.loader._iterator
+            vars(self.loader).update(vars(self._given) | self._overrides, _iterator=workers)
+
+    def _batches(
+        self, shares: list[Share] | None, steps: int | None
+    ) -> Iterator[tuple[Any, Share | None]]:
+        done = 0
+        for done, batch in enumerate(self.loader, 1):
+            share = None
+            if self._overrides:
+                drawn = self._feed.drawn[done - 1]
+                share = shares[done - 1] if shares else Share(drawn, len(drawn))
+                if "collate_fn" in self._overrides:
+                    batch, reordered = batch
+                    share = share._replace(reordered=reordered)
+            yield batch, share
+        unfinished = done < len(self._feed.drawn) if self._overrides else self._length_is_exact()
+        if unfinished and done < (steps or 0):
+            message = (
+                f"The loader ended after {done} of its {steps} batches, so samples were left out. "
+                "A StopIteration inside the data set's __getitem__ or the collate_fn does that."
+            )
+            if self._training and self._processes.count > 1:  # The others would wait for ever.
+                raise RuntimeError(message)
+            self._warn(message, "ended early")
+
+    def _length_is_exact(self) -> bool:
+        """Streams, and batch samplers that fill buckets, often give an estimate."""
+        dataset, batcher = getattr(self._given, "dataset", self._given), self.samplers()[0]
+        plain = batcher is None or type(batcher) is data.BatchSampler
+        return plain and not isinstance(dataset, data.IterableDataset)
 
     def without_padding(self, share: Share) -> Any:
         """Load a batch again."""

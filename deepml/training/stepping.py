@@ -6,8 +6,20 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from deepml._devices import on_host
+from deepml._warnings import warn
 from deepml.metrics.settings import one_of, positive_float, positive_int
 from deepml.training.loss import Weight
+from deepml.training.schedule import meant_for_steps
+
+
+def gradient_scaler(device: torch.device, enabled: bool) -> torch.amp.GradScaler:
+    if enabled and device.type == "mps" and torch.__version__ < "2.8":
+        raise ValueError(
+            'precision="16-mixed" needs a gradient scaler, which works on MPS from torch 2.8 on. '
+            'Upgrade torch, or use "bf16-mixed" or "32".'
+        )
+    return torch.amp.GradScaler(device.type, enabled=enabled)
 
 
 class Stepper:
@@ -20,13 +32,25 @@ class Stepper:
     ) -> None:
         one_of("lr_scheduler_step_policy", policy, ("epoch", "step"))
         self.scaler, self._policy = scaler, policy
+        self._scheduler: Any = None
         self._accumulation = positive_int("gradient_accumulation_steps", accumulation)
         self._max_norm = (
             None if max_norm is None else positive_float("gradient_clip_max_norm", max_norm)
         )
 
-    def start(self, optimizer: torch.optim.Optimizer, scheduler: Any, maximises: bool) -> None:
-        """Take up the optimizer and scheduler that the Trainer holds now."""
+    def start(
+        self,
+        optimizer: torch.optim.Optimizer,
+        scheduler: Any,
+        maximises: bool,
+        epochs: int,
+        batches: int | None,
+    ) -> None:
+        """Take up the optimizer and scheduler for a run of `epochs` times `batches`."""
+        if self._policy == "epoch" and scheduler is not self._scheduler:
+            steps = batches and batches // self._accumulation
+            if complaint := next(meant_for_steps(scheduler, epochs, steps), None):
+                warn(complaint)
         if isinstance(scheduler, ReduceLROnPlateau):
             mode = "max" if maximises else "min"
             if self._policy != "epoch" or scheduler.mode != mode:
@@ -35,7 +59,7 @@ class Stepper:
                     f'lr_scheduler_step_policy="epoch" and mode="{mode}".'
                 )
         self._optimizer, self._scheduler = optimizer, scheduler
-        if optimizer.state and not all(tensor.is_cpu for tensor in self._parameters()):
+        if optimizer.state and not all(map(on_host, self._parameters())):
             optimizer.load_state_dict(optimizer.state_dict())  # Moves it to where the model now is.
         self._clear()
 
@@ -76,10 +100,13 @@ class Stepper:
         if self._max_norm is not None:
             self.scaler.unscale_(self._optimizer)
             torch.nn.utils.clip_grad_norm_(self._parameters(), self._max_norm)
+        scheduled = self._scheduler is not None and self._policy == "step"
+        scale = self.scaler.get_scale() if scheduled else None  # Reading it makes a GPU wait.
         self.scaler.step(self._optimizer)
         self.scaler.update()
         self._clear()
-        if self._scheduler is not None and self._policy == "step":
+        # The scale falls only when the scaler has skipped the step.
+        if scale is not None and self.scaler.get_scale() >= scale:
             self._scheduler.step()
 
     def end_epoch(self, monitored: float) -> None:

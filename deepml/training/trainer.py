@@ -1,5 +1,6 @@
 """The Trainer: epochs, history, and the decisions between them."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -12,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from deepml import plotting
+from deepml._warnings import warn
 from deepml.metrics.collectives import gather_objects
 from deepml.metrics.metric_set import MetricSet
 from deepml.metrics.settings import one_of, positive_int
@@ -19,12 +21,14 @@ from deepml.tracking import Logger
 from deepml.training import progress, randomness
 from deepml.training.batches import Predict, predict_pair
 from deepml.training.checkpoints import Checkpoints, load_weights, plain_values, weights_of
+from deepml.training.divergence import FiniteWeights
 from deepml.training.epoch import Forward, Training, empty_loader, run_epoch
 from deepml.training.loss import Criterion, Loss
 from deepml.training.monitor import Monitor, find_monitor
-from deepml.training.processes import Processes, choose_device
+from deepml.training.processes import Processes, choose_device, refuse_sharded
+from deepml.training.schedule import changed_arguments
 from deepml.training.sharding import Shards, length
-from deepml.training.stepping import Stepper
+from deepml.training.stepping import Stepper, gradient_scaler
 
 Metrics = Mapping[str, nn.Module] | MetricSet | None
 
@@ -78,9 +82,10 @@ class Trainer:
         one_of("precision", str(precision), tuple(_NARROW_DTYPES))
         if logger is not None and not isinstance(logger, Logger):
             raise TypeError("logger needs the methods log(scores, epoch) and flush().")
+        refuse_sharded(model)
         self.device = choose_device(device, model)
         self._stepper = Stepper(
-            torch.amp.GradScaler(self.device.type, enabled=precision == "16-mixed"),
+            gradient_scaler(self.device, enabled=precision == "16-mixed"),
             lr_scheduler_step_policy,
             gradient_accumulation_steps,
             gradient_clip_max_norm,
@@ -92,6 +97,8 @@ class Trainer:
         self._processes = Processes(self.device)
         self._shows_progress = progress and self._processes.rank == 0
         self._runs: dict[Path, tuple[Checkpoints, Monitor]] = {}
+        self._finite = FiniteWeights()
+        self._best_epoch: int | None = None
         self._forward()
 
     def fit(
@@ -132,35 +139,41 @@ class Trainer:
             sets["val"] = self._metric_set(metrics, val_metrics)
             shards["val"] = self._shards(val_loader, sets["val"], training=False)
         best = find_monitor(monitor, sets)
-        self._stepper.start(self.optimizer, self.lr_scheduler, best.higher_is_better)
-        folder, loaders = None, list(shards.values())
-        if checkpoint_dir is not None:
-            folder, best = self._open_run(Path(checkpoint_dir).resolve(), best, resume, loaders)
-
-        forward, training = self._forward(), self._training()
         last = epochs if resume else self._epochs_done() + epochs
-        try:
+        self._stepper.start(
+            self.optimizer, self.lr_scheduler, best.higher_is_better, last, length(train_loader)
+        )
+        folder, loaders = None, list(shards.values())
+        with contextlib.ExitStack() as run:
+            if checkpoint_dir is not None:
+                path = Path(checkpoint_dir).resolve()
+                folder, best = self._open_run(path, best, resume, loaders, run)
+            forward, training = self._forward(), self._training()
+            self._finite.look(forward)
+            self._best_epoch = best.epoch
+            run.callback(self.model.eval)
+            if self.logger and self._processes.rank == 0:
+                run.callback(self.logger.flush)
             while (done := self._epochs_done()) < last and best.epochs_without_gain < stop_after:
                 title, lr = f"epoch {done + 1}/{last}", float(self.optimizer.param_groups[0]["lr"])
                 bar = self._title(f"{title} train")
                 phases = {
                     "train": run_epoch(forward, shards["train"], sets["train"], done, bar, training)
                 }
+                self._finite.check(forward, done + 1)
                 # Each process has its own BatchNorm statistics, and so a model of its own.
                 self._processes.copy_from_first(forward.buffers())
                 if "val" in shards:
                     bar = self._title(f"{title} val")
                     phases["val"] = run_epoch(forward, shards["val"], sets["val"], 0, bar)
                 scores = {f"{phase}_{k}": v for phase in phases for k, v in phases[phase].items()}
-                self._record(scores | {"lr": lr}, title)
-                self._stepper.end_epoch(best.observe(scores, done + 1))
-                if folder:
-                    self._save(folder, best, loaders)
-        finally:
-            forward.eval()
-            self.model.eval()
-            if self.logger and self._processes.rank == 0:
-                self.logger.flush()
+                try:
+                    self._record(scores | {"lr": lr}, title)
+                finally:  # A logger's failure must not cost the epoch.
+                    self._stepper.end_epoch(best.observe(scores, done + 1))
+                    self._best_epoch = best.epoch
+                    if folder:
+                        self._save(folder, best, loaders)
         if self._shows_progress and self._epochs_done() < last:
             progress.say(f"Stopped early: {best.key} was best in epoch {best.epoch}.", {})
         return self.history
@@ -171,16 +184,14 @@ class Trainer:
         shards = self._shards(loader, metric_set, training=False)
         forward = self._forward()
         self._processes.copy_from_first([*forward.parameters(), *forward.buffers()])
-        modes = [(module, module.training) for module in forward.modules()]
-        try:
-            return run_epoch(forward, shards, metric_set, 0, self._title("evaluate"))
-        finally:
-            for module, was_training in modes:
-                module.training = was_training
+        return run_epoch(forward, shards, metric_set, 0, self._title("evaluate"))
 
-    def plot_history(self, ax: Any = None) -> tuple[Any, Any]:
-        """Draw a panel for each score in `history`. Returns (figure, list of axes)."""
-        return plotting.history(self.history, ax)
+    def plot_history(self, ax: Any = None, *, keys: Iterable[str] | None = None) -> tuple[Any, Any]:
+        """Draw a panel for each metric, and mark the best epoch. Returns (figure, list of axes).
+
+        `keys` picks what to draw, such as `["loss", "val_iou", "dice/3"]`.
+        """
+        return plotting.history(self.history, ax, keys, self._best_epoch)
 
     def _forward(self, wrapped: bool = False) -> Forward:
         """Without a user's own DDP by default, whose calls would wait for the other processes."""
@@ -237,10 +248,15 @@ class Trainer:
             progress.say(title, {key: score for key, score in scores.items() if key != "lr"})
 
     def _open_run(
-        self, path: Path, best: Monitor, resume: bool, loaders: list[Shards]
+        self,
+        path: Path,
+        best: Monitor,
+        resume: bool,
+        loaders: list[Shards],
+        run: contextlib.ExitStack,
     ) -> tuple[Checkpoints, Monitor]:
         folder, earlier = self._runs.get(path, (Checkpoints(path), best))
-        saved = self._processes.on_first(lambda: folder.open(resume))
+        saved = self._processes.on_first(lambda: folder.open(resume, run))
         earlier = Monitor(**saved["best"]) if saved else earlier
         if earlier.key != best.key:
             raise ValueError(
@@ -281,6 +297,11 @@ class Trainer:
         if saved["kinds"] != self._kinds():
             raise ValueError(
                 f"The checkpoint needs {saved['kinds']}; the Trainer has {self._kinds()}."
+            )
+        if changes := "; ".join(changed_arguments(self.lr_scheduler, saved["scheduler"])):
+            warn(
+                f"The run goes on with the checkpoint's schedule, not this scheduler's: {changes}. "
+                'For a new schedule, load the checkpoint\'s "model" and use another checkpoint_dir.'
             )
         load_weights(self.model, saved["model"])
         for key, part in self._stateful().items():
