@@ -41,6 +41,16 @@ def kernel(request, monkeypatch):
 def as_on_an_accelerator(monkeypatch):
     """Takes the branches for other devices, on CPU tensors whose values can be checked."""
     monkeypatch.setitem(os.environ, "DEEPML_KERNEL", "portable")
+    replace_everywhere(monkeypatch, "on_host", lambda tensor: False)
+
+
+@pytest.fixture
+def without_float64(monkeypatch):
+    """As on MPS."""
+    replace_everywhere(monkeypatch, "wide_float", lambda device: torch.float32)
+
+
+def replace_everywhere(monkeypatch, attribute, value):
     for name, module in list(sys.modules.items()):
-        if name.startswith("deepml.") and hasattr(module, "on_host"):
-            monkeypatch.setattr(module, "on_host", lambda tensor: False)
+        if name.startswith("deepml.") and hasattr(module, attribute):
+            monkeypatch.setattr(module, attribute, value)

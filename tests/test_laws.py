@@ -83,10 +83,11 @@ def test_arrays_and_odd_strides_give_the_same(name, kernel):
         assert_right(name, CASES[name].make()(*batch), preds, target)
 
 
-def test_default_dtype_and_autocast_change_nothing(name):
+@pytest.mark.parametrize("default", [torch.float64, torch.float16])
+def test_default_dtype_and_autocast_change_nothing(name, default):
     batch = data(name)
     wanted = fed(CASES[name].make(), batch).compute()
-    torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(default)
     try:
         with torch.autocast("cpu", torch.bfloat16):
             got = fed(CASES[name].make(), batch).compute()

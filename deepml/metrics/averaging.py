@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from deepml._devices import wide_float
 from deepml.metrics.settings import Settings, one_of
-from deepml.metrics.tally import Form, Vote, wide_float
+from deepml.metrics.tally import Form, Vote
 
 Average = Literal["macro", "micro", "weighted"] | None
 

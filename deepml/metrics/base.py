@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
@@ -13,21 +14,22 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from torchmetrics.wrappers.abstract import WrapperMetric
 
+from deepml._devices import moved, on_host
 from deepml._extras import require
 from deepml.metrics import collectives, faults
-from deepml.metrics.kernels.decode import on_host
 from deepml.metrics.source import Source
 from deepml.metrics.tally import (
     FLAGS,
     OUTSIDE_UNIT,
     Vote,
     read_flags,
-    wide_float,
 )
 
 # One tensor for each declared state. The first is a tally, and so starts with the flags.
 State = Sequence[Tensor]
 Merge = Callable[[Tensor], Tensor]
+
+_MAX_STATE_MIB = 256
 
 
 class StreamingMetric(Metric):
@@ -87,6 +89,12 @@ class StreamingMetric(Metric):
         A `MetricCollection` merges metrics whose states have equal names and look alike after one
         batch, so the name has to spell every option that the state depends on.
         """
+        cells = math.prod(shape) + sum(empty.numel() for empty in self._empty.values())
+        if (cells - FLAGS) * 8 > _MAX_STATE_MIB * 2**20:
+            raise ValueError(
+                f"This {type(self).__name__} would need at least {cells * 8 / 2**20:,.0f} MiB of "
+                f"state, and the limit is {_MAX_STATE_MIB} MiB. Use fewer classes, outputs or bins."
+            )
         self._empty[name] = torch.zeros(shape, dtype=dtype, device="cpu")
         if shape[0] == 0:
             self._growing.add(name)
@@ -120,7 +128,7 @@ class StreamingMetric(Metric):
         stream = self._tally
         if self.dist_sync_on_step and self.distributed_available_fn():
             sync = self.dist_sync_fn or gather_all_tensors, self.process_group
-            stream = collectives.total(stream[:FLAGS], *sync)
+            stream = collectives.total(stream[:FLAGS], *sync, self.device)
             batch = [self._combined(*item, *sync) for item in zip(self._empty, batch, strict=True)]
         value = faults.finished(self._value(batch, self._vote(stream)), batch[0])
         self.__dict__["_forward_cache"] = value  # Lightning logs this.
@@ -230,13 +238,15 @@ class StreamingMetric(Metric):
         return wrapped
 
     def _combined(self, name: str, part: Tensor, gather: Callable[..., Any], group: Any) -> Tensor:
+        route = gather, group, self.device
         if name in self._growing:
             # Every process has to send the same dtype, also one that saw no data.
-            rows = collectives.gathered(part.to(self._empty[name].dtype), gather, group)
-            return torch.cat(rows)
+            return torch.cat(
+                collectives.gathered(part.to(_moved(self._empty[name], part.device).dtype), *route)
+            )
         if name in self._merges:
-            return self._merges[name](torch.stack(collectives.gathered(part, gather, group)))
-        return collectives.total(part, gather, group)
+            return self._merges[name](torch.stack(collectives.gathered(part, *route)))
+        return collectives.total(part, *route)
 
     def _sync_dist(
         self, dist_sync_fn: Callable[..., Any] = gather_all_tensors, process_group: Any = None
@@ -353,8 +363,7 @@ def _moved(state: Any, device: torch.device) -> Any:
         return [_moved(part, device) for part in state]
     if state.dtype == torch.uint8:  # Text, which only the host reads.
         return state.cpu()
-    dtype = wide_float(device) if state.dtype == torch.float64 else state.dtype
-    return state.to(dtype).to(device, non_blocking=state.is_cpu)
+    return moved(state, device)
 
 
 def is_ours(code: Any) -> bool:

@@ -1,20 +1,24 @@
 """Whether stated confidences come true."""
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deepml import plotting
+from deepml._devices import wide_float
 from deepml.metrics.base import State, StreamingMetric
 from deepml.metrics.faults import finished
 from deepml.metrics.kernels import decode
-from deepml.metrics.scores import Rows, read_rows, top_probability
+from deepml.metrics.scores import Rows, read_pieces, top_probability
 from deepml.metrics.settings import IgnoreIndex, parse_settings, positive_int
 from deepml.metrics.source import Source
-from deepml.metrics.tally import FLAGS, Vote, by_vote, check_state_size, wide_float
+from deepml.metrics.tally import FLAGS, Vote, by_vote
 
 __all__ = ["CalibrationError"]
+
+_SHORT_SUM = 64
 
 
 class CalibrationError(StreamingMetric):
@@ -53,39 +57,43 @@ class CalibrationError(StreamingMetric):
         self.num_classes = int(num_classes)
         self._bins = bins = positive_int("bins", bins)
         self._labels = labels = 1 if settings.task == "multiclass" else self.num_classes
-        check_state_size(6 * labels * bins, f"A histogram of {bins:,} bins", "Use fewer bins.")
         # (reading, label, bin, wrong | right), and the confidences summed by (reading, label, bin).
         self._declare(f"outcomes{bins}_{settings.spelled()}", FLAGS + 4 * labels * bins)
         self._declare("confidences", 2, labels, bins, dtype=torch.float64)
 
     def _measure(self, source: Source) -> State:
-        flags, rows = read_rows(source.batch(self._settings))
-        outcomes, confidences = [], []
-        for logits in (False, True) if self._from_logits is None else (self._from_logits,):
-            parts = [self._binned(piece, logits) for piece in rows.pieces()]
-            outcomes.append(torch.stack([part[0] for part in parts]).sum(0))
-            confidences.append(torch.stack([part[1] for part in parts]).sum(0))
-        summed = torch.stack([confidences[0], confidences[-1]]).view(2, self._labels, self._bins)
-        return torch.cat([flags, outcomes[0], outcomes[-1]]), summed
+        batch, size = source.batch(self._settings), self._labels * self._bins
+        readings = (False, True) if self._from_logits is None else (self._from_logits,)
+        zeros = batch.raw_preds.new_zeros
+        # One more cell takes the entries that do not count.
+        outcomes = zeros(len(readings), size + 1, 2, dtype=torch.int64)
+        sums = zeros(len(readings), size + 1, dtype=wide_float(outcomes.device))
+        flags = zeros(FLAGS, dtype=torch.int64)
+        for found, rows in read_pieces(batch):
+            flags += found
+            for piece, (at, logits) in itertools.product(rows.pieces(), enumerate(readings)):
+                cells, right, confidence = self._binned(piece, logits)
+                decode.add_histogram(outcomes[at].view(-1), 2 * cells + right.long())
+                _add_sums(sums[at], cells, confidence)
+        tally = torch.cat([flags, outcomes[0, :size].flatten(), outcomes[-1, :size].flatten()])
+        return tally, sums[:, :size].expand(2, size).reshape(2, self._labels, self._bins)
 
-    def _binned(self, rows: Rows, logits: bool) -> tuple[Tensor, Tensor]:
+    def _binned(self, rows: Rows, logits: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Each entry's (label, bin) as one number, whether it came true, and its confidence."""
         bins, size, device = self._bins, self._labels * self._bins, rows.scores.device
+        wide = wide_float(device)
         if self._settings.task == "multiclass":
             top, predicted = rows.scores.max(1, keepdim=True)
             right = predicted == rows.target
             confidence = top_probability(rows.scores) if logits else top
         else:
             right = rows.target == 1
-            confidence = rows.scores.to(wide_float(device)).sigmoid() if logits else rows.scores
+            confidence = rows.scores.to(wide).sigmoid() if logits else rows.scores
         # Edges take the scores' precision, so that a float32 0.2 lies on the edge at 3/15.
-        edges = (torch.arange(1, bins, dtype=wide_float(device), device=device) / bins).to(
-            confidence
-        )
+        edges = (torch.arange(1, bins, dtype=wide, device=device) / bins).to(confidence)
         cells = torch.bucketize(confidence.contiguous(), edges)
         cells = (cells + torch.arange(0, size, bins, device=device)).where(rows.target >= 0, size)
-        weights = confidence.to(wide_float(device)).clamp(0, 1).flatten()
-        summed = weights.new_zeros(size + 1).scatter_add_(0, cells.flatten(), weights)
-        return decode.histogram((2 * cells + right).clamp_(max=2 * size), 2 * size), summed[:size]
+        return cells, right, confidence.to(wide).clamp(0, 1)
 
     def _by_bin(self, state: State, logits: Vote) -> tuple[Tensor, Tensor, Tensor]:
         """The entries, the right ones and the summed confidence: each (labels, bins)."""
@@ -102,3 +110,16 @@ class CalibrationError(StreamingMetric):
             sums = [part.sum(0).cpu().numpy() for part in self._by_bin(state, logits)]
             error = finished(self._value(state, logits), state[0]).item()
         return plotting.reliability(*sums, error=error, ax=ax)
+
+
+def _add_sums(totals: Tensor, cells: Tensor, values: Tensor) -> None:
+    """Add (M, labels) values to their cells."""
+    if totals.dtype == torch.float64:
+        totals.scatter_add_(0, cells.flatten(), values.flatten())
+        return
+    # A long sum in float32 rounds away what it adds, so runs of rows get a table each.
+    tables = max(1, min(len(cells) // _SHORT_SUM, cells.numel() // len(totals)))
+    table = torch.arange(len(cells), device=cells.device)[:, None] % tables
+    parts = totals.new_zeros(len(totals), tables)
+    parts.view(-1).scatter_add_(0, (cells * tables + table).flatten(), values.flatten())
+    totals += parts.sum(1)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from deepml import plotting
+from deepml._devices import on_host, wide_float
 from deepml.metrics import averaging
 from deepml.metrics.averaging import Counts
 from deepml.metrics.base import State
 from deepml.metrics.confusion import ConfusionMetric, CountingMetric
-from deepml.metrics.kernels.decode import on_host
 from deepml.metrics.settings import (
     IgnoreIndex,
     Threshold,
@@ -24,7 +24,7 @@ from deepml.metrics.settings import (
     positive_int,
     spell,
 )
-from deepml.metrics.tally import FLAGS, Vote, wide_float
+from deepml.metrics.tally import FLAGS, Vote
 
 __all__ = [
     "Accuracy",

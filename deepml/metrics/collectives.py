@@ -1,5 +1,6 @@
 """Combining one tensor from each process."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,36 +9,55 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
+from deepml._devices import moved
 
-def total(part: Tensor, gather: Callable[..., Any], group: Any) -> Tensor:
+_CPU = torch.device("cpu")
+
+
+def total(part: Tensor, gather: Callable[..., Any], group: Any, home: torch.device) -> Tensor:
     if gather is not gather_all_tensors:
-        return torch.stack(gathered(part, gather, group)).sum(0)
-    summed = part.to(_wire(part, group), copy=True)
+        return torch.stack(gathered(part, gather, group, home)).sum(0)
+    summed = part.to(wire(group, home), copy=True)
     dist.all_reduce(summed, group=group)
-    return summed.to(part.device)
+    return moved(summed, part.device)
 
 
-def gathered(part: Tensor, gather: Callable[..., Any], group: Any) -> list[Tensor]:
-    sent = part.to(_wire(part, group)) if gather is gather_all_tensors else part
-    return [received.to(part.device) for received in gather(sent, group=group)]
+def gathered(
+    part: Tensor, gather: Callable[..., Any], group: Any, home: torch.device
+) -> list[Tensor]:
+    sent = moved(part, wire(group, home)) if gather is gather_all_tensors else part
+    return [moved(received, part.device) for received in gather(sent, group=group)]
 
 
-def _wire(part: Tensor, group: Any) -> torch.device:
-    """NCCL moves only CUDA tensors, and the state of a process without data is on the CPU."""
-    if part.is_cpu and dist.get_backend(group) == "nccl":
-        return torch.device("cuda", torch.cuda.current_device())
-    return part.device
+def wire(group: Any, home: torch.device) -> torch.device:
+    """The device on which this process sends. `home` is where its metric lives.
+
+    The kind of device follows from the group alone. A process without data has its state on the
+    CPU, and still has to use the same backend as the others.
+    """
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    if "cpu" in kinds:
+        return torch.device("cpu")
+    if home.type in kinds:
+        return home
+    if bound := (group or dist.group.WORLD).bound_device_id:
+        return bound
+    # Unless the script has chosen a device, the current one is the first on every process.
+    devices = torch.get_device_module(kinds[0])
+    local = int(os.environ.get("LOCAL_RANK", 0)) % devices.device_count()
+    return torch.device(kinds[0], devices.current_device() or local)
 
 
-def gather_objects(own: Any, group: Any = None) -> list[Any]:
+def gather_objects(own: Any, group: Any = None, home: torch.device = _CPU) -> list[Any]:
     if not (dist.is_available() and dist.is_initialized()):
         return [own]
-    everyone = [None] * dist.get_world_size(group)
-    dist.all_gather_object(everyone, own, group)
+    everyone, device = [None] * dist.get_world_size(group), wire(group, home)
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        dist.all_gather_object(everyone, own, group)
     return everyone
 
 
 def gather_any_shapes(part: Tensor, group: Any = None) -> list[Tensor]:
     """For stock metrics, whose gather aborts if an empty list state has another dtype or rank."""
-    parts = gather_objects(part.cpu().clone(), group)
-    return [received.to(part.device) for received in [p for p in parts if p.numel()] or parts]
+    parts = gather_objects(part.cpu().clone(), group, part.device)
+    return [moved(received, part.device) for received in [p for p in parts if p.numel()] or parts]

@@ -11,7 +11,7 @@ from deepml.metrics.averaging import Average, Averaging, Counts, counts_of
 from deepml.metrics.base import State, StreamingMetric, is_ours
 from deepml.metrics.settings import IgnoreIndex, Settings, Threshold, parse_settings, spell
 from deepml.metrics.source import Source
-from deepml.metrics.tally import FLAGS, MAX_MATRIX_CLASSES, Vote, by_vote, check_state_size
+from deepml.metrics.tally import FLAGS, MAX_MATRIX_CLASSES, Vote, by_vote
 
 
 class _NoMatrixError(ValueError, AttributeError):
@@ -28,11 +28,6 @@ class CountingMetric(StreamingMetric):
         self._settings, self._form = settings, settings.form
         self._from_logits = settings.from_logits
         self.num_classes = settings.classes
-        check_state_size(
-            self._form.size,
-            f"{type(self).__name__} with {settings.classes or 0:,} classes",
-            "Use fewer classes." + settings.dense * " Other metrics keep no dense matrix.",
-        )
         stays_dense = self._form != settings._replace(dense=False).form
         self._declare(
             "dense_" * stays_dense + f"counts_{settings.spelled()}", FLAGS + self._form.size

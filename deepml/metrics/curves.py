@@ -44,7 +44,7 @@ def odds_of_probabilities(scores: Tensor) -> Tensor:
     beyond = scores - inside
     # Real predictions reach 1.00001, and clamping them would tie all the surest ones.
     stray = beyond.abs().mul_(math.exp(_UNIT_REACH)).log1p_().div_(5).copysign_(beyond)
-    return inside.logit_().clamp_(-_UNIT_REACH, _UNIT_REACH).add_(stray)
+    return inside.logit().clamp_(-_UNIT_REACH, _UNIT_REACH).add_(stray)
 
 
 def lower_edges(bins: int, logits: bool) -> Tensor:

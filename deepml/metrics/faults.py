@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deepml._devices import on_host
 from deepml.metrics.inputs import Batch, Plan
 from deepml.metrics.kernels import decode
-from deepml.metrics.kernels.decode import on_host
 from deepml.metrics.tally import BAD, BAD_PREDS, BAD_TARGETS, NAN_SCORES, OUTSIDE_UNIT, read_flags
 
 LABELS_OUT_OF_RANGE = (

@@ -1,13 +1,16 @@
 """Shapes, dtypes and settings -> one canonical batch, or an error that names the fix."""
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from deepml._devices import on_host
 from deepml.metrics.settings import Settings
 from deepml.metrics.tally import TOTALS, Form
 
@@ -15,6 +18,8 @@ Shape = tuple[int, ...]
 
 # Stands for a target that no `ignore_index` can name and no range can hold.
 NO_LABEL = -(2**63)
+
+_PIECE = 2**18
 
 
 class Plan(NamedTuple):
@@ -46,7 +51,20 @@ class Batch(NamedTuple):
         return self.raw_target.reshape(self.plan.target_shape)
 
     def samples(self, start: int, stop: int) -> "Batch":
-        preds, target = self.preds[start:stop], self.target[start:stop]
+        return self._holding(self.preds[start:stop], self.target[start:stop])
+
+    def strips(self, room: int) -> Iterator[list["Batch"]]:
+        """Runs of samples, each cut along the pixels into pieces of at most `room` pixels."""
+        samples, _, pixels = self.plan.preds_shape
+        if samples * pixels <= room:
+            yield [self]
+            return
+        width = math.ceil(pixels / math.ceil(pixels / room))
+        for strip in zip(*(p.split(room // width) for p in (self.preds, self.target)), strict=True):
+            pieces = zip(*(part.split(width, 2) for part in strip), strict=True)
+            yield [self._holding(*piece) for piece in pieces]
+
+    def _holding(self, preds: Tensor, target: Tensor) -> "Batch":
         plan = self.plan._replace(preds_shape=preds.shape, target_shape=target.shape)
         return Batch(plan, preds, target)
 
@@ -86,14 +104,23 @@ def canonical(plan: Plan, preds: Tensor, target: Tensor) -> Batch:
 
 
 def _labels_of_rows(rows: Tensor, ignore: tuple[int, ...]) -> Tensor:
-    if rows.dtype not in (torch.uint8, torch.int64, torch.float64):
-        rows = rows.float()
-    top, labels = rows.max(1)
-    # An argmax would turn an empty or multi-hot row into a class that nobody meant.
-    labels = labels.where((top > 0) & ((rows == 1).sum(1) <= 1), NO_LABEL)
-    top = top if top.is_floating_point() else top.long()
-    for label in set(ignore) - {0, 1}:
-        labels = labels.masked_fill(top == label, label)
+    """(N, C, ...) -> (N, 1, P), with a label that is neither class nor void for a bad row."""
+    rows, no_label = rows.reshape(*rows.shape[:2], -1), min((0, *ignore)) - 1
+    samples, classes, pixels = rows.shape
+    fits_16_bits = max(classes, -no_label, *ignore) < 2**15
+    labels = rows.new_empty(samples, 1, pixels, dtype=torch.int16 if fits_16_bits else torch.int64)
+    # A CPU widens the rows in pieces that stay in its cache.
+    room = max(1, _PIECE // classes) if on_host(rows) else samples * pixels
+    step = max(1, room // pixels)
+    for first, start in itertools.product(range(0, samples, step), range(0, pixels, room)):
+        at = slice(first, first + step), slice(None), slice(start, start + room)
+        piece = rows[at] if rows.dtype in (torch.int64, torch.float64) else rows[at].float()
+        top, found = piece.max(1, keepdim=True)
+        # An argmax would turn an empty or multi-hot row into a class that nobody meant.
+        found.masked_fill_(~(top > 0) | ((piece == 1).sum(1, keepdim=True) > 1), no_label)
+        for label in set(ignore) - {0, 1}:
+            found.masked_fill_(top == label, label)
+        labels[at] = found
     return labels
 
 

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepml.metrics.kernels.decode import on_host
-from deepml.metrics.tally import wide_float
+from deepml._devices import on_host, wide_float
 
 
 class Levels(NamedTuple):

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torchmetrics.wrappers import MinMaxMetric
 
+from deepml._devices import wide_float
 from deepml.metrics.base import StreamingMetric, computing, grows, is_built_in, is_ours
 from deepml.metrics.collectives import gather_objects
 from deepml.metrics.source import Labels, Source
-from deepml.metrics.tally import wide_float
 
 
 class MetricSet(nn.Module):

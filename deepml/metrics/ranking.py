@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from deepml import plotting
+from deepml._devices import wide_float
 from deepml.metrics import curves, levels
 from deepml.metrics.averaging import Average, Averaging
 from deepml.metrics.base import State, StreamingMetric
 from deepml.metrics.faults import finished
 from deepml.metrics.kernels import decode
 from deepml.metrics.levels import Levels
-from deepml.metrics.scores import Rows, log_odds, read_rows
+from deepml.metrics.scores import Rows, log_odds, read_pieces, read_rows
 from deepml.metrics.settings import IgnoreIndex, parse_settings, positive_int
 from deepml.metrics.source import Source
-from deepml.metrics.tally import FLAGS, NAN_SCORES, Vote, by_vote, check_state_size, wide_float
+from deepml.metrics.tally import FLAGS, NAN_SCORES, Vote, by_vote
 
 __all__ = ["AUROC", "MeanAveragePrecision"]
 
@@ -73,8 +74,6 @@ class _RankingMetric(StreamingMetric):
                 "bins needs from_logits=True or False, because each score is binned as it arrives."
             )
         else:
-            what = f"A histogram of {classes:,} classes and {self._bins:,} bins"
-            check_state_size(classes * 2 * self._bins, what, "Use fewer bins, or bins=None.")
             name = f"histogram{self._bins}_{settings.spelled()}"
             self._declare(name, FLAGS + classes * 2 * self._bins)
 
@@ -85,11 +84,16 @@ class _RankingMetric(StreamingMetric):
     def _area_bounds(self, ranked: Levels) -> tuple[Tensor, Tensor]: ...
 
     def _measure(self, source: Source) -> State:
-        flags, rows = read_rows(source.batch(self._settings))
+        batch = source.batch(self._settings)
         if not self._bins:
+            flags, rows = read_rows(batch)
             return flags, rows.scores.clone(), rows.target
-        cells = torch.cat([self._cells(piece) for piece in rows.pieces()])
-        return (torch.cat([flags, decode.histogram(cells, self.num_classes * 2 * self._bins)]),)
+        # One more cell takes the entries that do not count.
+        tally = batch.raw_preds.new_zeros(len(self._tally) + 1, dtype=torch.int64)
+        for flags, rows in read_pieces(batch):
+            tally[:FLAGS] += flags
+            decode.add_histogram(tally[FLAGS:], torch.cat(list(map(self._cells, rows.pieces()))))
+        return (tally[:-1],)
 
     def _cells(self, rows: Rows) -> Tensor:
         """Each score's place in the histogram, which is (class, negative | positive, bin)."""
@@ -101,7 +105,7 @@ class _RankingMetric(StreamingMetric):
             odds = log_odds(odds)
         cells = curves.bin_of(odds, bins)
         starts = torch.arange(self.num_classes, dtype=torch.int32, device=device) * (2 * bins)
-        cells = cells.add_(rows.positive(), alpha=bins).add_(starts)
+        cells = cells.add_(rows.positive().int(), alpha=bins).add_(starts)
         return cells.masked_fill_(rows.target < 0, self.num_classes * 2 * bins)
 
     def _rows(self, state: State, logits: Vote) -> Rows:

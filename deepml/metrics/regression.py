@@ -8,13 +8,14 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from deepml._devices import on_host, wide_float
 from deepml.metrics.base import State, StreamingMetric
 from deepml.metrics.inputs import has_channels, same_entries
 from deepml.metrics.kernels import active_kernel
-from deepml.metrics.kernels.decode import count_true, on_host
+from deepml.metrics.kernels.decode import count_true
 from deepml.metrics.settings import as_list, one_of, positive_int, spell
 from deepml.metrics.source import Source
-from deepml.metrics.tally import BAD_TARGETS, FLAGS, NAN_SCORES, Vote, wide_float
+from deepml.metrics.tally import BAD_TARGETS, FLAGS, NAN_SCORES, Vote
 
 __all__ = ["MeanAbsoluteError", "MeanSquaredError", "R2Score", "RootMeanSquaredError"]
 

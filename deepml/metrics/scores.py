@@ -6,13 +6,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from deepml._devices import on_host, wide_float
 from deepml.metrics.faults import refuse_bad_values
 from deepml.metrics.inputs import Batch
 from deepml.metrics.kernels import decode
-from deepml.metrics.tally import BAD, VOID, wide_float
+from deepml.metrics.tally import BAD, VOID
 
 # Rows go through float64 in pieces that stay in a CPU's cache.
 _PIECE = 2**17
+_PIECE_ON_A_DEVICE = 2**25
 
 
 class Rows(NamedTuple):
@@ -28,8 +30,15 @@ class Rows(NamedTuple):
         return self.target == torch.arange(self.scores.shape[1], device=self.target.device)
 
     def pieces(self) -> Iterator["Rows"]:
-        step = max(1, _PIECE // self.scores.shape[1]) if decode.on_host(self.scores) else 2**62
+        step = max(1, _PIECE // self.scores.shape[1]) if on_host(self.scores) else 2**62
         return map(Rows, self.scores.split(step), self.target.split(step))
+
+
+def read_pieces(batch: Batch) -> Iterator[tuple[Tensor, Rows]]:
+    """What `read_rows` gives, for a part of the batch at a time."""
+    scores = 4 * _PIECE if on_host(batch.raw_preds) else _PIECE_ON_A_DEVICE
+    for pieces in batch.strips(max(1, scores // batch.plan.preds_shape[1])):
+        yield from map(read_rows, pieces)
 
 
 def read_rows(batch: Batch) -> tuple[Tensor, Rows]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deepml._devices import wide_float
 from deepml.metrics import averaging
 from deepml.metrics.averaging import Average, Averaging, Counts
 from deepml.metrics.base import State, StreamingMetric
@@ -15,7 +16,7 @@ from deepml.metrics.faults import refuse_bad_values
 from deepml.metrics.kernels import boundary
 from deepml.metrics.settings import IgnoreIndex, Threshold, parse_settings, positive_float, spell
 from deepml.metrics.source import Source
-from deepml.metrics.tally import FLAGS, Vote, by_vote, wide_float
+from deepml.metrics.tally import FLAGS, Vote, by_vote
 
 __all__ = ["BoundaryIoU", "DiceCoefficient", "IoU", "PixelAccuracy"]
 
@@ -120,7 +121,8 @@ class BoundaryIoU(StreamingMetric):
                 "BoundaryIoU takes 2D masks, as scores (N, C, H, W) or labels (N, H, W); got preds "
                 f"of shape {shape}. Score a volume slice by slice."
             )
-        depth = max(1, round(self._ratio * math.hypot(*shape[-2:])))
+        # A band as deep as the image's shorter side is the whole mask already.
+        depth = max(1, round(min(self._ratio * math.hypot(*shape[-2:]), *shape[-2:])))
         tally = boundary.count(batch, shape[-2:], depth)
         refuse_bad_values(batch, tally)
         return (tally,)

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from deepml._devices import moved
 from deepml.metrics import kernels
 from deepml.metrics.faults import refuse_bad_values
 from deepml.metrics.inputs import Batch, Plan, as_tensor, canonical, covers, make_plan
@@ -28,8 +29,8 @@ class Source:
         self.target = target = as_tensor(target, "target")
         if not (preds.is_cpu and target.is_cpu):
             device = target.device if preds.is_cpu else preds.device
-            self.preds = preds.to(device, non_blocking=True)
-            self.target = target.to(device, non_blocking=True)
+            self.preds = moved(preds, device)
+            self.target = moved(target, device)
         self.labels = labels
         self._counted: list[tuple[Plan, Tally]] = []
 

@@ -18,17 +18,11 @@ UNIT_LOW, UNIT_HIGH = -0.001, 1.001
 VOID, BAD, NAN = -1, -2, -3
 
 MAX_MATRIX_CLASSES = 256
-MAX_STATE_BYTES = 256 * 2**20
 
 Layout = Literal["matrix", "margins", "totals", "binary"]
 
 # Whether the stream holds logits. It stays a tensor where reading it would make the host wait.
 Vote = bool | Tensor
-
-
-def wide_float(device: torch.device) -> torch.dtype:
-    """The dtype in which scores are worked out."""
-    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def by_vote(logits: Vote, as_probabilities: Tensor, as_logits: Tensor) -> Tensor:
@@ -40,14 +34,6 @@ def by_vote(logits: Vote, as_probabilities: Tensor, as_logits: Tensor) -> Tensor
 def read_flags(tally: Tensor) -> list[int]:
     """A list that starts with the flags. Slicing a short tally takes longer than listing it."""
     return (tally if tally.numel() <= 64 else tally[:FLAGS]).tolist()
-
-
-def check_state_size(cells: int, what: str, fix: str) -> None:
-    if cells * 8 > MAX_STATE_BYTES:
-        raise ValueError(
-            f"{what} would need {cells * 8 / 2**20:,.0f} MiB of state, and the limit is "
-            f"{MAX_STATE_BYTES // 2**20} MiB. {fix}"
-        )
 
 
 class Form(NamedTuple):

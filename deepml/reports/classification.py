@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from deepml._devices import wide_float
 from deepml.metrics import averaging
 from deepml.metrics.averaging import Averaging, Counts
 from deepml.metrics.base import State
@@ -15,7 +16,7 @@ from deepml.metrics.kernels import decode
 from deepml.metrics.scores import top_probability
 from deepml.metrics.settings import IgnoreIndex, Threshold, parse_settings, positive_int
 from deepml.metrics.source import Source
-from deepml.metrics.tally import OUTSIDE_UNIT, Vote, by_vote, wide_float
+from deepml.metrics.tally import OUTSIDE_UNIT, Vote, by_vote
 from deepml.reports.names import Id
 from deepml.reports.report import Report, Samples, Scores
 

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from deepml import plotting
+from deepml._devices import wide_float, without_autocast
 from deepml.metrics.averaging import Averaging
 from deepml.metrics.base import State
 from deepml.metrics.confusion import CountingMetric
 from deepml.metrics.settings import Settings, one_of, parse_class_names, positive_int
 from deepml.metrics.source import Labels, Source
-from deepml.metrics.tally import NAN_SCORES, Vote, wide_float
+from deepml.metrics.tally import NAN_SCORES, Vote
 from deepml.reports import names, rendering, storage
 from deepml.reports.bootstrap import Interval, Resampling
 from deepml.reports.names import Id, Names
@@ -144,7 +145,9 @@ class Report(CountingMetric):
         return tally, text, *rows
 
     def _value(self, state: State, logits: Vote) -> dict[str, Tensor]:
-        scores = self._samples(state[2:], logits).as_given(wide_float(state[0].device))
+        device = state[0].device
+        with without_autocast(device):
+            scores = self._samples(state[2:], logits).as_given(wide_float(device))
         return {key: value[0] for key, value in scores.overall.items()}
 
     @contextlib.contextmanager
@@ -291,7 +294,7 @@ class Report(CountingMetric):
     def plot_confusion(self, ax: Any = None) -> Any:
         """Draw the confusion matrix as shares of each target class. Returns (figure, axes)."""
         with self._reading() as (state, logits):
-            matrix = self._matrix(state[0], logits).cpu()
+            matrix = self._matrix(state[0], logits).cpu().double()
         shares = matrix / matrix.sum(-1, keepdim=True).clamp(min=1)
         return plotting.confusion_matrix(shares[..., :-1].numpy(), self.class_names, ax)
 

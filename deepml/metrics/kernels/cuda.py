@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from deepml._devices import moved
 from deepml.metrics import tally as layout
 from deepml.metrics.inputs import Batch, Plan
 from deepml.metrics.kernels import decode, portable
@@ -122,5 +123,5 @@ def count(batch: Batch) -> Tensor:
 def _limits(plan: Plan, device: torch.device) -> tuple[Tensor, Tensor]:
     """The cuts and the ignored labels. The 0 keeps the pointer valid when there are none."""
     cuts = decode.cuts(plan.settings, torch.float32, device).expand(2, plan.preds_shape[1])
-    ignore = torch.tensor([*plan.settings.ignore, 0], device="cpu").to(device, non_blocking=True)
+    ignore = moved(torch.tensor([*plan.settings.ignore, 0], device="cpu"), device)
     return cuts.contiguous(), ignore

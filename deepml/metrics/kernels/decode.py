@@ -6,13 +6,10 @@ import math
 import torch
 from torch import Tensor
 
+from deepml._devices import moved, on_host
 from deepml.metrics.inputs import NO_LABEL, Batch, Plan
 from deepml.metrics.settings import Settings
 from deepml.metrics.tally import BAD, NAN, UNIT_HIGH, UNIT_LOW, VOID
-
-
-def on_host(tensor: Tensor) -> bool:
-    return tensor.is_cpu
 
 
 def widen(scores: Tensor) -> Tensor:
@@ -93,7 +90,7 @@ def predictions(batch: Batch, target: Tensor) -> Tensor:
     if plan.binary:
         preds = widen(preds)
         above = preds > cuts(plan.settings, preds.dtype, preds.device)[:, None, :, None]
-        return above.to(torch.int8).add_(preds.isnan(), alpha=NAN)
+        return above.to(torch.int8).masked_fill_(preds.isnan(), NAN)
     k = plan.settings.top_k
     return (argmax(preds) if k == 1 else top_k_hits(preds, target, k))[None]
 
@@ -108,7 +105,7 @@ def cuts(settings: Settings, dtype: torch.dtype, device: torch.device) -> Tensor
         False: [probabilities, probabilities],
         True: [logits, logits],
     }[settings.from_logits]
-    return torch.tensor(readings, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    return moved(torch.tensor(readings, dtype=dtype, device="cpu"), device)
 
 
 def _logit(probability: float) -> float:
@@ -149,3 +146,12 @@ def histogram(cells: Tensor, size: int) -> Tensor:
     totals = cells.new_zeros((size + 1) * copies)
     totals.scatter_add_(0, spread, cells.new_ones(1).expand_as(spread))
     return totals.view(size + 1, copies).sum(1)[:size]
+
+
+def add_histogram(totals: Tensor, cells: Tensor) -> None:
+    """Count cells into `totals`, at a cost that follows the cells and not the size of the table."""
+    if cells.numel() >= len(totals):
+        totals += histogram(cells, len(totals))
+    else:
+        cells = cells.flatten().long()
+        totals.scatter_add_(0, cells, cells.new_ones(1).expand_as(cells))

@@ -4,11 +4,13 @@ It takes one histogram of each entry's (target code, predicted code). The faults
 the flags and the cells are both read off that small table.
 """
 
+import functools
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from deepml._devices import on_host
 from deepml.metrics.inputs import Batch
 from deepml.metrics.kernels import decode
 from deepml.metrics.tally import BAD, NAN, VOID
@@ -22,27 +24,25 @@ _WHOLE_IMAGE = 2**21
 
 def count(batch: Batch) -> Tensor:
     count_piece = _count_binary if batch.plan.binary else _count_classes
-    strips = [sum(map(count_piece, rest), count_piece(first)) for first, *rest in _strips(batch)]
-    return torch.cat(strips) if batch.plan.settings.per_image else sum(strips[1:], strips[0])[0]
+    strips = (_total(map(count_piece, pieces)) for pieces in batch.strips(_room(batch)))
+    return torch.cat(list(strips)) if batch.plan.settings.per_image else _total(strips)[0]
 
 
-def _strips(batch: Batch) -> Iterator[list[Batch]]:
-    """Runs of samples, each as its pieces along the pixels."""
+def _total(tallies: Iterator[Tensor]) -> Tensor:
+    return functools.reduce(Tensor.add_, tallies)
+
+
+def _room(batch: Batch) -> int:
+    """The pixels of one piece."""
     plan = batch.plan
     samples, channels, pixels = plan.preds_shape
+    if not on_host(batch.raw_preds):
+        return samples * pixels
     room = max(1, min(_PIECE_SCORES // channels, _PIECE_ENTRIES // plan.target_shape[1]))
-    if not decode.on_host(batch.raw_preds) or samples * pixels <= room:
-        yield [batch]
-        return
-    if not plan.binary and plan.settings.top_k == 1 and pixels <= _WHOLE_IMAGE:
-        room = max(room, pixels)
-    preds, target = batch.preds, batch.target
-    width = -(-pixels // -(-pixels // room))
-    for strip in zip(preds.split(room // width), target.split(room // width), strict=True):
-        yield [
-            Batch(plan._replace(preds_shape=p.shape, target_shape=t.shape), p, t)
-            for p, t in zip(*(part.split(width, 2) for part in strip), strict=True)
-        ]
+    if plan.binary or plan.settings.top_k > 1:
+        return room
+    # Each piece fills a whole table, so it should hold as many scores as that has cells.
+    return max(room, plan.form.size // channels, pixels if pixels <= _WHOLE_IMAGE else 0)
 
 
 def _count_classes(batch: Batch) -> Tensor:
@@ -92,7 +92,9 @@ def _count_binary(batch: Batch) -> Tensor:
     cells = second.add(first, alpha=5).add_(
         (target.to(torch.int8) - BAD).view(torch.uint8), alpha=25
     )
-    cells = cells.mul_(2).add_(decode.outside_unit(batch.preds)) if plan.scores else cells.mul_(2)
+    cells = cells.mul_(2)
+    if plan.scores:
+        cells.add_(decode.outside_unit(batch.preds).view(torch.uint8))
     cells = cells.flatten(0, 1) if rows > 1 else cells.transpose(0, 1).flatten(1)
     table = _by_row(cells, 200).view(rows, channels, 4, 5, 5, 2)
 
