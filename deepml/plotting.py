@@ -16,6 +16,7 @@ Lines = dict[tuple[str, str], Sequence[float]]  # By phase, and by part of the m
 _BLUE, _ORANGE, _GREY = "#2a6fb0", "#d9731a", "#777777"
 _MAX_NAMED_CLASSES = 200
 _MAX_NAMED_LINES = 10
+_MAX_NAME_LENGTH = 24
 # Class names are users' text: a pair of $ in one must not start a formula.
 _AS_TEXT = {"parse_math": False, "usetex": False}
 
@@ -31,6 +32,14 @@ def _panels(count: int, size: tuple[float, float], ax: Any, columns: int = 3) ->
     columns = math.ceil(count / rows)
     figure = pyplot.figure(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def _shortened(names: Sequence[str]) -> list[str]:
+    """Long names lose their middle. Those that then look alike get their number."""
+    half = _MAX_NAME_LENGTH // 2
+    short = [n if len(n) <= _MAX_NAME_LENGTH else f"{n[:half]}…{n[1 - half :]}" for n in names]
+    times = Counter(short)
+    return [s if times[s] == 1 or s == names[at] else f"{s} ({at})" for at, s in enumerate(short)]
 
 
 def _plain(ax: Any) -> None:
@@ -119,11 +128,12 @@ def _history_lines(panel: Any, lines: Lines) -> dict[str, Any]:
 
 def confusion_matrix(matrix: Array, names: Sequence[str], ax: Any) -> tuple[Any, Any]:
     """One (C, C) matrix, or (C, 2, 2) with a panel for each label."""
+    names = _shortened(names)
     if matrix.ndim == 3:
         figure, axes = _panels(len(matrix), (2.4, 2.2), ax, max(4, math.isqrt(len(matrix))))
         for panel, cells, name in zip(axes, matrix, names, strict=False):
             _heat_map(panel, cells, ("no", "yes"))
-            panel.set_title(name, **_AS_TEXT)
+            panel.set_title(name, fontsize=9, **_AS_TEXT)
         return figure, axes
     side = max(4.5, 2.5 + min(len(names) * 0.45, 7), 2.5 + min(len(names), 200) * 0.115)
     figure, (ax, *_) = _panels(1, (side + 0.8, side), ax)
@@ -200,7 +210,10 @@ def bars(names: Sequence[str], intervals: Sequence[Any], label: str, ax: Any) ->
     places = np.arange(len(names))
     ax.barh(places, values, 0.7, color="#8fb8de")
     ax.hlines(places, low, high, color="black", linewidth=1.4)
-    ax.set_yticks(places, names, fontsize=9, **_AS_TEXT)
+    for place in places[np.isnan(values)]:
+        ax.text(0.01, place, "no score", color=_GREY, fontsize=8, style="italic", va="center")
+    ax.plot(values, places, "|", color=_BLUE, markersize=11, markeredgewidth=2, clip_on=False)
+    ax.set_yticks(places, _shortened(names), fontsize=9, **_AS_TEXT)
     ax.set(xlabel=label, xlim=(0, 1), ylim=(len(names) - 0.4, -0.6))
     _plain(ax)
     ax.grid(False, axis="y")

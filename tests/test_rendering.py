@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 from registry import fed
 
 from deepml.metrics import ConfusionMatrix
@@ -61,6 +62,32 @@ def test_plots(report):
     for axes in (bars, matrix):
         axes.figure.canvas.draw()
         assert [label.get_text() for label in axes.get_yticklabels()] == NAMES
+
+
+def test_an_absent_class_does_not_look_like_a_score_of_0(report):
+    labels = report.plot_classes()[1].texts
+    assert [(label.get_text(), label.get_position()[1]) for label in labels] == [("no score", 5)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("plot", ["plot_classes", "plot_confusion"])
+def test_long_names_leave_room_and_stay_apart(plot):
+    names = [f"{'left ' * 20}{middle}{' kidney' * 20}" for middle in "ab"]
+    report = fed(SegmentationReport(2, class_names=names), ([[0, 1]], [[0, 1]]))
+    figure, axes = getattr(report, plot)()
+    figure.canvas.draw()
+    assert axes.get_position().width > 0.3
+    assert len({label.get_text() for label in axes.get_yticklabels()}) == 2
+
+
+def test_the_heat_map_of_large_counts_under_float16():
+    report = fed(SegmentationReport(2), (np.arange(2**18)[None] % 2, np.zeros((1, 2**18), int)))
+    torch.set_default_dtype(torch.float16)
+    try:
+        shares = report.plot_confusion()[1].images[0].get_array()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert shares[0].tolist() == [0.5, 0.5]
 
 
 def test_150_class_names_do_not_overlap():

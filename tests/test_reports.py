@@ -1,4 +1,6 @@
+import json
 import math
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -320,6 +322,84 @@ def test_a_bad_file_gets_a_clear_error(tmp_path, damage, message):
     damage(tmp_path / "a.npz")
     with pytest.raises(ValueError, match=message):
         SegmentationReport.load(tmp_path / "a.npz")
+
+
+def altered(name, change):
+    def apply(arrays):
+        found = next(key for key in arrays if key.startswith(name))
+        return arrays | {found: change(arrays[found])}
+
+    return rewritten(apply)
+
+
+def added(place, amount):
+    def change(array):
+        array[place] += amount
+        return array
+
+    return change
+
+
+def named(*line):
+    return altered("names", lambda _: np.frombuffer(json.dumps(line).encode(), np.uint8))
+
+
+def claims_a_terabyte(path):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data.replace(b"(3, 12), }" + b" " * 9, b"(9999999999, 12), }"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "damage"),
+    [
+        (SegmentationReport, altered("image_counts", added((0, 0), 1000))),
+        (SegmentationReport, altered("image_counts", added((0, 8), 1))),
+        (SegmentationReport, altered("image_counts", added(([0, 1], 0), [1000, -1000]))),
+        (SegmentationReport, altered("image_counts", lambda counts: counts + 0.5)),
+        (SegmentationReport, altered("counts", added(5, 1))),
+        (SegmentationReport, altered("counts", added(2, -1))),
+        (SegmentationReport, named(10**10, 0, None, None)),
+        (SegmentationReport, named(3, 0, None, ["p", "q"])),
+        (SegmentationReport, named(3, 0, None, [["p"], "q", None])),
+        (SegmentationReport, named(3, 0, "abc", None)),
+        (SegmentationReport, altered("names", lambda text: np.tile(text, 10**6))),
+        (SegmentationReport, new_header('"num_classes": 4', '"num_classes": 10000000')),
+        (SegmentationReport, claims_a_terabyte),
+        (ClassificationReport, altered("classes", added((0, 0, 0), 99))),
+        (ClassificationReport, altered("classes", lambda classes: (classes + 1) % 4)),
+        (ClassificationReport, altered("confidences", added(0, 2))),
+    ],
+)
+def test_an_altered_file_is_refused(tmp_path, kind, damage):
+    make = masks if kind is SegmentationReport else multiclass
+    fed(kind(4, ignore_index=255), make(3, np.random.default_rng(0))).save(tmp_path / "a.npz")
+    damage(tmp_path / "a.npz")
+    with pytest.raises(ValueError, match="damaged"):
+        kind.load(tmp_path / "a.npz")
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN scores")
+@pytest.mark.parametrize("kind", [SegmentationReport, ClassificationReport])
+@pytest.mark.parametrize("classes", [1, 3, 300])
+def test_odd_but_true_files_open(tmp_path, kind, classes):
+    shape = (-1, 1) if kind is SegmentationReport else (-1,)
+    preds, target = (torch.tensor(x).view(shape) for x in ([999, 999, 7, 1, 0], [0, 1, 999, 1, 1]))
+    scores = torch.full((5, classes, *shape[1:]), math.nan)
+    report = kind(classes, ignore_index=999)
+    for batch in ((preds, target), (scores, target)):
+        fed(report, batch).save(tmp_path / "a.npz")
+        assert str(kind.load(tmp_path / "a.npz")) == str(report)
+
+
+def test_one_class_interval_keeps_no_other_class():
+    report = fed(ClassificationReport(1000), (np.arange(50), np.arange(50)))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        report.interval("f1", of_class=0, resamples=8000)
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    assert np.cumsum([event.self_cpu_memory_usage for event in events]).max() < 8000 * 1000 * 8
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):

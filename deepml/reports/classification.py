@@ -1,6 +1,7 @@
 """The report on whole samples. Its rows are each sample's target, prediction and confidence."""
 
 import collections
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -16,9 +17,10 @@ from deepml.metrics.kernels import decode
 from deepml.metrics.scores import top_probability
 from deepml.metrics.settings import IgnoreIndex, Threshold, parse_settings, positive_int
 from deepml.metrics.source import Source
-from deepml.metrics.tally import OUTSIDE_UNIT, Vote, by_vote
+from deepml.metrics.tally import NAN, OUTSIDE_UNIT, Vote, by_vote
 from deepml.reports.names import Id
 from deepml.reports.report import Report, Samples, Scores
+from deepml.reports.storage import require
 
 _FORMULAS: dict[str, averaging.Formula] = {
     "f1": averaging.f_beta,
@@ -121,6 +123,12 @@ class ClassificationReport(Report):
             self._averaging,
         )
 
+    def _check_rows(self, rows: State) -> None:
+        classes, confidences = rows
+        codes = self._form.classes if self._settings.task == "multiclass" else 2
+        require(((classes >= NAN) & (classes < codes)).all(), "a class is out of range")
+        require(not ((confidences < 0) | (confidences > 1)).any(), "a confidence is out of range")
+
     def _convention(self) -> str:
         return "" if self._settings.task == "binary" else "Classes weigh the same, unless weighted."
 
@@ -167,15 +175,22 @@ class _Predictions(Samples):
         self.counted = targets >= 0
         self.right = self.counted & (targets == predicted)
 
+    @functools.cached_property
+    def _outcomes(self) -> Tensor:
+        """(N, 4 x labels): 1 under each label's outcome. Made once for all runs of resamples."""
+        positive, negative, right = self.targets == 1, self.targets == 0, self.right
+        marks = [positive & right, negative & (self.predicted == 1), positive & ~right]
+        marks.append(negative & right)
+        return torch.cat(marks, 1).to(self.confidence.dtype)
+
+    @functools.cached_property
+    def _right_and_counted(self) -> Tensor:
+        return torch.stack([self.right.sum(1), self.counted.sum(1)], 1).to(self.confidence.dtype)
+
     def _counts(self, weights: Tensor) -> Counts:
         target, predicted, counted, right = self.targets, self.predicted, self.counted, self.right
         if self._binary:
-            marks = [
-                right & (target == 1),
-                (target == 0) & (predicted == 1),
-                ~right & (target == 1),
-            ]
-            return Counts(*(weights @ m.to(weights.dtype) for m in (*marks, right & (target == 0))))
+            return Counts(*(weights @ self._outcomes.to(weights.dtype)).chunk(4, 1))
         by_sample = weights.T.contiguous()
 
         def by_class(codes: Tensor, kept: Tensor) -> Tensor:
@@ -188,7 +203,7 @@ class _Predictions(Samples):
 
     def scores(self, weights: Tensor) -> Scores:
         counts, rules = self._counts(weights), self._rules
-        right, total = (weights @ m.sum(1).to(weights.dtype) for m in (self.right, self.counted))
+        right, total = (weights @ self._right_and_counted.to(weights.dtype)).unbind(1)
         by_class = {key: rules.scores(formula, counts) for key, formula in _FORMULAS.items()}
         overall = {"accuracy": right / total}
         for suffix, each in (("", rules), ("_weighted", rules._replace(average="weighted"))):
@@ -203,6 +218,10 @@ class _Predictions(Samples):
         involved = self.counted & ((self.targets == code) | (self.predicted == code))
         return self.right.double().where(involved, math.nan)[:, column]
 
-    def support(self) -> dict[str, Tensor]:
+    def pooled(self) -> Counts:
         counts = self._counts(self.confidence.new_ones(1, len(self.targets)))
-        return {"samples": (counts.tp + counts.fn)[0]}
+        return Counts(*(count[0] for count in counts))
+
+    def support(self) -> dict[str, Tensor]:
+        counts = self.pooled()
+        return {"samples": counts.tp + counts.fn}

@@ -110,6 +110,25 @@ def decode(text: Tensor) -> Names:
     )
 
 
+def most_letters(samples: int) -> int:
+    """More than the names of so many samples can take, even as the longest of paths."""
+    return 2**20 + samples * 2**16
+
+
+def check(text: Tensor, samples: int) -> None:
+    """Raise unless a file's text names just so many samples."""
+    lines = _lines(text)
+    for count, rank, ids, groups in lines:
+        if not (type(count) is type(rank) is int and count >= 0):
+            raise ValueError(f"A batch has {count!r} samples, from process {rank!r}.")
+        for what, given in (("ids", ids), ("groups", groups)):
+            if _checked(what, given, count) != given:
+                raise ValueError(f"A batch's {what} are no list.")
+    if sum(line[0] for line in lines) != samples:
+        raise ValueError(f"The names are not those of {samples} samples.")
+    decode(text)
+
+
 def _positions(lines: list[Any]) -> list[Id]:
     """Processes are taken to have had the samples in turn, as `EvalSampler` deals them."""
     seen: collections.Counter[int] = collections.Counter()

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from deepml import plotting
 from deepml._devices import wide_float, without_autocast
-from deepml.metrics.averaging import Averaging
+from deepml.metrics.averaging import Averaging, Counts, counts_of
 from deepml.metrics.base import State
 from deepml.metrics.confusion import CountingMetric
 from deepml.metrics.settings import Settings, one_of, parse_class_names, positive_int
 from deepml.metrics.source import Labels, Source
-from deepml.metrics.tally import NAN_SCORES, Vote
+from deepml.metrics.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote
 from deepml.reports import names, rendering, storage
 from deepml.reports.bootstrap import Interval, Resampling
 from deepml.reports.names import Id, Names
@@ -52,6 +52,10 @@ class Samples(ABC):
     def support(self) -> dict[str, Tensor]:
         """The table's columns of counts, each (classes,)."""
 
+    @abstractmethod
+    def pooled(self) -> Counts:
+        """Each (classes,)."""
+
     def as_given(self, dtype: torch.dtype = torch.float64) -> Scores:
         return self.scores(self.targets.new_ones(1, len(self.targets), dtype=dtype))
 
@@ -63,14 +67,14 @@ class Snapshot(NamedTuple):
     names: Names
     spoiled: bool  # by a NaN score
 
-    def scores(self, resampling: Resampling | None = None) -> list[Scores]:
+    def scores(self, resampling: Resampling | None = None) -> Iterator[Scores]:
         """The scores as given, or else one item for each run of resamples."""
         if resampling is None:
-            found = [self.samples.as_given()]
+            found = iter([self.samples.as_given()])
         else:
-            found = [self.samples.scores(weights) for weights in resampling.weights(self.names)]
+            found = map(self.samples.scores, resampling.weights(self.names))
         if self.spoiled:
-            found = [Scores(*({k: v * math.nan for k, v in d.items()} for d in s)) for s in found]
+            found = (Scores(*({k: v * math.nan for k, v in d.items()} for d in s)) for s in found)
         return found
 
 
@@ -79,7 +83,7 @@ def pick(scores: Scores, key: str, label: int | None) -> Tensor:
         one_of("The score", key, tuple(scores.overall))
         return scores.overall[key]
     one_of("A class's score", key, tuple(scores.by_class))
-    return scores.by_class[key][:, label]
+    return scores.by_class[key][:, label].clone()  # A view would keep all classes alive.
 
 
 class Report(CountingMetric):
@@ -108,6 +112,10 @@ class Report(CountingMetric):
 
     @abstractmethod
     def _samples(self, rows: State, logits: Vote) -> Samples: ...
+
+    @abstractmethod
+    def _check_rows(self, rows: State) -> None:
+        """Raise if no batch could have given these."""
 
     @abstractmethod
     def _convention(self) -> str: ...
@@ -190,7 +198,7 @@ class Report(CountingMetric):
         """(value, low, high) of a key of `compute`, or of one class's score, by the bootstrap."""
         snapshot, label = self._snapshot(), self._label(of_class)
         resampling = Resampling(level, resamples, seed)
-        value = pick(snapshot.scores()[0], key, label)[0]
+        value = pick(next(snapshot.scores()), key, label)[0]
         resampled = [pick(scores, key, label) for scores in snapshot.scores(resampling)]
         return Interval(*resampling.interval(value, resampled).tolist())
 
@@ -206,7 +214,7 @@ class Report(CountingMetric):
     ) -> dict[str, Any]:
         """Plain values: "classes" (a row each), "summary", "convention", "samples" and "level"."""
         snapshot, resampling = self._snapshot(), Resampling(level, resamples, seed)
-        (given,), resampled = snapshot.scores(), snapshot.scores(resampling)
+        (given,), resampled = snapshot.scores(), list(snapshot.scores(resampling))
         columns: dict[str, Sequence[Any]] = {"class": self._row_names}
         for key, value in given.by_class.items():
             ends = resampling.interval(value[0], [scores.by_class[key] for scores in resampled])
@@ -308,15 +316,27 @@ class Report(CountingMetric):
     @classmethod
     def load(cls: type[R], path: str | os.PathLike[str]) -> R:
         """Read a saved report. It is whole already, so it does not sync between processes."""
-        options, state = storage.read(Path(path), cls._kind)
-        try:
+        with storage.opened(Path(path), cls._kind) as saved:
+            options = saved.header["options"]
+            # The names are in the file, so they limit what its number of classes can cost.
+            storage.require(len(options["class_names"]) >= options["num_classes"], "names lack")
             report = cls(**options, sync_on_compute=False)
-            samples = len(names.decode(state["names"]).ids)
-            for name, empty in report._empty.items():
-                rows = (samples, *empty.shape[1:]) if name in report._growing else empty.shape
-                if name != "names" and state[name].shape != rows:
-                    raise ValueError(f"{name} has the shape {state[name].shape}")
-            report._commit([state[name].to(empty) for name, empty in report._empty.items()])
-        except (KeyError, TypeError, ValueError) as error:
-            raise storage.damaged(Path(path)) from error
+            report._commit(report._read(saved))
         return report
+
+    def _read(self, saved: storage.Saved) -> State:
+        (tally_name, tally), _, *empty_rows = self._empty.items()
+        samples, (letters,) = saved.shape(empty_rows[0][0])[0], saved.shape("names")
+        storage.require(letters <= names.most_letters(samples), "the names are too long")
+        text = saved.read("names", (letters,), torch.uint8)
+        names.check(text, samples)
+        tally = saved.read(tally_name, tuple(tally.shape), tally.dtype)
+        rows = [saved.read(name, (samples, *e.shape[1:]), e.dtype) for name, e in empty_rows]
+        storage.require((tally >= 0).all(), "a count is negative")
+        self._check_rows(rows)
+        if not tally[:OUTSIDE_UNIT].any():  # Entries with a fault are in the rows alone.
+            for logits in (False, True):
+                pooled = counts_of(self._form, tally[FLAGS:], logits)
+                summed = self._samples(rows, logits).pooled()
+                storage.require(all(map(torch.equal, pooled, summed)), "the counts disagree")
+        return tally, text, *rows

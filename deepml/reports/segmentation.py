@@ -14,6 +14,7 @@ from deepml.metrics.settings import IgnoreIndex, Threshold, parse_settings
 from deepml.metrics.source import Source
 from deepml.metrics.tally import Form, Vote
 from deepml.reports.report import Report, Samples, Scores
+from deepml.reports.storage import require
 
 _FORMULAS: dict[str, averaging.Formula] = {"iou": averaging.iou, "dice": averaging.f_beta}
 
@@ -60,6 +61,14 @@ class SegmentationReport(Report):
 
     def _samples(self, rows: State, logits: Vote) -> Samples:
         return _Images(self._form.of_one_image, rows[0], logits, self._averaging)
+
+    def _check_rows(self, rows: State) -> None:
+        form, (cells,) = self._form.of_one_image, rows
+        require(((cells >= 0) & (cells < 2**53)).all(), "a count is out of range")
+        for logits in (False, True):
+            hits, predicted, targets = form.margins(cells, logits)
+            require(((hits <= predicted) & (hits <= targets)).all(), "there are too many hits")
+            require((predicted.sum(-1) <= targets.sum(-1)).all(), "there are too many predictions")
 
     def _convention(self) -> str:
         if self._settings.task == "binary":
@@ -119,6 +128,9 @@ class _Images(Samples):
         if label is None:
             return self._means[key]
         return _FORMULAS[key](Counts(*(count[:, label] for count in self._counts)))
+
+    def pooled(self) -> Counts:
+        return Counts(*(count.sum(0) for count in self._counts))
 
     def support(self) -> dict[str, Tensor]:
         tp, fp, fn, _ = self._counts

@@ -1,6 +1,10 @@
 """A saved report: an .npz of plain arrays, one of them a JSON header."""
 
+import contextlib
 import json
+import math
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +15,7 @@ from torch import Tensor
 from deepml._files import check_version, replacing
 
 _FORMAT, _VERSION = "deepml report", 1
+_MAX_HEADER_BYTES = 2**27
 
 
 def write(path: Path, kind: str, options: dict[str, Any], state: dict[str, Tensor]) -> None:
@@ -20,22 +25,61 @@ def write(path: Path, kind: str, options: dict[str, Any], state: dict[str, Tenso
         np.savez_compressed(file, header=np.array(json.dumps(header)), **arrays)
 
 
-def read(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The options and the state."""
+class Saved:
+    """An open file. An array's shape can be checked before any of it is unpacked."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+        shape, dtype = self._declared("header")
+        require(math.prod(shape) * dtype.itemsize <= _MAX_HEADER_BYTES, "the header is too long")
+        self.header = json.loads(self._array("header").item())
+        require(self.header["format"] == _FORMAT, "it has another format")
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._declared(name)[0]
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        found, stored_as = self._declared(name)
+        require(found == shape, f"{name} has the shape {found}, not {shape}")
+        wanted = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+        require(np.can_cast(stored_as, wanted), f"{name} holds {stored_as}")
+        return torch.from_numpy(self._array(name).astype(wanted, order="C", copy=False))
+
+    def _declared(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        with self._archive.open(f"{name}.npy") as member:
+            np.lib.format.read_magic(member)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+            size = member.tell() + math.prod(shape) * dtype.itemsize
+        require(size == self._archive.getinfo(f"{name}.npy").file_size, f"{name} is cut short")
+        return shape, dtype
+
+    def _array(self, name: str) -> Any:
+        with self._archive.open(f"{name}.npy") as member:
+            return np.lib.format.read_array(member, allow_pickle=False)
+
+
+@contextlib.contextmanager
+def opened(path: Path, kind: str) -> Iterator[Saved]:
+    """Whatever goes wrong inside is laid to the file."""
     with path.open("rb") as file:
-        try:
-            arrays = dict(np.load(file, allow_pickle=False))
-            header = json.loads(arrays.pop("header").item())
-            version = header["version"] if header["format"] == _FORMAT else None
-            if version == _VERSION and header["kind"] == kind:
-                return header["options"], {k: torch.from_numpy(v) for k, v in arrays.items()}
-        except Exception as error:
-            raise damaged(path) from error
-    if version is None:
-        raise damaged(path)
-    check_version(path, version, _VERSION)
-    raise ValueError(f"{path} holds a {header['kind']} report, not a {kind} report.")
+        with _blaming(path):
+            saved = Saved(zipfile.ZipFile(file))
+            version, found = saved.header["version"], saved.header["kind"]
+        check_version(path, version, _VERSION)
+        if found != kind:
+            raise ValueError(f"{path} holds a {found} report, not a {kind} report.")
+        with _blaming(path):
+            yield saved
 
 
-def damaged(path: Path) -> ValueError:
-    return ValueError(f"{path} is damaged or is not a deepml report.")
+def require(condition: Any, otherwise: str) -> None:
+    if not condition:
+        raise ValueError(otherwise)
+
+
+@contextlib.contextmanager
+def _blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{path} is damaged or is not a deepml report.") from error
