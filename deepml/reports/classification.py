@@ -19,7 +19,8 @@ from deepml.metrics.settings import IgnoreIndex, Threshold, parse_settings, posi
 from deepml.metrics.source import Source
 from deepml.metrics.tally import NAN, OUTSIDE_UNIT, Vote, by_vote
 from deepml.reports.names import Id
-from deepml.reports.report import Report, Samples, Scores
+from deepml.reports.report import Report
+from deepml.reports.snapshot import Samples, Scores
 from deepml.reports.storage import require
 
 _FORMULAS: dict[str, averaging.Formula] = {

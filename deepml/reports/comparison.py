@@ -7,7 +7,8 @@ import torch
 
 from deepml.reports.bootstrap import Resampling
 from deepml.reports.names import Id
-from deepml.reports.report import Report, Snapshot, pick
+from deepml.reports.report import Report
+from deepml.reports.snapshot import Snapshot, pick
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,89 +1,30 @@
 """What both reports share: a row for each sample, and all that is read from those rows."""
 
 import contextlib
-import math
 import os
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from deepml import plotting
 from deepml._devices import wide_float, without_autocast
-from deepml.metrics.averaging import Averaging, Counts, counts_of
+from deepml.metrics.averaging import Averaging, counts_of
 from deepml.metrics.base import State
 from deepml.metrics.confusion import CountingMetric
 from deepml.metrics.settings import Settings, one_of, parse_class_names, positive_int
 from deepml.metrics.source import Labels, Source
 from deepml.metrics.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote
-from deepml.reports import names, rendering, storage
+from deepml.reports import contents, names, storage
 from deepml.reports.bootstrap import Interval, Resampling
-from deepml.reports.names import Id, Names
+from deepml.reports.names import Id
+from deepml.reports.rendering import formats, numbers, report_page
+from deepml.reports.snapshot import Samples, Snapshot, pick
 
 R = TypeVar("R", bound="Report")
-
-_FEW = 30
-
-
-class Scores(NamedTuple):
-    """By key: (resamples,) in `overall`, and (resamples, classes) in `by_class`."""
-
-    overall: dict[str, Tensor]
-    by_class: dict[str, Tensor]
-
-
-class Samples(ABC):
-    """A report's rows under one reading of its scores."""
-
-    targets: Tensor  # (N, ...): what two reports on one data set have in common
-
-    @abstractmethod
-    def scores(self, weights: Tensor) -> Scores:
-        """Every score, with each sample counted as often as (resamples, N) `weights` say."""
-
-    @abstractmethod
-    def each(self, key: str, label: int | None) -> Tensor:
-        """(N,): each sample's own score, overall or for one class. NaN if it has none."""
-
-    @abstractmethod
-    def support(self) -> dict[str, Tensor]:
-        """The table's columns of counts, each (classes,)."""
-
-    @abstractmethod
-    def pooled(self) -> Counts:
-        """Each (classes,)."""
-
-    def as_given(self, dtype: torch.dtype = torch.float64) -> Scores:
-        return self.scores(self.targets.new_ones(1, len(self.targets), dtype=dtype))
-
-
-class Snapshot(NamedTuple):
-    """A report over all processes, on the CPU, in the order of its ids."""
-
-    samples: Samples
-    names: Names
-    spoiled: bool  # by a NaN score
-
-    def scores(self, resampling: Resampling | None = None) -> Iterator[Scores]:
-        """The scores as given, or else one item for each run of resamples."""
-        if resampling is None:
-            found = iter([self.samples.as_given()])
-        else:
-            found = map(self.samples.scores, resampling.weights(self.names))
-        if self.spoiled:
-            found = (Scores(*({k: v * math.nan for k, v in d.items()} for d in s)) for s in found)
-        return found
-
-
-def pick(scores: Scores, key: str, label: int | None) -> Tensor:
-    if label is None:
-        one_of("The score", key, tuple(scores.overall))
-        return scores.overall[key]
-    one_of("A class's score", key, tuple(scores.by_class))
-    return scores.by_class[key][:, label].clone()  # A view would keep all classes alive.
 
 
 class Report(CountingMetric):
@@ -214,75 +155,30 @@ class Report(CountingMetric):
     ) -> dict[str, Any]:
         """Plain values: "classes" (a row each), "summary", "convention", "samples" and "level"."""
         snapshot, resampling = self._snapshot(), Resampling(level, resamples, seed)
-        (given,), resampled = snapshot.scores(), list(snapshot.scores(resampling))
-        columns: dict[str, Sequence[Any]] = {"class": self._row_names}
-        for key, value in given.by_class.items():
-            ends = resampling.interval(value[0], [scores.by_class[key] for scores in resampled])
-            columns |= zip((key, f"{key}_low", f"{key}_high"), ends.tolist(), strict=True)
-        columns |= {key: count.long().tolist() for key, count in snapshot.samples.support().items()}
-        summary = {}
-        for key, value in given.overall.items():
-            ends = resampling.interval(value[0], [scores.overall[key] for scores in resampled])
-            summary[key] = Interval(*ends.tolist())._asdict()
-        rows = zip(*columns.values(), strict=True)
-        return {
-            "classes": [dict(zip(columns, row, strict=True)) for row in rows],
-            "summary": summary,
-            "convention": self._in_words(snapshot, resampling),
-            "samples": len(snapshot.names.ids),
-            "level": level,
-        }
-
-    def _in_words(self, snapshot: Snapshot, resampling: Resampling) -> str:
-        settings, absent, groups = self._settings, self._averaging.absent, snapshot.names.groups
-        words = [f"Counts are pooled over {len(snapshot.names.ids):,} {self._unit}s."]
-        if settings.task != "multiclass":
-            cuts = f"{settings.thresholds[0]:g}" if len(settings.thresholds) == 1 else "its own cut"
-            words.append(f"A label is positive at a probability above {cuts}.")
-        if settings.task != "binary":
-            fate = "is left out of the mean" if math.isnan(absent) else f"scores {absent:g}"
-            words.append(f"A class in neither targets nor predictions {fate}.")
-        if self._averaging.skips_background:
-            words.append("Class 0 is not averaged.")
-        if settings.ignore:
-            words.append(f"Targets of {', '.join(map(str, settings.ignore))} are ignored.")
-        units = len(set(groups or snapshot.names.ids))
-        drawn = f"{units:,} groups" if groups else f"{self._unit}s"
-        words += [
-            self._convention(),
-            f"Intervals are percentiles of {resampling.resamples:,} resamples of the {drawn}.",
-        ]
-        support = snapshot.samples.support()[f"{self._unit}s"]
-        if units < _FEW:
-            words.append(f"With fewer than {_FEW} to draw from, they are too narrow.")
-        elif rare := int(((support > 0) & (support < _FEW)).sum()):
-            words.append(
-                f"They are unreliable for the {rare} of the classes with under {_FEW} "
-                f"{self._unit}s, and for means over many such classes."
-            )
-        if snapshot.spoiled:
-            words.append("The model gave NaN scores, so there are no values.")
-        return " ".join(word for word in words if word)
+        words = contents.in_words(
+            snapshot, resampling, self._settings, self._averaging, self._unit, self._convention()
+        )
+        return contents.of(snapshot, resampling, self._row_names, words)
 
     def to_text(self, **options: Any) -> str:
         """What `print` shows. This and the other formats take the options of `to_dict`."""
-        return rendering.to_text(self.to_dict(**options))
+        return formats.to_text(report_page.page(self.to_dict(**options)))
 
     def to_markdown(self, **options: Any) -> str:
         """The tables in Markdown."""
-        return rendering.to_markdown(self.to_dict(**options))
+        return formats.to_markdown(report_page.page(self.to_dict(**options)))
 
     def to_latex(self, **options: Any) -> str:
         """Two `tabular` environments and the convention."""
-        return rendering.to_latex(self.to_dict(**options))
+        return formats.to_latex(report_page.page(self.to_dict(**options)))
 
     def to_html(self, **options: Any) -> str:
         """What a notebook shows."""
-        return rendering.to_html(self.to_dict(**options))
+        return formats.to_html(report_page.page(self.to_dict(**options)))
 
     def to_csv(self, **options: Any) -> str:
         """The per-class table with all its intervals, unrounded."""
-        return rendering.to_csv(self.to_dict(**options))
+        return report_page.to_csv(self.to_dict(**options))
 
     def __str__(self) -> str:
         return self.to_text()
@@ -292,11 +188,11 @@ class Report(CountingMetric):
 
     def plot_classes(self, key: str | None = None, ax: Any = None, **options: Any) -> Any:
         """Draw a bar and its interval for each class. Returns (figure, axes)."""
-        contents, key = self.to_dict(**options), key or self._main_key
-        rows = contents["classes"]
+        found, key = self.to_dict(**options), key or self._main_key
+        rows = found["classes"]
         one_of("key", key, [name for name in rows[0] if f"{name}_low" in rows[0]])
         ends = [(row[key], row[f"{key}_low"], row[f"{key}_high"]) for row in rows]
-        label = f"{rendering.TITLES.get(key, key)}, with {contents['level'] * 100:g}% intervals"
+        label = f"{numbers.title(key)}, with {found['level'] * 100:g}% intervals"
         return plotting.bars(self._row_names, ends, label, ax)
 
     def plot_confusion(self, ax: Any = None) -> Any:

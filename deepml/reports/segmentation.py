@@ -13,7 +13,8 @@ from deepml.metrics.base import State
 from deepml.metrics.settings import IgnoreIndex, Threshold, parse_settings
 from deepml.metrics.source import Source
 from deepml.metrics.tally import Form, Vote
-from deepml.reports.report import Report, Samples, Scores
+from deepml.reports.report import Report
+from deepml.reports.snapshot import Samples, Scores
 from deepml.reports.storage import require
 
 _FORMULAS: dict[str, averaging.Formula] = {"iou": averaging.iou, "dice": averaging.f_beta}

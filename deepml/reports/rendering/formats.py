@@ -1,0 +1,148 @@
+"""A page of tables and a note, written in each format. Nothing here knows what the cells mean."""
+
+import csv
+import html
+import io
+import math
+import re
+import textwrap
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+_NOTE_WIDTH = 88
+_LATEX = str.maketrans(
+    {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        '"': r"\textquotedbl{}",
+        "`": r"\textasciigrave{}",
+        "↑": r"$\uparrow$",
+        "↓": r"$\downarrow$",
+        **{mark: "\\" + mark for mark in "&%$#_{}"},
+        # These would join the line break before them, or a dash beside them.
+        **{mark: "{" + mark + "}" for mark in "[*-"},
+    }
+)
+
+
+class Marked(NamedTuple):
+    """A cell that starts in bold. Plain text has no bold, and puts a star there."""
+
+    bold: str
+    rest: str
+
+
+Cell = str | Marked
+Grid = Sequence[Sequence[Cell]]  # The first row is the header, and the first column holds names.
+
+
+class Page(NamedTuple):
+    grids: Sequence[Grid]
+    note: str
+
+
+def to_text(page: Page) -> str:
+    grids = (_aligned(_written(grid, str, "*{}")) for grid in page.grids)
+    blocks = ["\n".join("  ".join(row).rstrip() for row in grid) for grid in grids]
+    return "\n\n".join([*blocks, textwrap.fill(page.note, _NOTE_WIDTH)])
+
+
+def to_markdown(page: Page) -> str:
+    blocks = []
+    for grid in page.grids:
+        header, *rows = _aligned(_written(grid, _for_markdown, "**{}**"))
+        rule = ["-" * (len(cell) - 1) + (":" if at else "-") for at, cell in enumerate(header)]
+        blocks.append("\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows)))
+    return "\n\n".join([*blocks, _for_markdown(page.note)]) + "\n"
+
+
+def to_latex(page: Page) -> str:
+    blocks = []
+    for grid in page.grids:
+        cells = _aligned(_written(grid, _for_latex, r"\textbf{{{}}}"))
+        header, *rows = (" & ".join(row) + r" \\" for row in cells)
+        begin = r"\begin{tabular}{l" + "r" * (len(cells[0]) - 1) + "}"
+        lines = [begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
+        blocks.append("\n".join(lines))
+    note = textwrap.fill(
+        _for_latex(page.note), _NOTE_WIDTH, break_long_words=False, break_on_hyphens=False
+    )
+    return "\n\n".join([*blocks, note]) + "\n"
+
+
+def to_html(page: Page) -> str:
+    def line(row: list[str], tag: str) -> str:
+        sides = ["left", *["right"] * (len(row) - 1)]
+        cells = (
+            f'<{tag} style="text-align:{side};padding:2px 10px">{cell}</{tag}>'
+            for side, cell in zip(sides, row, strict=True)
+        )
+        return f"<tr>{''.join(cells)}</tr>"
+
+    tables = (
+        f'<table style="margin-bottom:1em;white-space:nowrap"><thead>{line(header, "th")}</thead>'
+        f"<tbody>{''.join(line(row, 'td') for row in rows)}</tbody></table>"
+        for header, *rows in (_written(grid, html.escape, "<b>{}</b>") for grid in page.grids)
+    )
+    note = f'<p style="max-width:48em">{html.escape(page.note)}</p>'
+    # The classes keep a notebook's MathJax from reading $ in a name as a formula.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(tables)}{note}</div>'
+
+
+def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_inert, columns))
+    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+    return text.getvalue()
+
+
+def visible(name: str) -> str:
+    """A line break or a terminal's escape code in a name is shown, not obeyed."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda m: repr(m[0])[1:-1], name)
+
+
+def _written(grid: Grid, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+    def write(cell: Cell) -> str:
+        if isinstance(cell, Marked):
+            return bold.format(write(cell.bold)) + write(cell.rest)
+        return escape(visible(cell))
+
+    return [[write(cell) for cell in row] for row in grid]
+
+
+def _width(cell: str) -> int:
+    if cell.isascii():
+        return len(cell)
+    spacing = [letter for letter in cell if unicodedata.category(letter) not in ("Mn", "Me", "Cf")]
+    return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in spacing)
+
+
+def _aligned(grid: list[list[str]]) -> list[list[str]]:
+    widths = [max(3, *map(_width, column)) for column in zip(*grid, strict=True)]
+    gaps = [[" " * (w - _width(c)) for w, c in zip(widths, row, strict=True)] for row in grid]
+    return [
+        [row[0] + gap[0], *map(str.__add__, gap[1:], row[1:])]
+        for row, gap in zip(grid, gaps, strict=True)
+    ]
+
+
+def _for_markdown(text: str) -> str:
+    escaped = re.sub(r"[\\`*_\[\]|~$]|:(?=\S)|(?<=www)\.|@", r"\\\g<0>", text)
+    return html.escape(escaped, quote=False)
+
+
+def _for_latex(text: str) -> str:
+    return text.translate(_LATEX)
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    if isinstance(value, str):
+        return "'" + value if re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+    return "" if value is None or math.isnan(value) else value
