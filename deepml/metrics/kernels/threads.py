@@ -8,7 +8,7 @@ import ctypes
 import functools
 import multiprocessing
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -32,16 +32,25 @@ def share(work: Callable[[], None], threads: int) -> None:
         return
 
     errors: list[BaseException] = []
-
-    def guarded(_: object) -> None:
-        try:
-            work()
-        except BaseException as error:  # It cannot pass through C.
-            errors.append(error)
-
-    start_team(_Task(guarded), None, threads, 0)
+    turns = [_guarded(work, errors) for _ in range(threads)]
+    for turn in turns:
+        next(turn)
+    # No Python runs in this callback but the rest of one turn. Its argument is `next`'s default.
+    start_team(_Task(functools.partial(next, map(next, turns))), None, threads, 0)
     if errors:
         raise errors[0]
+
+
+def _guarded(work: Callable[[], None], errors: list[BaseException]) -> Iterator[None]:
+    """An exception cannot pass through C, and would be lost there.
+
+    A function would take a pending Ctrl-C on entry, before its `try`. A generator resumes inside.
+    """
+    try:
+        yield
+        work()
+    except BaseException as error:
+        errors.append(error)
 
 
 @functools.cache
