@@ -60,7 +60,9 @@ def batches(draw, floats=FLOATS, integers=INTEGERS):
         tensor = torch.from_numpy(np.where(odd, rng.choice(wild, values.shape), values))
         tensor = tensor.to(pick(dtypes))
         if tensor.is_floating_point() and rng.random() < 0.5:
-            tensor.view(-1)[::7] = pick([0.25, 0.5, 0.75, math.nan, math.inf])
+            tensor.view(-1)[::7] = pick(
+                [0.25, 0.5, 0.75, 1.0005, -0.0005, 1.002, math.nan, math.inf]
+            )
         return tensor
 
     target = labels([*integers, *integers, torch.bool, *floats])
@@ -81,7 +83,7 @@ def _target_code(value, plan):
     if value in plan.settings.ignore:
         return "void"
     if plan.binary:
-        return int(value > 0.5) if 0 <= value <= 1 else "bad"
+        return int(value > 0.5) if np.float32(-0.001) <= value <= np.float32(1.001) else "bad"
     return int(value) if 0 <= value < (plan.classes or 2**62) and value == int(value) else "bad"
 
 

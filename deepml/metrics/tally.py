@@ -5,6 +5,7 @@ It starts with four flags and goes on with the cells of one `Form`. This is a st
 
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +14,8 @@ FLAGS = 4
 
 # A score beyond these is no probability. The slack forgives a softmax that rounds past 1.
 UNIT_LOW, UNIT_HIGH = -0.001, 1.001
+# Soft targets have the same slack, as float32 rounds it, so that all kernels draw one line.
+TARGET_LOW, TARGET_HIGH = float(np.float32(UNIT_LOW)), float(np.float32(UNIT_HIGH))
 
 # What a kernel makes of an entry that is no class.
 VOID, BAD, NAN = -1, -2, -3

@@ -29,6 +29,8 @@ from deepml.metrics.tally import (
     NAN,
     NAN_SCORES,
     OUTSIDE_UNIT,
+    TARGET_HIGH,
+    TARGET_LOW,
     VOID,
 )
 
@@ -281,7 +283,11 @@ def _read_binary(values: Array, options: Array, codes: Array) -> None:
     for j in range(len(values)):
         value = values[j]
         positive = (value > 0) & (2 * value > 1)
-        codes[j] = positive if (value >= 0) & (value <= 1) else BAD
+        if isinstance(value, (np.float32, np.float64)):
+            valid = (value >= TARGET_LOW) & (value <= TARGET_HIGH)
+        else:
+            valid = (value >= 0) & (value <= 1)
+        codes[j] = positive if valid else BAD
     for at in range(IGNORED, len(options)):
         ignored = options[at]
         for j in range(len(values)):

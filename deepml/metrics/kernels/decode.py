@@ -9,7 +9,7 @@ from torch import Tensor
 from deepml._devices import moved, on_host
 from deepml.metrics.inputs import NO_LABEL, Batch, Plan
 from deepml.metrics.settings import Settings
-from deepml.metrics.tally import BAD, NAN, UNIT_HIGH, UNIT_LOW, VOID
+from deepml.metrics.tally import BAD, NAN, TARGET_HIGH, TARGET_LOW, UNIT_HIGH, UNIT_LOW, VOID
 
 
 def widen(scores: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def targets(target: Tensor, plan: Plan) -> Tensor:
         values = widen(target)
         whole = (values == values.trunc()) & (values.abs() < 2.0**62)
         labels = values.where(whole, 0).long().where(whole, NO_LABEL)
-        soft = (values > 0) & (values < 1) if plan.binary else None
+        soft = (values >= TARGET_LOW) & (values <= TARGET_HIGH) if plan.binary else None
     else:
         labels, soft = target.long(), None
     codes = labels.where(_in_range(labels, plan), BAD)
