@@ -107,3 +107,15 @@ def test_a_subclass_that_works_in_forward():
 def test_names_that_collide():
     with pytest.raises(ValueError, match="'iou/0'"):
         MetricSet({"iou": m.IoU(2, average=None), "iou/0": m.Accuracy()}).compute()
+
+
+@pytest.mark.parametrize("size", [1, 2, 7])
+@pytest.mark.parametrize("weights", [None, torch.tensor([0.2, 1, 5])])
+def test_a_loss_weighs_by_what_it_divides_by(size, weights):
+    preds, target = torch.randn(7, 3, 4), torch.randint(3, (7, 4))
+    target[0], target[3, 1:] = -100, -100
+    losses = {how: nn.CrossEntropyLoss(weights, reduction=how) for how in ("mean", "sum")}
+    values = fed(MetricSet(losses), *zip(preds.split(size), target.split(size), strict=True))
+    wanted = losses["mean"](preds, target).item()
+    assert values.compute() == pytest.approx({"mean": wanted, "sum": wanted})
+    assert fed(MetricSet(losses), (preds[:1], target[:1])).compute()["mean"].isnan()

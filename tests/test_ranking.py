@@ -101,12 +101,15 @@ def test_best_threshold_with_scores_on_a_bins_edge(bins, scores, logits):
 
 def test_best_threshold_is_the_best_that_a_probability_can_state():
     batch = [5.0, 38, 45, 50], [0, 0, 1, 1]
-    assert F1Score(threshold=fed(AUROC(), batch).best_threshold())(*batch) == pytest.approx(4 / 5)
+    with pytest.warns(UserWarning, match="F1 is 0.8 and not 1"):
+        threshold = fed(AUROC(), batch).best_threshold()
+    assert F1Score(threshold=threshold)(*batch) == pytest.approx(4 / 5)
 
 
 def test_best_threshold_at_the_edges():
     assert fed(AUROC(), ([0.3, 0.6], [0, 0])).best_threshold() == 1
-    assert fed(AUROC(), ([0.0, 0.0, 0.5], [1, 1, 1])).best_threshold() == 0.25
+    with pytest.warns(UserWarning, match="No probability"):
+        assert fed(AUROC(), ([0.0, 0.0, 0.5], [1, 1, 1])).best_threshold() == 0.25
     low = torch.tensor(0.3).nextafter(torch.tensor([0.0, 0.3, 1.0]))
     for pair in (low[:2], low[1:]):
         threshold = fed(AUROC(), (pair, [0, 1])).best_threshold()

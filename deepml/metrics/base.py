@@ -5,6 +5,7 @@ import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +18,8 @@ from torchmetrics.wrappers.abstract import WrapperMetric
 from deepml._devices import moved, on_host
 from deepml._extras import require
 from deepml.metrics import collectives, faults
+from deepml.metrics.commits import LOCK, Change, all_at_once
+from deepml.metrics.slips import Watch
 from deepml.metrics.source import Source
 from deepml.metrics.tally import (
     FLAGS,
@@ -68,6 +71,7 @@ class StreamingMetric(Metric):
         self._merges: dict[str, Merge] = {}
         self._growing: set[str] = set()
         self._outside_before: Tensor | int = 0
+        self._watch = Watch()
         if not self._built_in:
             self._keep_apart()
 
@@ -107,7 +111,14 @@ class StreamingMetric(Metric):
 
     def update(self, preds: Any, target: Any) -> None:
         """Add a batch. If it is refused, the state stays as it was."""
-        self._commit(self._measure(Source(preds, target)))
+        self._add(Source(preds, target))
+
+    def _add(self, source: Source) -> State:
+        batch = self._measure(source)
+        if source.suspects:
+            self._watch.look(source.suspects, source.labels)
+        self._commit(batch)
+        return batch
 
     def compute(self) -> Any:
         """The value of all batches since the last `reset`, over all processes."""
@@ -123,8 +134,7 @@ class StreamingMetric(Metric):
             )
         if not self._built_in:
             return self._stock_forward(preds, target, *args, **kwargs)
-        batch = self._measure(self._source(preds, target, *args, **kwargs))
-        self._commit(batch)
+        batch = self._add(self._source(preds, target, *args, **kwargs))
         stream = self._tally
         if self.dist_sync_on_step and self.distributed_available_fn():
             sync = self.dist_sync_fn or gather_all_tensors, self.process_group
@@ -140,17 +150,18 @@ class StreamingMetric(Metric):
     @torch.jit.unused
     def _stock_forward(self, *args: Any, **kwargs: Any) -> Any:
         """The stock `forward` resets the state first, and an error there would lose it."""
-        before = {**self.__dict__, **self._copy_state_dict()}
-        self._outside_before = self._tally[OUTSIDE_UNIT]
-        try:
-            return super().forward(*args, **kwargs)
-        except BaseException:
-            self.__dict__.update(before)
-            raise
-        finally:
+        with self._whole():
+            self._outside_before = self._tally[OUTSIDE_UNIT]
+            value = super().forward(*args, **kwargs)
             self._outside_before = 0
+        return value
 
     def _commit(self, batch: State) -> None:
+        with LOCK:
+            all_at_once(self._changes(batch))
+
+    def _changes(self, batch: State) -> list[Change]:
+        """What adds a batch's state to this one. The caller holds the lock."""
         if self._is_synced:
             raise TorchMetricsUserError(
                 "This metric is synced: it holds all processes' totals. Call reset() or unsync()."
@@ -159,24 +170,27 @@ class StreamingMetric(Metric):
         own, device = self.__dict__, batch[0].device
         if device != own["_device"]:
             self._move(device)
+        new = {"_update_count": own["_update_count"] + 1, "_computed": None}
+        changes: list[Change] = [partial(own.update, new)]
         for name, part in zip(self._empty, batch):  # noqa: B905
             if name in self._growing:
-                own[name].append(part.cpu() if self.compute_on_cpu else part)
+                changes.append(
+                    partial(own[name].append, part.cpu() if self.compute_on_cpu else part)
+                )
             elif name in self._merges:
-                own[name] = self._merges[name](torch.stack([own[name], part]))
+                new[name] = self._merges[name](torch.stack([own[name], part]))
             else:
-                own[name] = own[name] + part
-        own["_update_count"] += 1
-        own["_computed"] = None
+                new[name] = own[name] + part
+        return changes
 
     @property
     def _tally(self) -> Tensor:
         return self.__dict__[next(iter(self._empty))]
 
     def _state(self) -> State:
-        if self.compute_on_cpu:
-            return [self._joined(name).cpu() for name in self._empty]
-        return [self._joined(name) for name in self._empty]
+        with LOCK:
+            state = [self._joined(name) for name in self._empty]
+        return [part.cpu() for part in state] if self.compute_on_cpu else state
 
     def _joined(self, name: str) -> Tensor:
         state = self.__dict__[name]
@@ -272,12 +286,29 @@ class StreamingMetric(Metric):
                 f"{list(self._defaults)}, got {got}."
             )
         self._check_shapes(other)
-        rows = {name: self.__dict__[name] + list(other[name]) for name in self._growing}
-        self._reduce_states(other)
-        self.__dict__.update(rows)  # The stock order, theirs first, is meant for `forward`.
-        self._move(self.device)
-        self._update_count += getattr(incoming_state, "update_count", 1)
-        self._computed = None
+        if isinstance(incoming_state, Metric):
+            self._check_formula(incoming_state)
+        with self._whole():
+            rows = {name: self.__dict__[name] + list(other[name]) for name in self._growing}
+            self._reduce_states(other)
+            self.__dict__.update(rows)  # The stock order, theirs first, is meant for `forward`.
+            self._move(self.device)
+            self._update_count += getattr(incoming_state, "update_count", 1)
+            self._computed = None
+
+    def _check_formula(self, other: Metric) -> None:
+        """Refuse a metric whose state has these names, but came from another formula of a user."""
+
+    @contextlib.contextmanager
+    def _whole(self) -> Iterator[None]:
+        """For stock code that replaces the states one by one: all of it is undone if it fails."""
+        with LOCK:
+            before = {**self.__dict__, **self._copy_state_dict()}
+            try:
+                yield
+            except BaseException:
+                self.__dict__.update(before)
+                raise
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
         fixed = self._empty.keys() - self._growing
@@ -305,9 +336,13 @@ class StreamingMetric(Metric):
             lacking = [prefix + name for name in self._empty if name not in found]
             args[-1].append(f"The state was counted with different options: it lacks {lacking}.")
             return
-        super()._load_from_state_dict(state_dict, prefix, *args)
-        self._move(self.device)
-        self._computed = None
+        with self._whole():
+            super()._load_from_state_dict(state_dict, prefix, *args)
+            self._move(self.device)
+            self._computed = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_watch": Watch(), **state})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_empty", ()):
@@ -338,9 +373,11 @@ class StreamingMetric(Metric):
         """Forget all batches."""
         for name, empty in self._empty.items():
             self._defaults[name] = [] if name in self._growing else _moved(empty, self.device)
-        # The stock method empties lists in place, and someone may have kept them.
-        self.__dict__.update({name: [] for name in self._growing})
-        super().reset()
+        self._watch.restart()
+        with self._whole():
+            # The stock method empties lists in place, and someone may have kept them.
+            self.__dict__.update({name: [] for name in self._growing})
+            super().reset()
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot a value or a list of values, by default `compute()`. Returns (figure, axes)."""

@@ -40,7 +40,7 @@ def wire(group: Any, home: torch.device) -> torch.device:
         return torch.device("cpu")
     if home.type in kinds:
         return home
-    if bound := (group or dist.group.WORLD).bound_device_id:
+    if bound := getattr(group or dist.group.WORLD, "bound_device_id", None):
         return bound
     # Unless the script has chosen a device, the current one is the first on every process.
     devices = torch.get_device_module(kinds[0])

@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
+from deepml._devices import moved
+from deepml.metrics import slips
 from deepml.metrics.averaging import Average, Averaging, Counts, counts_of
 from deepml.metrics.base import State, StreamingMetric, is_ours
 from deepml.metrics.settings import IgnoreIndex, Settings, Threshold, parse_settings, spell
@@ -25,6 +28,7 @@ class CountingMetric(StreamingMetric):
 
     def __init__(self, settings: Settings, **kwargs: Any) -> None:
         super().__init__(**kwargs)
+        slips.check_threshold(settings)
         self._settings, self._form = settings, settings.form
         self._from_logits = settings.from_logits
         self.num_classes = settings.classes
@@ -125,6 +129,26 @@ class ConfusionMetric(CountingMetric):
 
     def _formula_name(self) -> str:
         return type(self).__name__.lower()
+
+    def _check_formula(self, other: Metric) -> None:
+        """Images are scored as they arrive, so both formulas have to agree on any counts."""
+        if not self._settings.per_image or not isinstance(other, ConfusionMetric):
+            return
+        units = 1 if self._averaging.average == "micro" else self._form.classes
+        generator = torch.Generator().manual_seed(0)
+        draws = torch.rand(
+            4, 1 + 4096 // units, units, generator=generator, dtype=torch.float64, device="cpu"
+        )
+        # From 0 to a million, and most of them small.
+        counts = (1e6 ** draws.square()).floor() - 1
+        own, theirs = (
+            each.score(Counts(*moved(counts, each.device))).cpu() for each in (self, other)
+        )
+        if not torch.allclose(own.double(), theirs.double(), rtol=1e-12, atol=0, equal_nan=True):
+            raise ValueError(
+                f"Cannot merge states that were counted with different options: the two "
+                f"{type(self).__name__}s give different scores for the same counts."
+            )
 
     def _image_state_name(self) -> str:
         words, averaging = ["image", self._formula_name()], self._averaging

@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     scores: bool
     one_hot: bool
     classes: int  # Labels lie below it. 0 if nothing bounds them.
+    suspect: bool = False  # Whether any of the slips can have these shapes and dtypes.
 
 
 class Batch(NamedTuple):
@@ -86,15 +87,23 @@ def _convert(value: Any, name: str) -> Tensor:
             f"{name} is a masked array, whose mask would be lost. Fill the target's masked entries "
             "with a value, and pass that as ignore_index."
         )
+    text = None
     try:
         array = np.asarray(value)
-        # torch takes no negative strides, foreign byte order or read-only memory.
-        return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+        if array.dtype.kind in "OSTU":
+            text = next((item for item in array.flat if isinstance(item, str | bytes)), None)
+        if text is None:
+            # torch takes no negative strides, foreign byte order or read-only memory.
+            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
             f"{name} must be a tensor or an array of numbers, got {type(value).__name__}. "
             "If a model returns several outputs, pass the one to be scored."
         ) from error
+    raise ValueError(
+        f"{name} holds strings, such as {str(text)!r}. Number the classes from 0, as with "
+        "[class_names.index(label) for label in labels]."
+    )
 
 
 def canonical(plan: Plan, preds: Tensor, target: Tensor) -> Batch:
@@ -132,7 +141,19 @@ def make_plan(
     target: Shape,
     target_dtype: torch.dtype,
 ) -> Plan:
-    preds, target = tuple(preds), tuple(target)
+    plan = _plan(settings, tuple(preds), preds_dtype, tuple(target), target_dtype)
+    usual = plan.scores and not target_dtype.is_floating_point and 0 not in settings.thresholds
+    suspect = not usual or (settings.per_image and len(preds) == 2)
+    return plan._replace(suspect=suspect and 0 not in preds)
+
+
+def _plan(
+    settings: Settings,
+    preds: Shape,
+    preds_dtype: torch.dtype,
+    target: Shape,
+    target_dtype: torch.dtype,
+) -> Plan:
     if preds_dtype.is_complex or target_dtype.is_complex:
         raise ValueError(f"Expected real numbers, got {preds_dtype} and {target_dtype}.")
     scores = preds_dtype.is_floating_point
@@ -144,7 +165,8 @@ def make_plan(
     if not scores and settings.needs_scores:
         raise ValueError(
             f"This metric needs float scores of shape (N, C, ...), got {preds_dtype} preds of "
-            f"shape {preds}. Pass the model's output without an argmax."
+            f"shape {preds}. Pass the model's output without an argmax, and ratings as "
+            "preds.float()."
         )
     return (_plan_scores if scores else _plan_labels)(settings, preds, target)
 

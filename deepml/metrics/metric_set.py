@@ -11,9 +11,12 @@ from torch import Tensor, nn
 from torchmetrics.wrappers import MinMaxMetric
 
 from deepml._devices import wide_float
+from deepml.metrics import losses
 from deepml.metrics.base import StreamingMetric, computing, grows, is_built_in, is_ours
 from deepml.metrics.collectives import gather_objects
-from deepml.metrics.source import Labels, Source
+from deepml.metrics.commits import LOCK, all_at_once
+from deepml.metrics.slips import Watch
+from deepml.metrics.source import POSITIONS, Labels, Source
 
 
 class MetricSet(nn.Module):
@@ -36,6 +39,7 @@ class MetricSet(nn.Module):
         if not hasattr(metrics, "items"):
             raise TypeError(f"Expected a dict of names and metrics, got {type(metrics).__name__}.")
         self._given = dict(metrics.items())
+        self._watch = Watch()
         places: dict[int, int] = {}
         self._first_keys: list[str] = []
         # A list, because a ModuleDict refuses keys such as "map@0.5" and "train".
@@ -53,6 +57,9 @@ class MetricSet(nn.Module):
                 self._first_keys.append(key)
         self._places = {key: places[id(metric)] for key, metric in self._given.items()}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_watch": Watch(), **state})
+
     def __getitem__(self, key: str) -> nn.Module:
         return self._given[key]
 
@@ -63,9 +70,9 @@ class MetricSet(nn.Module):
         """Add a batch to every member. If a deepml metric refuses it, none takes it."""
         self._update(preds, target, Labels())
 
-    def _update(self, preds: Any, target: Any, labels: Labels) -> None:
+    def _update(self, preds: Any, target: Any, labels: Labels, may_wait: bool = False) -> None:
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._update)(preds, target, labels)
+            return torch.compiler.disable(self._update)(preds, target, labels, may_wait)
         ours = [item for item in self._distinct() if _takes_source(item[1])]
         others = [item for item in self._distinct() if not _takes_source(item[1])]
         source, measured = None, []
@@ -73,20 +80,22 @@ class MetricSet(nn.Module):
             with _naming(key):
                 source = source or Source(preds, target, labels)
                 measured.append((metric, metric._measure(source)))
+        if source and source.suspects:
+            self._watch.look(source.suspects, labels, may_wait)
         if others and isinstance(preds, Tensor) and preds.is_floating_point():
             preds = preds.detach().to(torch.promote_types(preds.dtype, torch.float32))
         if isinstance(target, Tensor) and target.shape[:1] == (0,):
             others = []  # Stock metrics raise on an empty batch.
         for key, metric in others:
-            with _naming(key), torch.no_grad():
+            with _naming(key), torch.no_grad(), _lending(labels.positions):
                 if isinstance(metric, MetricSet):
-                    metric._update(preds, target, labels)
+                    metric._update(preds, target, labels, may_wait)
                 elif isinstance(metric, StreamingMetric) and not is_ours(metric.forward):
                     metric(preds, target)
                 else:
                     metric.update(preds, target)  # Some stock wrappers lose batches in `forward`.
-        for metric, state in measured:
-            metric._commit(state)
+        with LOCK:
+            all_at_once([change for metric, state in measured for change in metric._changes(state)])
 
     def compute(self) -> dict[str, Tensor]:
         """A flat dict of scalars. A vector gives `name/0`, a dict `name/key`, a matrix nothing."""
@@ -136,6 +145,7 @@ class MetricSet(nn.Module):
 
     def reset(self) -> None:
         """Forget all batches."""
+        self._watch.restart()
         for _, metric in self._distinct():
             metric.reset()
 
@@ -156,6 +166,15 @@ def _local_value(metric: Any) -> Any:
     if isinstance(metric, MetricSet):
         return metric._running()
     return metric.mean([metric.own()]) if isinstance(metric, _BatchMean) else metric.compute()
+
+
+@contextlib.contextmanager
+def _lending(positions: list[int] | None) -> Iterator[None]:
+    token = POSITIONS.set(positions)
+    try:
+        yield
+    finally:
+        POSITIONS.reset(token)
 
 
 @contextlib.contextmanager
@@ -184,7 +203,7 @@ def _scalars(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
 
 
 class _BatchMean(nn.Module):
-    """A plain module's batch values, weighted by samples."""
+    """A plain module's batch values, weighted by samples, or a loss by what it divides by."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -192,30 +211,39 @@ class _BatchMean(nn.Module):
         self.reset()
 
     def reset(self) -> None:
-        self.sums: dict[str, tuple[Tensor, int]] = {}
+        self.sums: dict[str, tuple[Tensor, losses.Weight]] = {}
 
     def update(self, preds: Any, target: Any) -> None:
-        samples = count_samples(preds, target)
         values = dict(_scalars("", self.module(preds, target)))
         if not values:
             raise ValueError("Its forward must return a scalar, a vector or a dict of them.")
-        for name, value in values.items():
-            total, seen = self.sums.get(name, (0, 0))
-            weighted = value.detach().to(wide_float(value.device)) * samples
-            self.sums[name] = total + weighted, seen + samples
+        weight: losses.Weight = count_samples(preds, target)
+        reduction = losses.option(self.module, "reduction", None)
+        if losses.takes_classes(self.module) and reduction != "none":
+            weight = losses.class_weight(self.module, target)
+        with LOCK:
+            sums = dict(self.sums)
+            for name, value in values.items():
+                total, seen = sums.get(name, (0, 0))
+                value = value.detach().to(wide_float(value.device))
+                value = value if reduction == "sum" else value * weight
+                # The mean of a batch that is all void is 0/0.
+                counted = torch.where(value.new_ones(()) * weight > 0, value, 0)
+                sums[name] = total + counted, seen + weight
+            self.sums = sums
 
-    def own(self) -> dict[str, tuple[float, int]]:
-        return {name: (total.item(), seen) for name, (total, seen) in self.sums.items()}
+    def own(self) -> dict[str, tuple[float, float]]:
+        return {name: (total.item(), float(seen)) for name, (total, seen) in self.sums.items()}
 
     def compute(self) -> Any:
         return self.mean(gather_objects(self.own()))
 
     @staticmethod
-    def mean(parts: list[dict[str, tuple[float, int]]]) -> Any:
+    def mean(parts: list[dict[str, tuple[float, float]]]) -> Any:
         means = {}
         for name in dict.fromkeys(name for part in parts for name in part):
             totals, seen = zip(*(part[name] for part in parts if name in part), strict=True)
-            means[name] = torch.tensor(sum(totals) / sum(seen), dtype=torch.float32)
+            means[name] = torch.tensor(sum(totals) / (sum(seen) or torch.nan), dtype=torch.float32)
         return means.get("", means or torch.tensor(torch.nan, dtype=torch.float32))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from deepml import plotting
 from deepml._devices import wide_float
+from deepml._warnings import warn
 from deepml.metrics import curves, levels
 from deepml.metrics.averaging import Average, Averaging
 from deepml.metrics.base import State, StreamingMetric
@@ -26,6 +27,11 @@ __all__ = ["AUROC", "MeanAveragePrecision"]
 # Classes are sorted in groups of about this many scores, which bounds the memory of `compute`.
 _SCORES_AT_ONCE = 2**20
 
+_OUT_OF_REACH = (
+    "No probability can hold the best cut: {}. If the scores are neither logits nor "
+    "probabilities, rescale them."
+)
+
 
 class PrecisionRecallCurve(NamedTuple):
     precision: Tensor
@@ -37,6 +43,11 @@ class RocCurve(NamedTuple):
     fpr: Tensor
     tpr: Tensor
     thresholds: Tensor
+
+
+def _in_the_last_bin(points: curves.Points, bins: int) -> bool:
+    cuts = points.thresholds[1:]
+    return len(cuts) == 1 and bool(cuts[0] == curves.lower_edges(bins, logits=True)[-1])
 
 
 class _RankingMetric(StreamingMetric):
@@ -178,11 +189,18 @@ class _RankingMetric(StreamingMetric):
         Pass it as `threshold` to a binary or multilabel metric. It lies midway between two
         neighbouring scores, or on a bin's edge. A class with no positives gets 1.
         """
-        best = []
-        for tp, fp, thresholds in self._points():
+        best, losses, points = [], [], self._points()
+        for tp, fp, thresholds in points:
             f1 = (2 * tp / (tp + fp + tp[-1])).nan_to_num(0)
             # No threshold reaches a point marked by -inf: a probability of 0, or a cut at logit 40.
-            best.append(thresholds[f1.masked_fill(thresholds < 0, -1).argmax()])
+            reachable = f1.masked_fill(thresholds < 0, -1)
+            best.append(thresholds[reachable.argmax()])
+            losses.append((f1.max().item() - reachable.max().item(), f1.max().item()))
+        loss, unreached = max(losses)
+        if loss > 0:
+            warn(_OUT_OF_REACH.format(f"F1 is {unreached - loss:.4g} and not {unreached:.4g}"))
+        elif self._bins > 2 and all(_in_the_last_bin(each, self._bins) for each in points):
+            warn(_OUT_OF_REACH.format("all scores share the last bin"))
         return torch.stack(best).squeeze(0)
 
     def _one_or_each(self, each: list[Any]) -> Any:

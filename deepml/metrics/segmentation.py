@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from deepml._devices import wide_float
-from deepml.metrics import averaging
+from deepml.metrics import averaging, slips
 from deepml.metrics.averaging import Average, Averaging, Counts
 from deepml.metrics.base import State, StreamingMetric
 from deepml.metrics.classification import Accuracy
@@ -100,6 +100,7 @@ class BoundaryIoU(StreamingMetric):
     ) -> None:
         super().__init__(**kwargs)
         settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
+        slips.check_threshold(settings)
         self._settings, self._from_logits = settings, settings.from_logits
         self._averaging = Averaging.parse(settings, average, include_background, absent)
         self._ratio = positive_float("ratio", ratio)

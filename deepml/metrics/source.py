@@ -1,5 +1,6 @@
 """One batch as the user gave it, counted at most once for each way of reading it."""
 
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from deepml._devices import moved
@@ -20,9 +21,12 @@ class Labels(NamedTuple):
 
 _UNLABELLED = Labels()
 
+# The Trainer's places in the data set, on their way through a user's own `update`.
+POSITIONS: ContextVar[list[int] | None] = ContextVar("positions", default=None)
+
 
 class Source:
-    __slots__ = ("_counted", "labels", "preds", "target")
+    __slots__ = ("_counted", "labels", "preds", "suspects", "target")
 
     def __init__(self, preds: Any, target: Any, labels: Labels = _UNLABELLED) -> None:
         self.preds = preds = as_tensor(preds, "preds")
@@ -32,22 +36,27 @@ class Source:
             self.preds = moved(preds, device)
             self.target = moved(target, device)
         self.labels = labels
+        self.suspects: list[Batch] = []  # Those readings that may be slips, as they were given.
         self._counted: list[tuple[Plan, Tally]] = []
 
-    def batch(self, settings: Settings) -> Batch:
+    def _plan(self, settings: Settings) -> Plan:
         preds, target = self.preds, self.target
         plan = make_plan(settings, preds.shape, preds.dtype, target.shape, target.dtype)
-        return canonical(plan, preds, target)
+        if plan.suspect:
+            self.suspects.append(Batch(plan, preds, target))
+        return plan
+
+    def batch(self, settings: Settings) -> Batch:
+        return canonical(self._plan(settings), self.preds, self.target)
 
     def count(self, settings: Settings) -> Tally:
         """The tally in the form that the settings store."""
-        preds, target = self.preds, self.target
-        wanted = make_plan(settings, preds.shape, preds.dtype, target.shape, target.dtype)
+        wanted = self._plan(settings)
         for plan, tally in self._counted:  # noqa: B007
             if covers(plan, wanted):
                 break
         else:
-            plan, batch = wanted, canonical(wanted, preds, target)
+            plan, batch = wanted, canonical(wanted, self.preds, self.target)
             tally = kernels.count(batch)
             refuse_bad_values(batch, tally[0])
             self._counted.append((plan, tally))

@@ -16,7 +16,7 @@ from deepml.metrics.averaging import Averaging, counts_of
 from deepml.metrics.base import State
 from deepml.metrics.confusion import CountingMetric
 from deepml.metrics.settings import Settings, one_of, parse_class_names, positive_int
-from deepml.metrics.source import Labels, Source
+from deepml.metrics.source import POSITIONS, Labels, Source
 from deepml.metrics.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote
 from deepml.reports import contents, names, storage
 from deepml.reports.bootstrap import Interval, Resampling
@@ -83,10 +83,10 @@ class Report(CountingMetric):
             groups: For each sample, the patient, video or the like that it belongs to. Intervals
                 then resample whole groups.
         """
-        self._commit(self._measure(self._source(preds, target, ids, groups)))
+        self._add(self._source(preds, target, ids, groups))
 
     def _source(self, preds: Any, target: Any, ids: Any = None, groups: Any = None) -> Source:
-        return Source(preds, target, Labels(ids, groups))
+        return Source(preds, target, Labels(ids, groups, POSITIONS.get()))
 
     def _measure(self, source: Source) -> State:
         tally, *rows = self._rows(source)

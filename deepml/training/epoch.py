@@ -104,7 +104,7 @@ def run_epoch(
                 mean_loss.add(loss, weight)
                 rows = count_samples(preds, target) if shards.indexed else 0
                 positions = shards.positions(share, rows)
-                metrics._update(preds, target, Labels(positions=positions))
+                metrics._update(preds, target, Labels(positions=positions), may_wait=done == 1)
             if training and training.stepper.is_due:
                 training.stepper.step()
             if bar:

@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from deepml._devices import on_host, wide_float
 from deepml.metrics.inputs import same_entries
+from deepml.metrics.losses import Weight, class_weight, option, takes_classes
 from deepml.metrics.metric_set import count_samples
 
 Criterion = Callable[[Any, Any], Tensor]
-Weight = Tensor | int
 
 _BROADCASTING = {
     nn.MSELoss: functional.mse_loss,
@@ -31,19 +31,12 @@ class Loss:
             raise TypeError(f"criterion must be like nn.CrossEntropyLoss(), got {criterion!r}.")
         self.criterion = criterion
         function = criterion.func if isinstance(criterion, functools.partial) else criterion
-        self._takes_classes = isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss) or (
-            function is functional.cross_entropy or function is functional.nll_loss
-        )
+        self._takes_classes = takes_classes(criterion)
         self._from_torch = getattr(function, "__module__", "").startswith("torch.nn.")
         self._broadcasts = type(function) in _BROADCASTING or function in _BROADCASTING.values()
         self._reshapes: bool | None = True if self._from_torch else None
         self._first_call = True
-        self.is_sum = self._option("reduction", None) == "sum"
-
-    def _option(self, name: str, default: Any) -> Any:
-        if isinstance(self.criterion, functools.partial):
-            return self.criterion.keywords.get(name, default)
-        return getattr(self.criterion, name, default)
+        self.is_sum = option(self.criterion, "reduction", None) == "sum"
 
     def __call__(self, preds: Any, target: Any) -> tuple[Tensor, Weight]:
         """The batch's loss, and its weight in the epoch's. A weight of 0 comes with a loss of 0."""
@@ -63,12 +56,12 @@ class Loss:
         if self._from_torch:
             _refuse_one_class(preds, target)
         target = self._class_target(preds, target)
-        weight = self._class_weight(preds, target)
+        weight = class_weight(self.criterion, target)
         if (isinstance(weight, int) or on_host(weight)) and weight:
             return self._scalar(preds, target), weight
         # Both the loss and its gradient would be 0/0.
         counts = torch.as_tensor(weight > 0, device=preds.device)
-        if self._option("weight", None) is not None:
+        if option(self.criterion, "weight", None) is not None:
             preds = preds.where(counts, preds.detach())
         return self._scalar(preds, target).where(counts, 0), weight
 
@@ -93,17 +86,6 @@ class Loss:
                 "The loss needs whole class labels, but target holds fractions or NaN."
             )
         return target.long()
-
-    def _class_weight(self, preds: Tensor, target: Tensor) -> Weight:
-        if target.is_floating_point():
-            return target.numel() // target.shape[1]
-        counted, weights = (
-            target != self._option("ignore_index", -100),
-            self._option("weight", None),
-        )
-        if weights is not None:
-            return (weights[target * counted] * counted).sum(dtype=wide_float(target.device))
-        return int(counted.count_nonzero()) if on_host(target) else counted.sum()
 
     def _target(self, preds: Tensor, target: Tensor) -> Tensor:
         shapes = tuple(preds.shape), tuple(target.shape)

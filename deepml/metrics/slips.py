@@ -1,0 +1,182 @@
+"""Input that has a valid reading, but looks like a slip.
+
+A check gives a message, or False if the batch clears the stream, or None if it cannot tell.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from torch import Tensor
+
+from deepml._devices import on_host
+from deepml._warnings import warn
+from deepml.metrics.inputs import Batch
+from deepml.metrics.kernels import decode
+from deepml.metrics.settings import Settings
+
+Verdict = str | Literal[False] | None
+Check = Callable[[Batch], Verdict]
+
+# Most checks need only a share of the entries.
+_SAMPLE = 2**16
+_THRESHOLD = (
+    "threshold is a probability, also for logits, so {} calls {} positive. For a cut at a logit "
+    "of x, pass sigmoid(x): 0.5 for 0."
+)
+
+
+class Watch:
+    """Looks at a stream's batches until they have settled each check. Warns of a slip once."""
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+        self._open: dict[Settings, list[Check]] = {}
+
+    def restart(self) -> None:
+        """The next stream may come from another loader."""
+        self._open = {}
+
+    def look(self, batches: list[Batch], info: Any, may_wait: bool = False) -> None:
+        """`info` tells the samples' ids. `may_wait` allows a look at values off the CPU."""
+        for batch in batches:
+            if checks := self._open.get(batch.plan.settings, _CHECKS):
+                target, named = batch.raw_target, not (info.ids is None and info.positions is None)
+                readable = on_host(target) or (may_wait and not target.is_meta)
+                self._open[batch.plan.settings] = [
+                    check
+                    for check in checks
+                    if (not named if check is _one_mask_without_a_batch else readable)
+                    and self._stays_open(check, batch)
+                ]
+
+    def _stays_open(self, check: Check, batch: Batch) -> bool:
+        verdict = check.__name__ not in self._warned and check(batch)
+        if verdict:
+            self._warned.add(check.__name__)
+            warn(verdict)
+        return verdict is None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_warned": self._warned, "_open": {}}
+
+
+def check_threshold(settings: Settings) -> None:
+    if settings.from_logits and 0 in settings.thresholds:
+        warn(_THRESHOLD.format(0, "everything"))
+    elif settings.from_logits and settings.thresholds == (1,):
+        warn(_THRESHOLD.format(1, "nothing"))
+
+
+def _threshold_meant_as_a_logit(batch: Batch) -> Verdict:
+    settings = batch.plan.settings
+    if 0 not in settings.thresholds or settings.from_logits is not None:
+        return False
+    if not (batch.plan.binary and batch.plan.scores):
+        return False
+    are_logits = decode.outside_unit(_sample(batch.raw_preds)).any()
+    return _THRESHOLD.format(0, "everything") if are_logits else None
+
+
+def _rows_read_as_labels(batch: Batch) -> Verdict:
+    plan, preds, target = batch
+    if plan.binary or plan.scores or preds.shape != target.shape or preds.ndim < 2:
+        return False
+    # One-hot rows have their classes in dimension 1, or last, where `one_hot` puts them.
+    for dim in {1, preds.ndim - 1}:
+        width = preds.shape[dim]
+        if width < 2 or plan.classes not in (0, width):
+            continue
+        guess, truth = (_sample_of_rows(part, dim) for part in (preds, target))
+        if not (_is_hard(guess) and _is_hard(truth)):
+            return False
+        one_hot = (truth.sum(1) == 1).all() and (guess.sum(1) == 1).all()
+        # With more than two classes, rows of nothing but 0 and 1 give it away too.
+        if len(truth) > 1 and (one_hot or plan.classes > 2):
+            return (
+                f"Integer preds and target of shape {tuple(preds.shape)} look like one-hot or "
+                "multilabel rows, but each 0 and 1 is read as a label. Pass the argmax of one-hot "
+                "rows, or is_multiclass=False for independent labels."
+            )
+    return None if preds.numel() == preds.shape[1] else False
+
+
+def _mask_divided_by_255(batch: Batch) -> Verdict:
+    plan, _, target = batch
+    if not (plan.binary and target.is_floating_point()):
+        return False
+    top = target.amax().item()
+    if not top < 0.5:  # A void of 255 has become 1, or was put in afterwards.
+        sample = _sample(target)
+        top = sample.where((sample > 0) & (sample < 1), 0).amax().item()
+    elif top <= 0:
+        return None
+    label = round(top * 255)
+    # The tolerance is bfloat16's. A larger share of 255 may be a smoothed label, such as 0.2.
+    if 1 <= label <= 50 and abs(top * 255 - label) < min(0.005 * label, 0.05):
+        return (
+            f"target looks divided by 255, as by ToTensor: it holds {label}/255, which counts as "
+            "negative. Load masks without scaling, or pass (target > 0)."
+        )
+    return False
+
+
+def _arguments_swapped(batch: Batch) -> Verdict:
+    plan, preds, target = batch
+    if not target.is_floating_point() or not (plan.binary or (plan.one_hot and not plan.scores)):
+        return False
+    if plan.binary:
+        truth = _sample(target)
+        if not _is_hard(_sample(preds)):
+            return False
+        # A resized mask is soft only along its outlines, and a scaled one has its own check.
+        like_scores = (truth > 0) & (truth < 1) & (truth.amax() > 1.01 / 255)
+    else:
+        rows = _sample_of_rows(target, 1)
+        # A mixup row raises two classes above the rest, also with label smoothing.
+        raised = (rows > rows.amin(1, keepdim=True)).sum(1)
+        like_scores = raised > 2 if rows.shape[1] > 3 else (rows != 0).all(1)
+    if like_scores.float().mean() > 0.5:
+        return (
+            "The arguments look swapped: preds holds labels, and target holds scores. The order "
+            "is (preds, target), unlike scikit-learn's."
+        )
+    return False
+
+
+def _one_mask_without_a_batch(batch: Batch) -> Verdict:
+    plan, preds, _ = batch
+    if not plan.settings.per_image or preds.ndim != 2 or plan.preds_shape[1] > 1:
+        return False
+    if min(preds.shape) < max(16, max(preds.shape) / 4):
+        return False
+    return (
+        f"The batch dimension looks missing: a mask of shape {tuple(preds.shape)} is read as "
+        f"{len(preds)} images of one row. Pass mask[None]. For rows that are samples, add a "
+        "channel: rows[:, None]."
+    )
+
+
+_CHECKS: list[Check] = [
+    _threshold_meant_as_a_logit,
+    _rows_read_as_labels,
+    _mask_divided_by_255,
+    _arguments_swapped,
+    _one_mask_without_a_batch,
+]
+
+
+def _is_hard(values: Tensor) -> bool:
+    return bool(((values == 0) | (values == 1)).all())
+
+
+def _sample(values: Tensor) -> Tensor:
+    return _sample_of_rows(values[..., None], -1)[:, 0]
+
+
+def _sample_of_rows(values: Tensor, dim: int) -> Tensor:
+    """Evenly spread rows along `dim`, taken without a copy of the rest."""
+    values = values.movedim(dim, -1)
+    while values.numel() > max(_SAMPLE, 6 * values.shape[-1]):
+        longest = max(range(values.ndim - 1), key=values.size)
+        values = values.movedim(longest, 0)[::3]
+    return values.flatten(0, -2).float()
