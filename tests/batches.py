@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from deepml.metrics.settings import parse_settings
-from deepml.metrics.source import Source
+from deepml._batch.options import parse_settings
+from deepml._engine.source import Source
 
 SCORES = [-math.inf, -3, -0.002, -0.0, 0.0, 0.25, 0.5, 0.75, 1, 1.0005, 1.002, 2, math.inf]
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]

@@ -13,7 +13,7 @@ import deepml
 @functools.cache
 def exported():
     names = [found.name for found in pkgutil.walk_packages(deepml.__path__, "deepml.")]
-    names = [name for name in names if "._" not in name and ".kernels." not in name]
+    names = [name for name in names if "._" not in name]
     return [
         (f"{module.__name__}.{name}", getattr(module, name))
         for module in map(importlib.import_module, ["deepml", *names])

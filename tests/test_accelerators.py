@@ -13,9 +13,9 @@ from registry import CASES, calibration, data, expected, fed, headline
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from deepml import _devices
 from deepml import metrics as m
-from deepml.metrics import collectives
+from deepml._batch import devices
+from deepml._engine import collectives
 from deepml.reports import ClassificationReport, SegmentationReport
 
 MORE = {
@@ -121,7 +121,7 @@ def test_only_a_copy_to_cuda_goes_without_waiting(device, waits, dtype):
             return not non_blocking, self.dtype
 
     tensor = torch.ones(1).double().as_subclass(Noted)
-    assert _devices.moved(tensor, torch.device(device)) == (waits, dtype)
+    assert devices.moved(tensor, torch.device(device)) == (waits, dtype)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from batches import batches, counted_by_hand
 from hypothesis import given, settings
 from registry import CASES, assert_right, data, fed, headline
 
-from deepml.metrics import Accuracy, IoU, kernels
-from deepml.metrics.inputs import Batch
+from deepml._batch.tensors import Batch
+from deepml._kernels import counts as kernels
+from deepml.metrics import Accuracy, IoU
 
 pytestmark = [pytest.mark.cuda, pytest.mark.usefixtures("gpu_kernel")]
 

@@ -14,8 +14,10 @@ from hypothesis import given, settings
 from torch.utils.data import DataLoader
 
 import deepml
+from deepml._kernels import threads
+from deepml._kernels.counts import numba as cpu
+from deepml._kernels.counts import portable
 from deepml.metrics import F1Score, IoU, TopKAccuracy, active_kernel
-from deepml.metrics.kernels import cpu, portable, threads
 
 
 @settings(max_examples=max(300, settings().max_examples))
@@ -115,7 +117,7 @@ def test_an_install_where_no_cache_can_be_written(tmp_path):
         ignore=shutil.ignore_patterns("__pycache__"),
     )
     # A file in a folder's place stops root too, which permissions would not.
-    blocked = package / "metrics/kernels/__pycache__"
+    blocked = package / "_kernels/counts/__pycache__"
     blocked.touch()
     script = "from deepml.metrics import *; print(active_kernel(), IoU(2)([0, 1], [0, 1]).item())"
     environment = {key: value for key, value in os.environ.items() if "NUMBA" not in key}

@@ -5,7 +5,8 @@ from registry import CASES, assert_right, data, fed
 from torch import nn
 
 from deepml import metrics as m
-from deepml.metrics import MetricSet, kernels
+from deepml._kernels import counts as kernels
+from deepml.metrics import MetricSet
 from deepml.reports import SegmentationReport
 
 

@@ -11,7 +11,7 @@ from deepml.metrics import active_kernel
 
 triton = pytest.importorskip("triton")
 
-from deepml.metrics.kernels import cuda  # noqa: E402
+from deepml._kernels.counts import triton as cuda  # noqa: E402
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")

@@ -1,6 +1,7 @@
 """Streaming metrics: one data set has one score, however it is batched or sharded."""
 
-from deepml.metrics.averaging import Counts
+from deepml._engine.averaging import Counts
+from deepml._kernels.choice import active_kernel
 from deepml.metrics.calibration import CalibrationError
 from deepml.metrics.classification import (
     Accuracy,
@@ -17,7 +18,6 @@ from deepml.metrics.classification import (
     TopKAccuracy,
 )
 from deepml.metrics.confusion import ConfusionMetric
-from deepml.metrics.kernels import active_kernel
 from deepml.metrics.metric_set import MetricSet
 from deepml.metrics.ranking import AUROC, MeanAveragePrecision
 from deepml.metrics.regression import (

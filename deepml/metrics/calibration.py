@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from deepml import plotting
-from deepml._devices import wide_float
-from deepml.metrics.base import State, StreamingMetric
-from deepml.metrics.faults import finished
-from deepml.metrics.kernels import decode
-from deepml.metrics.scores import Rows, read_pieces, top_probability
-from deepml.metrics.settings import IgnoreIndex, parse_settings, positive_int
-from deepml.metrics.source import Source
-from deepml.metrics.tally import FLAGS, Vote, by_vote
+from deepml._batch.arguments import positive_int
+from deepml._batch.devices import wide_float
+from deepml._batch.options import IgnoreIndex, parse_settings
+from deepml._batch.tally import FLAGS, Vote, by_vote
+from deepml._engine.faults import finished
+from deepml._engine.metric import State, StreamingMetric
+from deepml._engine.source import Source
+from deepml._kernels import decode
+from deepml._kernels.rows import Rows, read_pieces, top_probability
 
 __all__ = ["CalibrationError"]
 

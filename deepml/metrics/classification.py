@@ -9,22 +9,15 @@ import torch
 from torch import Tensor
 
 from deepml import plotting
-from deepml._devices import on_host, wide_float
-from deepml.metrics import averaging
-from deepml.metrics.averaging import Counts
-from deepml.metrics.base import State
-from deepml.metrics.confusion import ConfusionMetric, CountingMetric
-from deepml.metrics.settings import (
-    IgnoreIndex,
-    Threshold,
-    one_of,
-    parse_class_names,
-    parse_settings,
-    positive_float,
-    positive_int,
-    spell,
-)
-from deepml.metrics.tally import FLAGS, Vote
+from deepml._batch.arguments import number, one_of, positive_float, positive_int
+from deepml._batch.devices import on_host, wide_float
+from deepml._batch.options import IgnoreIndex, Threshold, parse_class_names, parse_settings, spell
+from deepml._batch.tally import FLAGS, Vote
+from deepml._engine import averaging
+from deepml._engine.averaging import Counts
+from deepml._engine.counting import CountingMetric
+from deepml._engine.metric import State
+from deepml.metrics.confusion import ConfusionMetric
 
 __all__ = [
     "Accuracy",
@@ -199,7 +192,7 @@ class _WholeMatrixMetric(CountingMetric):
     ) -> None:
         settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
         super().__init__(settings, **kwargs)
-        self._zero_division = averaging.number("zero_division", zero_division)
+        self._zero_division = number("zero_division", zero_division)
 
     @abstractmethod
     def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor: ...

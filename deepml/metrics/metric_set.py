@@ -5,18 +5,19 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics.wrappers import MinMaxMetric
 
-from deepml._devices import wide_float
-from deepml.metrics import losses
-from deepml.metrics.base import StreamingMetric, computing, grows, is_built_in, is_ours
-from deepml.metrics.collectives import gather_objects
-from deepml.metrics.commits import LOCK, all_at_once
-from deepml.metrics.slips import Watch
-from deepml.metrics.source import POSITIONS, Labels, Source
+from deepml import _released
+from deepml._batch.samples import SampleInfo
+from deepml._engine.batch_mean import BatchMean, scalars
+from deepml._engine.commits import LOCK, all_at_once
+from deepml._engine.metric import StreamingMetric, computing, grows, is_built_in, is_ours
+from deepml._engine.slips import Watch
+from deepml._engine.source import POSITIONS, Source
+
+__getattr__ = _released.moved_from(__name__)
 
 
 class MetricSet(nn.Module):
@@ -53,7 +54,7 @@ class MetricSet(nn.Module):
             if id(metric) not in places:
                 places[id(metric)] = len(self.members)
                 streams = all(hasattr(metric, name) for name in ("update", "compute", "reset"))
-                self.members.append(metric if streams else _BatchMean(metric))
+                self.members.append(metric if streams else BatchMean(metric))
                 self._first_keys.append(key)
         self._places = {key: places[id(metric)] for key, metric in self._given.items()}
 
@@ -68,9 +69,9 @@ class MetricSet(nn.Module):
 
     def update(self, preds: Any, target: Any) -> None:
         """Add a batch to every member. If a deepml metric refuses it, none takes it."""
-        self._update(preds, target, Labels())
+        self._update(preds, target, SampleInfo())
 
-    def _update(self, preds: Any, target: Any, labels: Labels, may_wait: bool = False) -> None:
+    def _update(self, preds: Any, target: Any, labels: SampleInfo, may_wait: bool = False) -> None:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._update)(preds, target, labels, may_wait)
         ours = [item for item in self._distinct() if _takes_source(item[1])]
@@ -121,7 +122,7 @@ class MetricSet(nn.Module):
         return self._flat(values)
 
     def _flat(self, values: list[Any]) -> dict[str, Tensor]:
-        flat = [item for key, at in self._places.items() for item in _scalars(key, values[at])]
+        flat = [item for key, at in self._places.items() for item in scalars(key, values[at])]
         names = [name for name, _ in flat]
         if len(set(names)) < len(names):
             twice = next(name for name in names if names.count(name) > 1)
@@ -135,7 +136,7 @@ class MetricSet(nn.Module):
             return None
         metric.reset()
         with computing(metric, sync=False):
-            return [name for name, _ in _scalars(key, metric.compute())]
+            return [name for name, _ in scalars(key, metric.compute())]
 
     def _keep_synced(self) -> None:
         """Leave the totals of all processes in our metrics, so that one process can read them."""
@@ -165,7 +166,7 @@ def _detail(metric: Any) -> tuple[bool, bool]:
 def _local_value(metric: Any) -> Any:
     if isinstance(metric, MetricSet):
         return metric._running()
-    return metric.mean([metric.own()]) if isinstance(metric, _BatchMean) else metric.compute()
+    return metric.mean([metric.own()]) if isinstance(metric, BatchMean) else metric.compute()
 
 
 @contextlib.contextmanager
@@ -186,79 +187,3 @@ def _naming(key: str) -> Iterator[None]:
             error.args = (f"Metric {key!r}: {error.args[0]}",)
             raise
         raise RuntimeError(f"Metric {key!r}: {error!r}") from error
-
-
-def _scalars(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _scalars(f"{name}/{key}" if name else str(key), item)
-    elif isinstance(value, list | tuple):
-        yield from _scalars(name, dict(enumerate(value)))
-    elif value is not None:
-        value = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, float))
-        if value.numel() == 1:
-            yield name, value.reshape(())
-        elif value.ndim == 1:
-            yield from _scalars(name, value.unbind())
-
-
-class _BatchMean(nn.Module):
-    """A plain module's batch values, weighted by samples, or a loss by what it divides by."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-        self.reset()
-
-    def reset(self) -> None:
-        self.sums: dict[str, tuple[Tensor, losses.Weight]] = {}
-
-    def update(self, preds: Any, target: Any) -> None:
-        values = dict(_scalars("", self.module(preds, target)))
-        if not values:
-            raise ValueError("Its forward must return a scalar, a vector or a dict of them.")
-        weight: losses.Weight = count_samples(preds, target)
-        reduction = losses.option(self.module, "reduction", None)
-        if losses.takes_classes(self.module) and reduction != "none":
-            weight = losses.class_weight(self.module, target)
-        with LOCK:
-            sums = dict(self.sums)
-            for name, value in values.items():
-                total, seen = sums.get(name, (0, 0))
-                value = value.detach().to(wide_float(value.device))
-                value = value if reduction == "sum" else value * weight
-                # The mean of a batch that is all void is 0/0.
-                counted = torch.where(value.new_ones(()) * weight > 0, value, 0)
-                sums[name] = total + counted, seen + weight
-            self.sums = sums
-
-    def own(self) -> dict[str, tuple[float, float]]:
-        return {name: (total.item(), float(seen)) for name, (total, seen) in self.sums.items()}
-
-    def compute(self) -> Any:
-        return self.mean(gather_objects(self.own()))
-
-    @staticmethod
-    def mean(parts: list[dict[str, tuple[float, float]]]) -> Any:
-        means = {}
-        for name in dict.fromkeys(name for part in parts for name in part):
-            totals, seen = zip(*(part[name] for part in parts if name in part), strict=True)
-            means[name] = torch.tensor(sum(totals) / (sum(seen) or torch.nan), dtype=torch.float32)
-        return means.get("", means or torch.tensor(torch.nan, dtype=torch.float32))
-
-
-def count_samples(preds: Any, target: Any) -> int:
-    """The length of whichever is an array, or else of what is inside the dicts and lists."""
-    parts = [target, preds]
-    for part in parts:
-        if getattr(part, "ndim", 0):
-            return len(part)
-        if isinstance(part, Mapping):
-            parts += part.values()
-        elif isinstance(part, list | tuple):
-            lengths = {len(item) if getattr(item, "ndim", 0) else None for item in part}
-            # Tensors of one length are several outputs. Anything else is one item a sample.
-            parts.append(
-                part[0] if len(lengths) == 1 and None not in lengths else np.empty(len(part))
-            )
-    return 1

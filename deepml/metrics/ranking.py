@@ -9,18 +9,19 @@ import torch
 from torch import Tensor
 
 from deepml import plotting
-from deepml._devices import wide_float
+from deepml._batch.arguments import positive_int
+from deepml._batch.devices import wide_float
+from deepml._batch.options import IgnoreIndex, parse_settings
+from deepml._batch.tally import FLAGS, NAN_SCORES, Vote, by_vote
+from deepml._engine.averaging import Average, Averaging
+from deepml._engine.faults import finished
+from deepml._engine.metric import State, StreamingMetric
+from deepml._engine.source import Source
+from deepml._kernels import decode
+from deepml._kernels.ranks import curves, levels
+from deepml._kernels.ranks.levels import Levels
+from deepml._kernels.rows import Rows, log_odds, read_pieces, read_rows
 from deepml._warnings import warn
-from deepml.metrics import curves, levels
-from deepml.metrics.averaging import Average, Averaging
-from deepml.metrics.base import State, StreamingMetric
-from deepml.metrics.faults import finished
-from deepml.metrics.kernels import decode
-from deepml.metrics.levels import Levels
-from deepml.metrics.scores import Rows, log_odds, read_pieces, read_rows
-from deepml.metrics.settings import IgnoreIndex, parse_settings, positive_int
-from deepml.metrics.source import Source
-from deepml.metrics.tally import FLAGS, NAN_SCORES, Vote, by_vote
 
 __all__ = ["AUROC", "MeanAveragePrecision"]
 

@@ -8,14 +8,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from deepml._devices import on_host, wide_float
-from deepml.metrics.base import State, StreamingMetric
-from deepml.metrics.inputs import has_channels, same_entries
-from deepml.metrics.kernels import active_kernel
-from deepml.metrics.kernels.decode import count_true
-from deepml.metrics.settings import as_list, one_of, positive_int, spell
-from deepml.metrics.source import Source
-from deepml.metrics.tally import BAD_TARGETS, FLAGS, NAN_SCORES, Vote
+from deepml._batch.arguments import as_list, one_of, positive_int
+from deepml._batch.devices import on_host, wide_float
+from deepml._batch.options import spell
+from deepml._batch.shapes import has_channels, same_entries
+from deepml._batch.tally import BAD_TARGETS, FLAGS, NAN_SCORES, Vote
+from deepml._engine.metric import State, StreamingMetric
+from deepml._engine.source import Source
+from deepml._kernels.choice import active_kernel
+from deepml._kernels.decode import count_true
 
 __all__ = ["MeanAbsoluteError", "MeanSquaredError", "R2Score", "RootMeanSquaredError"]
 
@@ -92,7 +93,7 @@ class _RegressionMetric(StreamingMetric):
             for part in (preds, target)
         )
         if suits_loop and on_host(preds) and active_kernel() == "numba":
-            from deepml.metrics.kernels import cpu_errors
+            from deepml._kernels.errors import numba as cpu_errors
 
             return cpu_errors.sum_pieces(preds, target, counted)[:, self._sums_rows]
         return torch.stack([self._sums(*piece) for piece in _pieces(preds, target, counted)])

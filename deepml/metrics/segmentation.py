@@ -6,17 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepml._devices import wide_float
-from deepml.metrics import averaging, slips
-from deepml.metrics.averaging import Average, Averaging, Counts
-from deepml.metrics.base import State, StreamingMetric
+from deepml._batch.arguments import positive_float
+from deepml._batch.devices import wide_float
+from deepml._batch.options import IgnoreIndex, Threshold, parse_settings, spell
+from deepml._batch.tally import FLAGS, Vote, by_vote
+from deepml._engine import averaging, slips
+from deepml._engine.averaging import Average, Averaging, Counts
+from deepml._engine.faults import refuse_bad_values
+from deepml._engine.metric import State, StreamingMetric
+from deepml._engine.source import Source
+from deepml._kernels.counts import boundary
 from deepml.metrics.classification import Accuracy
 from deepml.metrics.confusion import ConfusionMetric
-from deepml.metrics.faults import refuse_bad_values
-from deepml.metrics.kernels import boundary
-from deepml.metrics.settings import IgnoreIndex, Threshold, parse_settings, positive_float, spell
-from deepml.metrics.source import Source
-from deepml.metrics.tally import FLAGS, Vote, by_vote
 
 __all__ = ["BoundaryIoU", "DiceCoefficient", "IoU", "PixelAccuracy"]
 

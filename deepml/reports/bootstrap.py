@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepml.metrics.settings import positive_int
+from deepml._batch.arguments import positive_int
 from deepml.reports.names import Names, sort_key
 
 # Resamples are drawn this many weights at a time, which bounds the memory.

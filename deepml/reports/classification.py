@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from deepml._devices import wide_float
-from deepml.metrics import averaging
-from deepml.metrics.averaging import Averaging, Counts
-from deepml.metrics.base import State
-from deepml.metrics.kernels import decode
-from deepml.metrics.scores import top_probability
-from deepml.metrics.settings import IgnoreIndex, Threshold, parse_settings, positive_int
-from deepml.metrics.source import Source
-from deepml.metrics.tally import NAN, OUTSIDE_UNIT, Vote, by_vote
+from deepml._batch.arguments import positive_int
+from deepml._batch.devices import wide_float
+from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
+from deepml._batch.tally import NAN, OUTSIDE_UNIT, Vote, by_vote
+from deepml._engine import averaging
+from deepml._engine.averaging import Averaging, Counts
+from deepml._engine.metric import State
+from deepml._engine.source import Source
+from deepml._kernels import decode
+from deepml._kernels.rows import top_probability
 from deepml.reports.names import Id
 from deepml.reports.report import Report
 from deepml.reports.snapshot import Samples, Scores

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from deepml.metrics.averaging import Averaging
-from deepml.metrics.settings import Settings
+from deepml._batch.options import Settings
+from deepml._engine.averaging import Averaging
 from deepml.reports.bootstrap import Interval, Resampling
 from deepml.reports.snapshot import Snapshot
 

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from deepml.metrics.settings import as_list
-from deepml.metrics.source import Labels
+from deepml._batch.arguments import as_list
+from deepml._batch.samples import SampleInfo
 
 Id = int | str
 
@@ -36,7 +36,7 @@ class Seen:
         self._ids: set[Id] = set()
         self._given: tuple[bool, bool] | None = None
 
-    def encode(self, labels: Labels, samples: int, chunks: list[Tensor]) -> Tensor:
+    def encode(self, labels: SampleInfo, samples: int, chunks: list[Tensor]) -> Tensor:
         """A batch's line, if it fits those in `chunks`."""
         # Positions are of no use where each of the data set's samples gives several rows.
         by_position = labels.ids is None and len(labels.positions or ()) == samples

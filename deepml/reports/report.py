@@ -11,13 +11,15 @@ import torch
 from torch import Tensor
 
 from deepml import plotting
-from deepml._devices import wide_float, without_autocast
-from deepml.metrics.averaging import Averaging, counts_of
-from deepml.metrics.base import State
-from deepml.metrics.confusion import CountingMetric
-from deepml.metrics.settings import Settings, one_of, parse_class_names, positive_int
-from deepml.metrics.source import POSITIONS, Labels, Source
-from deepml.metrics.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote
+from deepml._batch.arguments import one_of, positive_int
+from deepml._batch.devices import wide_float, without_autocast
+from deepml._batch.options import Settings, parse_class_names
+from deepml._batch.samples import SampleInfo
+from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote
+from deepml._engine.averaging import Averaging, counts_of
+from deepml._engine.counting import CountingMetric
+from deepml._engine.metric import State
+from deepml._engine.source import POSITIONS, Source
 from deepml.reports import contents, names, storage
 from deepml.reports.bootstrap import Interval, Resampling
 from deepml.reports.names import Id
@@ -86,7 +88,7 @@ class Report(CountingMetric):
         self._add(self._source(preds, target, ids, groups))
 
     def _source(self, preds: Any, target: Any, ids: Any = None, groups: Any = None) -> Source:
-        return Source(preds, target, Labels(ids, groups, POSITIONS.get()))
+        return Source(preds, target, SampleInfo(ids, groups, POSITIONS.get()))
 
     def _measure(self, source: Source) -> State:
         tally, *rows = self._rows(source)

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepml.metrics import averaging
-from deepml.metrics.averaging import Averaging, Counts, counts_of
-from deepml.metrics.base import State
-from deepml.metrics.settings import IgnoreIndex, Threshold, parse_settings
-from deepml.metrics.source import Source
-from deepml.metrics.tally import Form, Vote
+from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
+from deepml._batch.tally import Form, Vote
+from deepml._engine import averaging
+from deepml._engine.averaging import Averaging, Counts, counts_of
+from deepml._engine.metric import State
+from deepml._engine.source import Source
 from deepml.reports.report import Report
 from deepml.reports.snapshot import Samples, Scores
 from deepml.reports.storage import require

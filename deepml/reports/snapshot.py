@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deepml.metrics.averaging import Counts
-from deepml.metrics.settings import one_of
+from deepml._batch.arguments import one_of
+from deepml._engine.averaging import Counts
 from deepml.reports.bootstrap import Resampling
 from deepml.reports.names import Names
 

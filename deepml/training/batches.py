@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deepml._devices import moved
+from deepml._batch.devices import moved
 
 Predict = Callable[[Any, Any], tuple[Any, Any]]
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from deepml.metrics.collectives import gather_objects
+from deepml._engine.collectives import gather_objects
 
 
 class FiniteWeights:

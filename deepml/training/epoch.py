@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from deepml.metrics.collectives import gather_objects
-from deepml.metrics.metric_set import MetricSet, count_samples
-from deepml.metrics.source import Labels
+from deepml._batch.samples import SampleInfo, count_samples
+from deepml._engine.collectives import gather_objects
+from deepml.metrics.metric_set import MetricSet
 from deepml.training.batches import Predict, to_device
 from deepml.training.loss import Loss, MeanLoss, Weight, mean_of
 from deepml.training.progress import Bar
@@ -104,7 +104,7 @@ def run_epoch(
                 mean_loss.add(loss, weight)
                 rows = count_samples(preds, target) if shards.indexed else 0
                 positions = shards.positions(share, rows)
-                metrics._update(preds, target, Labels(positions=positions), may_wait=done == 1)
+                metrics._update(preds, target, SampleInfo(positions=positions), may_wait=done == 1)
             if training and training.stepper.is_due:
                 training.stepper.step()
             if bar:

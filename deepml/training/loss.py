@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from deepml._devices import on_host, wide_float
-from deepml.metrics.inputs import same_entries
-from deepml.metrics.losses import Weight, class_weight, option, takes_classes
-from deepml.metrics.metric_set import count_samples
+from deepml._batch.devices import on_host, wide_float
+from deepml._batch.losses import Weight, class_weight, option, takes_classes
+from deepml._batch.samples import count_samples
+from deepml._batch.shapes import same_entries
 
 Criterion = Callable[[Any, Any], Tensor]
 

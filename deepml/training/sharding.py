@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, cast
 
 from torch.utils import data
 
+from deepml._engine.collectives import gather_objects
 from deepml._warnings import warn
-from deepml.metrics.collectives import gather_objects
 from deepml.training.collating import Watched
 from deepml.training.processes import Processes
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from deepml._devices import on_host
+from deepml._batch.arguments import one_of, positive_float, positive_int
+from deepml._batch.devices import on_host
 from deepml._warnings import warn
-from deepml.metrics.settings import one_of, positive_float, positive_int
 from deepml.training.loss import Weight
 from deepml.training.schedule import meant_for_steps
 

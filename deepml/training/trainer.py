@@ -13,10 +13,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from deepml import plotting
+from deepml._batch.arguments import one_of, positive_int
+from deepml._engine.collectives import gather_objects
 from deepml._warnings import warn
-from deepml.metrics.collectives import gather_objects
 from deepml.metrics.metric_set import MetricSet
-from deepml.metrics.settings import one_of, positive_int
 from deepml.tracking import Logger
 from deepml.training import progress, randomness
 from deepml.training.batches import Predict, predict_pair

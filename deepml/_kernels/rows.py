@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from deepml._devices import on_host, wide_float
-from deepml.metrics.faults import refuse_bad_values
-from deepml.metrics.inputs import Batch
-from deepml.metrics.kernels import decode
-from deepml.metrics.tally import BAD, VOID
+from deepml._batch.devices import on_host, wide_float
+from deepml._batch.tally import BAD, VOID
+from deepml._batch.tensors import Batch
+from deepml._engine.faults import refuse_bad_values
+from deepml._kernels import decode
 
 # Rows go through float64 in pieces that stay in a CPU's cache.
 _PIECE = 2**17

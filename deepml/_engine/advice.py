@@ -3,9 +3,10 @@
 import numpy as np
 from torch import Tensor
 
-from deepml.metrics.inputs import Batch, Plan
-from deepml.metrics.kernels import decode
-from deepml.metrics.tally import BAD
+from deepml._batch.shapes import Plan
+from deepml._batch.tally import BAD
+from deepml._batch.tensors import Batch
+from deepml._kernels import decode
 
 _USUAL_VOIDS = 255, -100, -1, 65535
 _SIGNS = "If the labels are -1 and +1, convert them: ({0} > 0).long()."

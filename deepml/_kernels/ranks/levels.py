@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepml._devices import on_host, wide_float
+from deepml._batch.devices import on_host, wide_float
 
 
 class Levels(NamedTuple):

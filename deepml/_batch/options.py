@@ -1,15 +1,13 @@
 """Constructor options that decide how a batch is counted: their checks and their spelling."""
 
 import hashlib
-import math
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
-from deepml.metrics.tally import MAX_MATRIX_CLASSES, TOTALS, Form
+from deepml._batch.arguments import as_list, one_of, positive_int
+from deepml._batch.tally import MAX_MATRIX_CLASSES, TOTALS, Form
 
 Task = Literal["binary", "multiclass", "multilabel"]
 Threshold = float | Sequence[float] | Tensor
@@ -94,32 +92,6 @@ def parse_settings(
         from_logits = from_logits if needs_scores else None
     ignore = _ignored_labels(ignore_index)
     return Settings(task, num_classes, ignore, thresholds, from_logits, needs_scores=needs_scores)
-
-
-def positive_int(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{name} must be a positive integer, got {value!r}.")
-    return operator.index(value)
-
-
-def positive_float(name: str, value: Any) -> float:
-    if not hasattr(value, "__float__") or not 0 < value < math.inf:
-        raise ValueError(f"{name} must be a positive number, got {value!r}.")
-    return float(value)
-
-
-def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
-
-
-def as_list(value: Any) -> list[Any]:
-    """One value or several, from any container, as Python values."""
-    if isinstance(value, Tensor | np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, str) or not hasattr(value, "__iter__"):
-        return [value]
-    return [item.item() if isinstance(item, Tensor | np.generic) else item for item in value]
 
 
 def _switch(name: str, value: bool | None) -> bool | None:

@@ -1,4 +1,4 @@
-"""Canonical batch -> tally. One interface, one chooser.
+"""Canonical batch -> tally.
 
 A kernel is a module with `count(batch) -> Tensor`. It is given a batch that has entries, and it
 returns one tally in the plan's form, or one for each sample if the settings ask for that.
@@ -12,55 +12,23 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from deepml._extras import require
-from deepml.metrics.inputs import Batch
-from deepml.metrics.kernels import threads as threads  # It has to be imported before any fork.
-from deepml.metrics.settings import one_of
-from deepml.metrics.tally import FLAGS
-
-_MODULES = {"portable": "portable", "numba": "cpu", "triton": "cuda"}
+from deepml._batch.tally import FLAGS
+from deepml._batch.tensors import Batch
+from deepml._kernels.choice import choose
 
 # Each sample has a whole matrix until it is folded to margins. This bounds how many exist at once.
 _MAX_CELLS_AT_ONCE = 2**20
 
 # The batch's tally and, if the settings ask for them, (N, cells) in the form `of_one_image`.
-Tally = tuple[Tensor, Tensor | None]
-
-
-def active_kernel(device: torch.device | str = "cpu") -> str:
-    """Name the kernel that counts batches on a device: "numba", "triton" or "portable".
-
-    The environment variable `DEEPML_KERNEL` forces one of them on the devices that it serves.
-
-    >>> active_kernel("meta")
-    'portable'
-    """
-    return _choose(os.environ.get("DEEPML_KERNEL"), torch.device(device))
-
-
-def _choose(forced: str | None, device: torch.device) -> str:
-    if forced:
-        one_of("DEEPML_KERNEL", forced, tuple(_MODULES))
-        require("torch" if forced == "portable" else forced, f"DEEPML_KERNEL={forced}")
-    if forced == "triton":
-        interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-        if device.type == "cuda" or interpreted:
-            return "triton"
-    if device.type != "cpu" or forced == "portable":
-        return "portable"
-    try:
-        import numba  # noqa: F401
-    except ImportError:
-        return "portable"
-    return "numba"
+Counted = tuple[Tensor, Tensor | None]
 
 
 @functools.cache
 def _kernel(forced: str | None, device: torch.device) -> Callable[[Batch], Tensor]:
-    return importlib.import_module(f"{__name__}.{_MODULES[_choose(forced, device)]}").count
+    return importlib.import_module(f"{__name__}.{choose(forced, device)}").count
 
 
-def count(batch: Batch) -> Tally:
+def count(batch: Batch) -> Counted:
     plan = batch.plan
     samples, _, pixels = plan.preds_shape
     form = plan.form

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from deepml._devices import on_host, wide_float
+from deepml._batch.devices import on_host, wide_float
 
 Weight = Tensor | int
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from deepml._devices import moved
+from deepml._batch.devices import moved
 
 _CPU = torch.device("cpu")
 

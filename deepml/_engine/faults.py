@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepml._devices import on_host
+from deepml._batch.devices import on_host
+from deepml._batch.tally import BAD_PREDS, BAD_TARGETS, NAN_SCORES, OUTSIDE_UNIT, read_flags
+from deepml._batch.tensors import Batch
+from deepml._engine import advice
 from deepml._warnings import warn
-from deepml.metrics import advice
-from deepml.metrics.inputs import Batch
-from deepml.metrics.tally import BAD_PREDS, BAD_TARGETS, NAN_SCORES, OUTSIDE_UNIT, read_flags
 
 LABELS_OUT_OF_RANGE = (
     "{} targets and {} predicted labels that are out of range. Check num_classes, set ignore_index "

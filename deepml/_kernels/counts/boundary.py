@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from deepml.metrics.inputs import Batch
-from deepml.metrics.kernels import decode, portable
-from deepml.metrics.tally import VOID
+from deepml._batch.tally import VOID
+from deepml._batch.tensors import Batch
+from deepml._kernels import decode
+from deepml._kernels.counts import portable
 
 
 def count(batch: Batch, size: tuple[int, ...], depth: int) -> Tensor:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from deepml._devices import on_host
-from deepml.metrics.inputs import Batch
-from deepml.metrics.kernels import decode
-from deepml.metrics.tally import BAD, NAN, VOID
+from deepml._batch.devices import on_host
+from deepml._batch.tally import BAD, NAN, VOID
+from deepml._batch.tensors import Batch
+from deepml._kernels import decode
 
 # A CPU works through a batch in pieces that stay in its cache.
 _PIECE_SCORES = 2**20

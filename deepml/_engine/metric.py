@@ -15,18 +15,13 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from torchmetrics.wrappers.abstract import WrapperMetric
 
-from deepml._devices import moved, on_host
+from deepml._batch.devices import moved, on_host
+from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, Vote, read_flags
+from deepml._engine import collectives, faults
+from deepml._engine.commits import LOCK, Change, all_at_once
+from deepml._engine.slips import Watch
+from deepml._engine.source import Source
 from deepml._extras import require
-from deepml.metrics import collectives, faults
-from deepml.metrics.commits import LOCK, Change, all_at_once
-from deepml.metrics.slips import Watch
-from deepml.metrics.source import Source
-from deepml.metrics.tally import (
-    FLAGS,
-    OUTSIDE_UNIT,
-    Vote,
-    read_flags,
-)
 
 # One tensor for each declared state. The first is a tally, and so starts with the flags.
 State = Sequence[Tensor]

@@ -10,10 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from deepml._devices import moved
-from deepml.metrics import tally as layout
-from deepml.metrics.inputs import Batch, Plan
-from deepml.metrics.kernels import decode, portable
+from deepml._batch import tally as layout
+from deepml._batch.devices import moved
+from deepml._batch.shapes import Plan
+from deepml._batch.tensors import Batch
+from deepml._kernels import decode
+from deepml._kernels.counts import portable
 
 _BLOCK = 1024
 _SCORES = torch.float16, torch.bfloat16, torch.float32

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepml.metrics.inputs import Batch, Plan
-from deepml.metrics.kernels import cpu_loops as loops
-from deepml.metrics.kernels import decode, threads
-from deepml.metrics.kernels.jit import Array
-from deepml.metrics.tally import FLAGS, UNIT_HIGH, UNIT_LOW
+from deepml._batch.shapes import Plan
+from deepml._batch.tally import FLAGS, UNIT_HIGH, UNIT_LOW
+from deepml._batch.tensors import Batch
+from deepml._kernels import decode, threads
+from deepml._kernels.counts import numba_loops as loops
+from deepml._kernels.jit import Array
 
 _BITS = {
     torch.float16: torch.int16,

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from deepml._devices import wide_float
-from deepml.metrics.settings import Settings, one_of
-from deepml.metrics.tally import Form, Vote
+from deepml._batch.arguments import number, one_of
+from deepml._batch.devices import wide_float
+from deepml._batch.options import Settings
+from deepml._batch.tally import Form, Vote
 
 Average = Literal["macro", "micro", "weighted"] | None
 
@@ -153,9 +154,3 @@ def _fill_classes(values: Tensor, classes: tuple[int, ...], fill: float) -> Tens
             torch.arange(values.shape[-1], device=values.device) == label, fill
         )
     return values
-
-
-def number(name: str, value: Any) -> float:
-    if not hasattr(value, "__float__"):
-        raise ValueError(f"{name} must be a number or NaN, got {value!r}.")
-    return float(value)

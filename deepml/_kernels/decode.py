@@ -6,10 +6,14 @@ import math
 import torch
 from torch import Tensor
 
-from deepml._devices import moved, on_host
-from deepml.metrics.inputs import NO_LABEL, Batch, Plan
-from deepml.metrics.settings import Settings
-from deepml.metrics.tally import BAD, NAN, TARGET_HIGH, TARGET_LOW, UNIT_HIGH, UNIT_LOW, VOID
+from deepml._batch.devices import moved, on_host
+from deepml._batch.options import Settings
+from deepml._batch.shapes import Plan
+from deepml._batch.tally import BAD, NAN, TARGET_HIGH, TARGET_LOW, UNIT_HIGH, UNIT_LOW, VOID
+from deepml._batch.tensors import Batch
+
+# Stands for a target that no `ignore_index` can name and no range can hold.
+_NO_LABEL = -(2**63)
 
 
 def widen(scores: Tensor) -> Tensor:
@@ -21,7 +25,7 @@ def targets(target: Tensor, plan: Plan) -> Tensor:
     if target.is_floating_point():
         values = widen(target)
         whole = (values == values.trunc()) & (values.abs() < 2.0**62)
-        labels = values.where(whole, 0).long().where(whole, NO_LABEL)
+        labels = values.where(whole, 0).long().where(whole, _NO_LABEL)
         soft = (values >= TARGET_LOW) & (values <= TARGET_HIGH) if plan.binary else None
     else:
         labels, soft = target.long(), None

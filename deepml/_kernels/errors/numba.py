@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepml.metrics.kernels import jit, threads
-from deepml.metrics.kernels.jit import Array
+from deepml._kernels import jit, threads
+from deepml._kernels.jit import Array
 
 _PIECE = 2**17
 

@@ -19,9 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from deepml.metrics.kernels import jit
-from deepml.metrics.kernels.jit import Array
-from deepml.metrics.tally import (
+from deepml._batch.tally import (
     BAD,
     BAD_PREDS,
     BAD_TARGETS,
@@ -33,6 +31,8 @@ from deepml.metrics.tally import (
     TARGET_LOW,
     VOID,
 )
+from deepml._kernels import jit
+from deepml._kernels.jit import Array
 
 MAGNITUDE, INFINITY, UNIT_LOW, UNIT_HIGH, CUTS = range(5)
 BLOCK, CLASSES, LAYOUT, TOP_K, IGNORED = range(5)

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from deepml._devices import on_host
+from deepml._batch.devices import on_host
+from deepml._batch.options import Settings
+from deepml._batch.tensors import Batch
+from deepml._kernels import decode
 from deepml._warnings import warn
-from deepml.metrics.inputs import Batch
-from deepml.metrics.kernels import decode
-from deepml.metrics.settings import Settings
 
 Verdict = str | Literal[False] | None
 Check = Callable[[Batch], Verdict]

@@ -1,0 +1,41 @@
+"""Checks of single arguments."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+
+def positive_int(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{name} must be a positive integer, got {value!r}.")
+    return operator.index(value)
+
+
+def positive_float(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__") or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a positive number, got {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")
+
+
+def as_list(value: Any) -> list[Any]:
+    """One value or several, from any container, as Python values."""
+    if isinstance(value, Tensor | np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, str) or not hasattr(value, "__iter__"):
+        return [value]
+    return [item.item() if isinstance(item, Tensor | np.generic) else item for item in value]
+
+
+def number(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__"):
+        raise ValueError(f"{name} must be a number or NaN, got {value!r}.")
+    return float(value)

@@ -1,0 +1,112 @@
+"""What a user passes as preds and target -> the tensors that kernels take."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepml._batch.devices import on_host
+from deepml._batch.shapes import Plan
+
+_PIECE = 2**18
+
+
+class Batch(NamedTuple):
+    """The tensors keep their given shapes, so that a kernel can take the cheapest view."""
+
+    plan: Plan
+    raw_preds: Tensor
+    raw_target: Tensor
+
+    @property
+    def preds(self) -> Tensor:
+        return self.raw_preds.reshape(self.plan.preds_shape)
+
+    @property
+    def target(self) -> Tensor:
+        return self.raw_target.reshape(self.plan.target_shape)
+
+    def samples(self, start: int, stop: int) -> "Batch":
+        return self._holding(self.preds[start:stop], self.target[start:stop])
+
+    def strips(self, room: int) -> Iterator[list["Batch"]]:
+        """Runs of samples, each cut along the pixels into pieces of at most `room` pixels."""
+        samples, _, pixels = self.plan.preds_shape
+        if samples * pixels <= room:
+            yield [self]
+            return
+        width = math.ceil(pixels / math.ceil(pixels / room))
+        for strip in zip(*(p.split(room // width) for p in (self.preds, self.target)), strict=True):
+            pieces = zip(*(part.split(width, 2) for part in strip), strict=True)
+            yield [self._holding(*piece) for piece in pieces]
+
+    def _holding(self, preds: Tensor, target: Tensor) -> "Batch":
+        plan = self.plan._replace(preds_shape=preds.shape, target_shape=target.shape)
+        return Batch(plan, preds, target)
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """A plain, dense, detached tensor with a batch dimension."""
+    if type(value) is not Tensor:
+        value = value.as_subclass(Tensor) if isinstance(value, Tensor) else _convert(value, name)
+    if value.requires_grad:
+        value = value.detach()
+    if value.layout is not torch.strided:
+        value = value.to_dense()
+    return value if value.ndim else value[None]
+
+
+def _convert(value: Any, name: str) -> Tensor:
+    if np.ma.is_masked(value):
+        raise ValueError(
+            f"{name} is a masked array, whose mask would be lost. Fill the target's masked entries "
+            "with a value, and pass that as ignore_index."
+        )
+    text = None
+    try:
+        array = np.asarray(value)
+        if array.dtype.kind in "OSTU":
+            text = next((item for item in array.flat if isinstance(item, str | bytes)), None)
+        if text is None:
+            # torch takes no negative strides, foreign byte order or read-only memory.
+            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"{name} must be a tensor or an array of numbers, got {type(value).__name__}. "
+            "If a model returns several outputs, pass the one to be scored."
+        ) from error
+    raise ValueError(
+        f"{name} holds strings, such as {str(text)!r}. Number the classes from 0, as with "
+        "[class_names.index(label) for label in labels]."
+    )
+
+
+def canonical(plan: Plan, preds: Tensor, target: Tensor) -> Batch:
+    if plan.one_hot:
+        target = _labels_of_rows(target, plan.settings.ignore)
+    return Batch(plan, preds, target)
+
+
+def _labels_of_rows(rows: Tensor, ignore: tuple[int, ...]) -> Tensor:
+    """(N, C, ...) -> (N, 1, P), with a label that is neither class nor void for a bad row."""
+    rows, no_label = rows.reshape(*rows.shape[:2], -1), min((0, *ignore)) - 1
+    samples, classes, pixels = rows.shape
+    fits_16_bits = max(classes, -no_label, *ignore) < 2**15
+    labels = rows.new_empty(samples, 1, pixels, dtype=torch.int16 if fits_16_bits else torch.int64)
+    # A CPU widens the rows in pieces that stay in its cache.
+    room = max(1, _PIECE // classes) if on_host(rows) else samples * pixels
+    step = max(1, room // pixels)
+    for first, start in itertools.product(range(0, samples, step), range(0, pixels, room)):
+        at = slice(first, first + step), slice(None), slice(start, start + room)
+        piece = rows[at] if rows.dtype in (torch.int64, torch.float64) else rows[at].float()
+        top, found = piece.max(1, keepdim=True)
+        # An argmax would turn an empty or multi-hot row into a class that nobody meant.
+        found.masked_fill_(~(top > 0) | ((piece == 1).sum(1, keepdim=True) > 1), no_label)
+        for label in set(ignore) - {0, 1}:
+            found.masked_fill_(top == label, label)
+        labels[at] = found
+    return labels

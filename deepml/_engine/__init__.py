@@ -1,0 +1,1 @@
+"""What all metrics share: state, syncing, faults, and the contract with torchmetrics."""

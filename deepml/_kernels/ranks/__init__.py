@@ -1,0 +1,1 @@
+"""Areas and curves of ranked scores."""
