@@ -32,8 +32,9 @@ def tests(session):
 
 @nox.session
 def lint(session):
-    """Run ruff on all code."""
-    install(session, "ruff")
+    """Run ruff on all code, and check the package's layers."""
+    install(session, "ruff", "import-linter")
+    session.run("lint-imports", "--no-cache")
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
 

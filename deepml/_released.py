@@ -13,12 +13,16 @@ _MOVED = {
         "Averaging": "deepml._engine.averaging.Averaging",
         "Counts": "deepml._engine.averaging.Counts",
     },
-    "deepml.metrics.base": {"_UnlikeAnyOther": "builtins.dict"},
+    "deepml.metrics.base": {"_UnlikeAnyOther": "deepml._released.KeptApart"},
     "deepml.metrics.metric_set": {"_BatchMean": "deepml._engine.batch_mean.BatchMean"},
     "deepml.metrics.settings": {"Settings": "deepml._batch.options.Settings"},
     "deepml.metrics.tally": {"Form": "deepml._batch.tally.Form"},
 }
 _GONE = "averaging", "base", "settings", "tally"
+
+
+class KeptApart(dict[str, Any]):
+    """The `_defaults` of a metric that stayed out of compute groups."""
 
 
 def _find(path: str) -> Any:
@@ -42,3 +46,26 @@ def stand_in_for_gone_modules() -> None:
     for name in (f"deepml.metrics.{gone}" for gone in _GONE):
         sys.modules[name] = ModuleType(name)
         vars(sys.modules[name])["__getattr__"] = moved_from(name)
+
+
+def metric_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    if "_slots" in attributes:
+        return attributes
+    slot, new = _find("deepml._engine.state.Slot"), dict(attributes)
+    growing, merges = new.pop("_growing"), new.pop("_merges")
+    new["_slots"] = {
+        name: slot(empty, name in growing, merges.get(name), stays_on_host=name == "names")
+        for name, empty in new.pop("_empty").items()
+    }
+    new["_defaults"] = dict(new["_defaults"])
+    return new | {"_weighted": False, "_watch": _find("deepml._engine.slips.Watch")()}
+
+
+def set_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    if "_given" not in attributes:
+        return attributes
+    members = _find("deepml._engine.members.Members")(attributes["_given"])
+    for place, held in enumerate(attributes["_modules"]["members"]):
+        members[place] = held  # A plain module's sums are in here.
+    new = {k: v for k, v in attributes.items() if k not in ("_given", "_first_keys", "_places")}
+    return new | {"_modules": attributes["_modules"] | {"members": members}}

@@ -1,17 +1,106 @@
 """What is known about the samples of a batch, beyond their values."""
 
+import dataclasses
+import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+
+from deepml._batch.arguments import as_list
+from deepml._batch.devices import on_host, wide_float
+from deepml._batch.tensors import as_tensor
 
 
-class SampleInfo(NamedTuple):
-    """What is known about the samples of a batch, beyond their values."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class SampleInfo:
+    """Each part that is given has one item a sample. `positions` are places in the data set."""
 
     ids: Any = None
     groups: Any = None
+    spacing: Tensor | None = None  # (N, axes)
+    sample_weight: Tensor | None = None  # (N,)
     positions: list[int] | None = None
+
+    @classmethod
+    def of(
+        cls,
+        samples: int,
+        ids: Any = None,
+        groups: Any = None,
+        spacing: Any = None,
+        sample_weight: Any = None,
+        positions: list[int] | None = None,
+    ) -> "SampleInfo":
+        """From what a user gives, or a loader has collated."""
+        return cls(
+            None if ids is None else _names("ids", ids, samples),
+            None if groups is None else _names("groups", groups, samples),
+            None if spacing is None else _spacing(spacing, samples),
+            None if sample_weight is None else _weights(sample_weight, samples),
+            positions,
+        )
+
+    def __getitem__(self, rows: slice) -> "SampleInfo":
+        return SampleInfo(*(None if part is None else part[rows] for part in vars(self).values()))
+
+    def given(self) -> dict[str, Any]:
+        """As keyword arguments."""
+        parts = {name: part for name, part in vars(self).items() if part is not None}
+        parts.pop("positions", None)
+        return parts
+
+    def without_weights(self) -> "SampleInfo":
+        return dataclasses.replace(self, sample_weight=None)
+
+
+def _names(what: str, given: Any, samples: int) -> Any:
+    # A tensor stays where it is until a metric reads it.
+    names = given if isinstance(given, Tensor) and given.ndim == 1 else as_list(given)
+    if len(names) != samples:
+        raise ValueError(f"Got {len(names)} {what} for a batch of {samples} samples.")
+    return names
+
+
+def _spacing(given: Any, samples: int) -> Tensor:
+    is_collated = isinstance(given, list | tuple) and all(isinstance(x, Tensor) for x in given)
+    if is_collated and given and given[0].ndim == 1:
+        # A loader turns each sample's tuple into one tensor an axis.
+        if any(len(axis) != samples for axis in given):
+            raise ValueError(
+                f"spacing as a list of tensors is read as a loader collates tuples: one tensor an "
+                f"axis, each with the batch's {samples} samples. If it has one tensor a sample, "
+                "pass torch.stack(spacing)."
+            )
+        return torch.stack(list(given), 1).detach()
+    spacing = as_tensor(given, "spacing")
+    spacing = spacing[None] if spacing.ndim == 1 and samples == 1 else spacing
+    if len(spacing) != samples or (samples and spacing.ndim != 2):
+        raise ValueError(
+            f"spacing needs a row for each of the batch's {samples} samples, got the shape "
+            f"{tuple(spacing.shape)}. Give one spacing for all when you make the metric."
+        )
+    return spacing
+
+
+def _weights(given: Any, samples: int) -> Tensor:
+    """Off the CPU, a bad weight becomes NaN, which `compute` finds in the state."""
+    weights = as_tensor(given, "sample_weight")
+    if weights.shape not in ((samples,), (samples, 1)) or weights.is_complex():
+        raise ValueError(
+            f"sample_weight needs one real number for each of the batch's {samples} samples, got "
+            f"the shape {tuple(weights.shape)}. On masks, a weight covers its whole image."
+        )
+    weights = weights.flatten().to(wide_float(weights.device))
+    valid = (weights >= 0) & (weights < math.inf)
+    if on_host(weights) and not valid.all():
+        raise ValueError(
+            f"sample_weight holds {weights[~valid][0].item():g}, but weights must be finite and 0 "
+            "or more."
+        )
+    return weights.where(valid, math.nan)
 
 
 def count_samples(preds: Any, target: Any) -> int:

@@ -73,7 +73,9 @@ def _convert(value: Any, name: str) -> Tensor:
             text = next((item for item in array.flat if isinstance(item, str | bytes)), None)
         if text is None:
             # torch takes no negative strides, foreign byte order or read-only memory.
-            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+            fits = all(step >= 0 and step % array.itemsize == 0 for step in array.strides)
+            array = array if fits else array.copy()
+            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["A", "W"]))
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
             f"{name} must be a tensor or an array of numbers, got {type(value).__name__}. "

@@ -39,13 +39,18 @@ class BatchMean(nn.Module):
     def reset(self) -> None:
         self.sums: dict[str, tuple[Tensor, losses.Weight]] = {}
 
-    def update(self, preds: Any, target: Any) -> None:
-        values = dict(scalars("", self.module(preds, target)))
+    def update(self, preds: Any, target: Any, **info: Any) -> None:
+        self(preds, target, **info)
+
+    def forward(self, preds: Any, target: Any, **info: Any) -> Any:
+        values = dict(scalars("", self.module(preds, target, **info)))
         if not values:
             raise ValueError("Its forward must return a scalar, a vector or a dict of them.")
         weight: losses.Weight = count_samples(preds, target)
         reduction = losses.option(self.module, "reduction", None)
-        if losses.takes_classes(self.module) and reduction != "none":
+        if "sample_weight" in info:
+            weight = info["sample_weight"].sum()
+        elif losses.takes_classes(self.module) and reduction != "none":
             weight = losses.class_weight(self.module, target)
         with LOCK:
             sums = dict(self.sums)
@@ -57,15 +62,19 @@ class BatchMean(nn.Module):
                 counted = torch.where(value.new_ones(()) * weight > 0, value, 0)
                 sums[name] = total + counted, seen + weight
             self.sums = sums
+        return values.get("", values)
 
-    def own(self) -> dict[str, tuple[float, float]]:
+    def _own(self) -> dict[str, tuple[float, float]]:
         return {name: (total.item(), float(seen)) for name, (total, seen) in self.sums.items()}
 
     def compute(self) -> Any:
-        return self.mean(gather_objects(self.own()))
+        return self._mean(gather_objects(self._own()))
+
+    def local_mean(self) -> Any:
+        return self._mean([self._own()])
 
     @staticmethod
-    def mean(parts: list[dict[str, tuple[float, float]]]) -> Any:
+    def _mean(parts: list[dict[str, tuple[float, float]]]) -> Any:
         means = {}
         for name in dict.fromkeys(name for part in parts for name in part):
             totals, seen = zip(*(part[name] for part in parts if name in part), strict=True)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,19 +14,24 @@ from deepml._batch.devices import moved
 _CPU = torch.device("cpu")
 
 
-def total(part: Tensor, gather: Callable[..., Any], group: Any, home: torch.device) -> Tensor:
-    if gather is not gather_all_tensors:
-        return torch.stack(gathered(part, gather, group, home)).sum(0)
-    summed = part.to(wire(group, home), copy=True)
-    dist.all_reduce(summed, group=group)
-    return moved(summed, part.device)
+class Route(NamedTuple):
+    """How a metric reaches the other processes. `home` is the device that it lives on."""
 
+    gather: Callable[..., Any]
+    group: Any
+    home: torch.device
 
-def gathered(
-    part: Tensor, gather: Callable[..., Any], group: Any, home: torch.device
-) -> list[Tensor]:
-    sent = moved(part, wire(group, home)) if gather is gather_all_tensors else part
-    return [moved(received, part.device) for received in gather(sent, group=group)]
+    def total(self, part: Tensor) -> Tensor:
+        if self.gather is not gather_all_tensors:
+            return torch.stack(self.gathered(part)).sum(0)
+        summed = part.to(wire(self.group, self.home), copy=True)
+        dist.all_reduce(summed, group=self.group)
+        return moved(summed, part.device)
+
+    def gathered(self, part: Tensor) -> list[Tensor]:
+        is_stock = self.gather is gather_all_tensors
+        sent = moved(part, wire(self.group, self.home)) if is_stock else part
+        return [moved(received, part.device) for received in self.gather(sent, group=self.group)]
 
 
 def wire(group: Any, home: torch.device) -> torch.device:

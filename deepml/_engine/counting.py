@@ -7,15 +7,16 @@ from torch import Tensor
 from deepml._batch.options import Settings
 from deepml._batch.tally import FLAGS, MAX_MATRIX_CLASSES, Vote
 from deepml._engine import slips
-from deepml._engine.metric import State, StreamingMetric
+from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.source import Source
+from deepml._engine.state import State
 
 
 class _NoMatrixError(ValueError, AttributeError):
     """An AttributeError too, so that `hasattr` and the tools that inspect modules carry on."""
 
 
-class CountingMetric(StreamingMetric):
+class CountingMetric(FlaggedMetric):
     plot_lower_bound: float | None = 0.0
     plot_upper_bound: float | None = 1.0
     plot_legend_name: str | None = "Class"
@@ -26,10 +27,10 @@ class CountingMetric(StreamingMetric):
         self._settings, self._form = settings, settings.form
         self._from_logits = settings.from_logits
         self.num_classes = settings.classes
-        stays_dense = self._form != settings._replace(dense=False).form
-        self._declare(
-            "dense_" * stays_dense + f"counts_{settings.spelled()}", FLAGS + self._form.size
-        )
+        name = f"counts_{settings.spelled()}"
+        if self._form != settings._replace(dense=False).form:
+            name = f"dense_{name}"
+        self._declare(name, FLAGS + self._form.size)
 
     def _measure(self, source: Source) -> State:
         return source.count(self._settings)[:1]

@@ -32,12 +32,26 @@ def finished(value: Any, tally: Tensor) -> Any:
     return value.float() if value.is_floating_point() else value
 
 
-def report(flags: list[int], name: str, bad_values: str, from_logits: bool | None) -> None:
+def with_weights(flags: Tensor, weights: Tensor | None) -> Tensor:
+    """The flags of a weighted state. They count entries, and turn NaN if a weight is bad."""
+    return flags if weights is None else flags + 0 * weights.sum()
+
+
+def check_weights(total: float, name: str) -> None:
+    if math.isnan(total):
+        raise ValueError(
+            f"{name} was given a sample_weight that is negative, NaN or infinite. On the CPU, "
+            "update names the value."
+        )
+
+
+def report(flags: list[float], name: str, bad_values: str, from_logits: bool | None) -> None:
     """`bad_values` is a message with places for the numbers of bad targets and predictions."""
+    check_weights(flags[BAD_TARGETS], name)
     if flags[BAD_TARGETS] or flags[BAD_PREDS]:
-        raise ValueError(f"{name} was given {bad_values.format(*flags)}")
+        raise ValueError(f"{name} was given {bad_values.format(*map(int, flags))}")
     if flags[NAN_SCORES]:
-        message = f"{name} saw {flags[NAN_SCORES]} NaN scores, so it is NaN until reset()."
+        message = f"{name} saw {int(flags[NAN_SCORES])} NaN scores, so it is NaN until reset()."
         warn(message)
     if flags[OUTSIDE_UNIT] and from_logits is False:
         message = f"{name} has from_logits=False, but saw scores outside [0, 1]. Logits?"

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from deepml._batch.devices import on_host
 from deepml._batch.options import Settings
+from deepml._batch.samples import SampleInfo
 from deepml._batch.tensors import Batch
 from deepml._kernels import decode
 from deepml._warnings import warn
@@ -36,25 +37,31 @@ class Watch:
         """The next stream may come from another loader."""
         self._open = {}
 
-    def look(self, batches: list[Batch], info: Any, may_wait: bool = False) -> None:
-        """`info` tells the samples' ids. `may_wait` allows a look at values off the CPU."""
+    def look(self, batches: list[Batch], info: SampleInfo, may_wait: bool = False) -> None:
+        """`may_wait` allows a look at values off the CPU."""
         for batch in batches:
             if checks := self._open.get(batch.plan.settings, _CHECKS):
-                target, named = batch.raw_target, not (info.ids is None and info.positions is None)
+                target = batch.raw_target
                 readable = on_host(target) or (may_wait and not target.is_meta)
+                possible = set(_OF_VALUES) if readable else set()
+                if info.ids is None and info.positions is None:  # Those would prove a batch.
+                    possible.add(_one_mask_without_a_batch)
                 self._open[batch.plan.settings] = [
                     check
                     for check in checks
-                    if (not named if check is _one_mask_without_a_batch else readable)
-                    and self._stays_open(check, batch)
+                    if check in possible and self._stays_open(check, batch)
                 ]
 
     def _stays_open(self, check: Check, batch: Batch) -> bool:
         verdict = check.__name__ not in self._warned and check(batch)
         if verdict:
-            self._warned.add(check.__name__)
-            warn(verdict)
+            self.warn_once(verdict, check.__name__)
         return verdict is None
+
+    def warn_once(self, message: str, kind: str = "") -> None:
+        if (kind or message) not in self._warned:
+            self._warned.add(kind or message)
+            warn(message)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_warned": self._warned, "_open": {}}
@@ -156,13 +163,13 @@ def _one_mask_without_a_batch(batch: Batch) -> Verdict:
     )
 
 
-_CHECKS: list[Check] = [
+_OF_VALUES: list[Check] = [
     _threshold_meant_as_a_logit,
     _rows_read_as_labels,
     _mask_divided_by_255,
     _arguments_swapped,
-    _one_mask_without_a_batch,
 ]
+_CHECKS = [*_OF_VALUES, _one_mask_without_a_batch]
 
 
 def _is_hard(values: Tensor) -> bool:

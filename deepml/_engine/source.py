@@ -1,9 +1,11 @@
 """One batch as the user gave it, counted at most once for each way of reading it."""
 
-from contextvars import ContextVar
+from collections.abc import Iterator
 from typing import Any
 
-from deepml._batch.devices import moved
+from torch import Tensor
+
+from deepml._batch.devices import moved, wide_float
 from deepml._batch.options import Settings
 from deepml._batch.samples import SampleInfo
 from deepml._batch.shapes import Plan, covers, make_plan
@@ -11,26 +13,34 @@ from deepml._batch.tensors import Batch, as_tensor, canonical
 from deepml._engine.faults import refuse_bad_values
 from deepml._kernels import counts
 from deepml._kernels.counts import Counted
+from deepml._kernels.rows import Rows, read_rows, room
 
-_UNLABELLED = SampleInfo()
-
-# The Trainer's places in the data set, on their way through a user's own `update`.
-POSITIONS: ContextVar[list[int] | None] = ContextVar("positions", default=None)
+_NO_INFO = SampleInfo()
 
 
 class Source:
-    __slots__ = ("_counted", "labels", "preds", "suspects", "target")
+    __slots__ = ("_counted", "info", "memo", "preds", "suspects", "target")
 
-    def __init__(self, preds: Any, target: Any, labels: SampleInfo = _UNLABELLED) -> None:
+    def __init__(self, preds: Any, target: Any, info: SampleInfo = _NO_INFO) -> None:
         self.preds = preds = as_tensor(preds, "preds")
         self.target = target = as_tensor(target, "target")
         if not (preds.is_cpu and target.is_cpu):
             device = target.device if preds.is_cpu else preds.device
             self.preds = moved(preds, device)
             self.target = moved(target, device)
-        self.labels = labels
+        self.info = info
+        self.memo: dict[Any, Any] = {}  # What metrics have worked out and may share.
         self.suspects: list[Batch] = []  # Those readings that may be slips, as they were given.
         self._counted: list[tuple[Plan, Counted]] = []
+
+    def weights(self) -> Tensor:
+        """(N,) on the batch's device, and 1 if none were given."""
+        device, given = self.preds.device, self.info.sample_weight
+        if given is None:
+            return self.preds.new_ones(len(self.preds), dtype=wide_float(device))
+        if len(given) != len(self.preds):
+            raise ValueError(f"Got {len(given)} weights for preds of {len(self.preds)} samples.")
+        return moved(given, device).to(wide_float(device))
 
     def _plan(self, settings: Settings) -> Plan:
         preds, target = self.preds, self.target
@@ -41,6 +51,15 @@ class Source:
 
     def batch(self, settings: Settings) -> Batch:
         return canonical(self._plan(settings), self.preds, self.target)
+
+    def rows(self, settings: Settings) -> tuple[Tensor, Rows]:
+        """The flags, and the scores as rows."""
+        return _checked_rows(self.batch(settings))
+
+    def rows_in_pieces(self, settings: Settings) -> Iterator[tuple[Tensor, Rows]]:
+        batch = self.batch(settings)
+        for pieces in batch.strips(room(batch)):
+            yield from map(_checked_rows, pieces)
 
     def count(self, settings: Settings) -> Counted:
         """The tally in the form that the settings store."""
@@ -56,3 +75,9 @@ class Source:
         if settings.classes is None and plan.form.layout != "totals":
             return plan.form.to_totals(tally[0]), None
         return tally
+
+
+def _checked_rows(batch: Batch) -> tuple[Tensor, Rows]:
+    flags, rows = read_rows(batch)
+    refuse_bad_values(batch, flags)
+    return flags, rows

@@ -9,7 +9,6 @@ from torch import Tensor
 from deepml._batch.devices import on_host, wide_float
 from deepml._batch.tally import BAD, VOID
 from deepml._batch.tensors import Batch
-from deepml._engine.faults import refuse_bad_values
 from deepml._kernels import decode
 
 # Rows go through float64 in pieces that stay in a CPU's cache.
@@ -34,11 +33,10 @@ class Rows(NamedTuple):
         return map(Rows, self.scores.split(step), self.target.split(step))
 
 
-def read_pieces(batch: Batch) -> Iterator[tuple[Tensor, Rows]]:
-    """What `read_rows` gives, for a part of the batch at a time."""
+def room(batch: Batch) -> int:
+    """How many pixels to read as rows at once."""
     scores = 4 * _PIECE if on_host(batch.raw_preds) else _PIECE_ON_A_DEVICE
-    for pieces in batch.strips(max(1, scores // batch.plan.preds_shape[1])):
-        yield from map(read_rows, pieces)
+    return max(1, scores // batch.plan.preds_shape[1])
 
 
 def read_rows(batch: Batch) -> tuple[Tensor, Rows]:
@@ -51,7 +49,6 @@ def read_rows(batch: Batch) -> tuple[Tensor, Rows]:
     outside = decode.outside_unit(low) | decode.outside_unit(high)
     marks = [target == BAD, counted & bad_preds, counted & high.isnan(), counted & outside]
     flags = torch.stack([decode.count_true(mark.flatten()) for mark in marks])
-    refuse_bad_values(batch, flags)
     target = target.masked_fill_(high.isnan(), VOID).to(torch.int8 if plan.binary else torch.int32)
     return flags, Rows(*(part.transpose(1, 2).flatten(0, 1) for part in (scores, target)))
 

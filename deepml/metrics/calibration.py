@@ -12,17 +12,18 @@ from deepml._batch.devices import wide_float
 from deepml._batch.options import IgnoreIndex, parse_settings
 from deepml._batch.tally import FLAGS, Vote, by_vote
 from deepml._engine.faults import finished
-from deepml._engine.metric import State, StreamingMetric
+from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.source import Source
+from deepml._engine.state import State
 from deepml._kernels import decode
-from deepml._kernels.rows import Rows, read_pieces, top_probability
+from deepml._kernels.rows import Rows, top_probability
 
 __all__ = ["CalibrationError"]
 
 _SHORT_SUM = 64
 
 
-class CalibrationError(StreamingMetric):
+class CalibrationError(FlaggedMetric):
     """Expected calibration error: the mean gap between confidence and outcome, over equal bins.
 
     Multiclass scores (N, C, ...) against labels (N, ...) are judged by their top class. Binary
@@ -63,14 +64,14 @@ class CalibrationError(StreamingMetric):
         self._declare("confidences", 2, labels, bins, dtype=torch.float64)
 
     def _measure(self, source: Source) -> State:
-        batch, size = source.batch(self._settings), self._labels * self._bins
+        size = self._labels * self._bins
         readings = (False, True) if self._from_logits is None else (self._from_logits,)
-        zeros = batch.raw_preds.new_zeros
+        zeros = source.preds.new_zeros
         # One more cell takes the entries that do not count.
         outcomes = zeros(len(readings), size + 1, 2, dtype=torch.int64)
         sums = zeros(len(readings), size + 1, dtype=wide_float(outcomes.device))
         flags = zeros(FLAGS, dtype=torch.int64)
-        for found, rows in read_pieces(batch):
+        for found, rows in source.rows_in_pieces(self._settings):
             flags += found
             for piece, (at, logits) in itertools.product(rows.pieces(), enumerate(readings)):
                 cells, right, confidence = self._binned(piece, logits)

@@ -16,7 +16,8 @@ from deepml._batch.tally import FLAGS, Vote
 from deepml._engine import averaging
 from deepml._engine.averaging import Counts
 from deepml._engine.counting import CountingMetric
-from deepml._engine.metric import State
+from deepml._engine.metric import built_in
+from deepml._engine.state import State
 from deepml.metrics.confusion import ConfusionMetric
 
 __all__ = [
@@ -117,6 +118,7 @@ class Precision(ConfusionMetric):
     tensor(0.5000)
     """
 
+    @built_in
     def score(self, counts: Counts) -> Tensor:
         return averaging.precision(counts)
 
@@ -128,6 +130,7 @@ class Recall(ConfusionMetric):
     tensor(0.3333)
     """
 
+    @built_in
     def score(self, counts: Counts) -> Tensor:
         return averaging.recall(counts)
 
@@ -139,6 +142,7 @@ class Specificity(ConfusionMetric):
     tensor(0.7500)
     """
 
+    @built_in
     def score(self, counts: Counts) -> Tensor:
         return counts.tn / (counts.tn + counts.fp)
 
@@ -150,6 +154,7 @@ class F1Score(ConfusionMetric):
     tensor([1.0000, 0.6667, 0.0000])
     """
 
+    @built_in
     def score(self, counts: Counts) -> Tensor:
         return averaging.f_beta(counts)
 
@@ -169,6 +174,7 @@ class FBetaScore(ConfusionMetric):
         self.beta = positive_float("beta", beta)
         super().__init__(num_classes, is_multiclass, **kwargs)
 
+    @built_in
     def score(self, counts: Counts) -> Tensor:
         return averaging.f_beta(counts, self.beta)
 

@@ -13,8 +13,9 @@ from deepml._batch.options import IgnoreIndex, Threshold, parse_settings, spell
 from deepml._batch.tally import FLAGS, Vote, by_vote
 from deepml._engine.averaging import Average, Averaging, Counts, counts_of
 from deepml._engine.counting import CountingMetric
-from deepml._engine.metric import State, is_ours
+from deepml._engine.metric import is_built_in
 from deepml._engine.source import Source
+from deepml._engine.state import State
 
 
 class ConfusionMetric(CountingMetric):
@@ -74,7 +75,7 @@ class ConfusionMetric(CountingMetric):
             readings = 2 if self._form.layout == "binary" else 1
             units = 1 if average == "micro" else self._form.classes
             self._declare(self._image_state_name(), readings, 2, units, dtype=torch.float64)
-            if not is_ours(type(self)):
+            if not is_built_in(self.score):
                 self._keep_apart()
 
     @abstractmethod
@@ -84,10 +85,10 @@ class ConfusionMetric(CountingMetric):
     def _formula_name(self) -> str:
         return type(self).__name__.lower()
 
-    def _check_formula(self, other: Metric) -> None:
+    def _scores_like(self, other: Metric) -> bool:
         """Images are scored as they arrive, so both formulas have to agree on any counts."""
         if not self._settings.per_image or not isinstance(other, ConfusionMetric):
-            return
+            return True
         units = 1 if self._averaging.average == "micro" else self._form.classes
         generator = torch.Generator().manual_seed(0)
         draws = torch.rand(
@@ -98,16 +99,12 @@ class ConfusionMetric(CountingMetric):
         own, theirs = (
             each.score(Counts(*moved(counts, each.device))).cpu() for each in (self, other)
         )
-        if not torch.allclose(own.double(), theirs.double(), rtol=1e-12, atol=0, equal_nan=True):
-            raise ValueError(
-                f"Cannot merge states that were counted with different options: the two "
-                f"{type(self).__name__}s give different scores for the same counts."
-            )
+        return torch.allclose(own.double(), theirs.double(), rtol=1e-12, atol=0, equal_nan=True)
 
     def _image_state_name(self) -> str:
         words, averaging = ["image", self._formula_name()], self._averaging
         if averaging.average == "micro":
-            words.append("micro" + "foreground" * averaging.skips_background)
+            words.append("microforeground" if averaging.skips_background else "micro")
         if not math.isnan(averaging.absent):
             words.append("absent" + spell(averaging.absent))
         if averaging.zero_division != 0:

@@ -15,12 +15,13 @@ from deepml._batch.options import IgnoreIndex, parse_settings
 from deepml._batch.tally import FLAGS, NAN_SCORES, Vote, by_vote
 from deepml._engine.averaging import Average, Averaging
 from deepml._engine.faults import finished
-from deepml._engine.metric import State, StreamingMetric
+from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.source import Source
+from deepml._engine.state import State
 from deepml._kernels import decode
 from deepml._kernels.ranks import curves, levels
 from deepml._kernels.ranks.levels import Levels
-from deepml._kernels.rows import Rows, log_odds, read_pieces, read_rows
+from deepml._kernels.rows import Rows, log_odds
 from deepml._warnings import warn
 
 __all__ = ["AUROC", "MeanAveragePrecision"]
@@ -51,7 +52,7 @@ def _in_the_last_bin(points: curves.Points, bins: int) -> bool:
     return len(cuts) == 1 and bool(cuts[0] == curves.lower_edges(bins, logits=True)[-1])
 
 
-class _RankingMetric(StreamingMetric):
+class _RankingMetric(FlaggedMetric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     plot_legend_name = "Class"
@@ -96,13 +97,12 @@ class _RankingMetric(StreamingMetric):
     def _area_bounds(self, ranked: Levels) -> tuple[Tensor, Tensor]: ...
 
     def _measure(self, source: Source) -> State:
-        batch = source.batch(self._settings)
         if not self._bins:
-            flags, rows = read_rows(batch)
+            flags, rows = source.rows(self._settings)
             return flags, rows.scores.clone(), rows.target
         # One more cell takes the entries that do not count.
-        tally = batch.raw_preds.new_zeros(len(self._tally) + 1, dtype=torch.int64)
-        for flags, rows in read_pieces(batch):
+        tally = source.preds.new_zeros(len(self._tally) + 1, dtype=torch.int64)
+        for flags, rows in source.rows_in_pieces(self._settings):
             tally[:FLAGS] += flags
             decode.add_histogram(tally[FLAGS:], torch.cat(list(map(self._cells, rows.pieces()))))
         return (tally[:-1],)

@@ -13,8 +13,9 @@ from deepml._batch.devices import on_host, wide_float
 from deepml._batch.options import spell
 from deepml._batch.shapes import has_channels, same_entries
 from deepml._batch.tally import BAD_TARGETS, FLAGS, NAN_SCORES, Vote
-from deepml._engine.metric import State, StreamingMetric
+from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.source import Source
+from deepml._engine.state import State
 from deepml._kernels.choice import active_kernel
 from deepml._kernels.decode import count_true
 
@@ -25,7 +26,7 @@ _PIECE = 2**18
 _WORTH_COMPILING = 2**14
 
 
-class _RegressionMetric(StreamingMetric):
+class _RegressionMetric(FlaggedMetric):
     """The states are the flags with each output's count, and each output's sums."""
 
     higher_is_better = False

@@ -13,8 +13,10 @@ from deepml._batch.tally import FLAGS, Vote, by_vote
 from deepml._engine import averaging, slips
 from deepml._engine.averaging import Average, Averaging, Counts
 from deepml._engine.faults import refuse_bad_values
-from deepml._engine.metric import State, StreamingMetric
+from deepml._engine.flagged import FlaggedMetric
+from deepml._engine.metric import built_in
 from deepml._engine.source import Source
+from deepml._engine.state import State
 from deepml._kernels.counts import boundary
 from deepml.metrics.classification import Accuracy
 from deepml.metrics.confusion import ConfusionMetric
@@ -34,6 +36,7 @@ class IoU(ConfusionMetric):
 
     _blank = 1.0
 
+    @built_in
     def score(self, counts: Counts) -> Tensor:
         return averaging.iou(counts)
 
@@ -50,6 +53,7 @@ class DiceCoefficient(ConfusionMetric):
 
     _blank = 1.0
 
+    @built_in
     def score(self, counts: Counts) -> Tensor:
         return averaging.f_beta(counts)
 
@@ -64,7 +68,7 @@ class PixelAccuracy(Accuracy):
     """
 
 
-class BoundaryIoU(StreamingMetric):
+class BoundaryIoU(FlaggedMetric):
     """IoU of the bands along the inside of each class's outline (Cheng et al. 2021).
 
     Takes scores (N, C, H, W) or labels (N, H, W) against labels (N, H, W). A band is a mask minus
@@ -106,7 +110,9 @@ class BoundaryIoU(StreamingMetric):
         self._averaging = Averaging.parse(settings, average, include_background, absent)
         self._ratio = positive_float("ratio", ratio)
         self.num_classes = int(num_classes)
-        name = f"bands_{settings.spelled()}" + f"_ratio{spell(self._ratio)}" * (self._ratio != 0.02)
+        name = f"bands_{settings.spelled()}"
+        if self._ratio != 0.02:
+            name += f"_ratio{spell(self._ratio)}"
         self._declare(name, FLAGS + 8 * self.num_classes)
 
     def _measure(self, source: Source) -> State:

@@ -15,8 +15,8 @@ from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
 from deepml._batch.tally import NAN, OUTSIDE_UNIT, Vote, by_vote
 from deepml._engine import averaging
 from deepml._engine.averaging import Averaging, Counts
-from deepml._engine.metric import State
 from deepml._engine.source import Source
+from deepml._engine.state import State
 from deepml._kernels import decode
 from deepml._kernels.rows import top_probability
 from deepml.reports.names import Id
@@ -93,7 +93,7 @@ class ClassificationReport(Report):
         plan, tally = batch.plan, source.count(self._settings)[0]
         if not plan.preds_shape[0]:
             return tally, *(
-                self._empty[name].to(tally.device) for name in ("classes", "confidences")
+                self._slots[name].empty.to(tally.device) for name in ("classes", "confidences")
             )
         if plan.preds_shape[2] != 1:
             raise ValueError(

@@ -1,9 +1,7 @@
 """What both reports share: a row for each sample, and all that is read from those rows."""
 
-import contextlib
 import os
 from abc import abstractmethod
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,12 +12,12 @@ from deepml import plotting
 from deepml._batch.arguments import one_of, positive_int
 from deepml._batch.devices import wide_float, without_autocast
 from deepml._batch.options import Settings, parse_class_names
-from deepml._batch.samples import SampleInfo
 from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote
 from deepml._engine.averaging import Averaging, counts_of
 from deepml._engine.counting import CountingMetric
-from deepml._engine.metric import State
-from deepml._engine.source import POSITIONS, Source
+from deepml._engine.metric import built_in
+from deepml._engine.source import Source
+from deepml._engine.state import State
 from deepml.reports import contents, names, storage
 from deepml.reports.bootstrap import Interval, Resampling
 from deepml.reports.names import Id
@@ -46,7 +44,7 @@ class Report(CountingMetric):
         self._averaging = averaging
         self.class_names = parse_class_names(class_names, settings)
         self._row_names = self.class_names[1:] if settings.task == "binary" else self.class_names
-        self._declare("names", 0, dtype=torch.uint8)
+        self._declare("names", 0, dtype=torch.uint8, stays_on_host=True)
         self._seen = names.Seen()
 
     @abstractmethod
@@ -77,7 +75,16 @@ class Report(CountingMetric):
             "class_names": list(self.class_names),
         }
 
-    def update(self, preds: Any, target: Any, ids: Any = None, groups: Any = None) -> None:
+    @built_in
+    def update(
+        self,
+        preds: Any,
+        target: Any,
+        ids: Any = None,
+        groups: Any = None,
+        *,
+        sample_weight: Any = None,
+    ) -> None:
         """Add a batch. If it is refused, the report stays as it was.
 
         Args:
@@ -85,14 +92,22 @@ class Report(CountingMetric):
             groups: For each sample, the patient, video or the like that it belongs to. Intervals
                 then resample whole groups.
         """
-        self._add(self._source(preds, target, ids, groups))
+        self._add(self._source(preds, target, ids, groups, sample_weight=sample_weight))
 
-    def _source(self, preds: Any, target: Any, ids: Any = None, groups: Any = None) -> Source:
-        return Source(preds, target, SampleInfo(ids, groups, POSITIONS.get()))
+    def _source(
+        self,
+        preds: Any,
+        target: Any,
+        ids: Any = None,
+        groups: Any = None,
+        *,
+        sample_weight: Any = None,
+    ) -> Source:
+        return self._source_with(preds, target, ids=ids, groups=groups, sample_weight=sample_weight)
 
     def _measure(self, source: Source) -> State:
         tally, *rows = self._rows(source)
-        text = self._seen.encode(source.labels, len(rows[0]), self.__dict__["names"])
+        text = self._seen.encode(source.info, len(rows[0]), self.__dict__["names"])
         return tally, text, *rows
 
     def _value(self, state: State, logits: Vote) -> dict[str, Tensor]:
@@ -101,12 +116,11 @@ class Report(CountingMetric):
             scores = self._samples(state[2:], logits).as_given(wide_float(device))
         return {key: value[0] for key, value in scores.overall.items()}
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[tuple[State, Vote]]:
+    def _checked(self, state: State) -> tuple[State, Vote]:
         """The rows come in the order of their ids. Two processes may have given the same id."""
-        with super()._reading() as (state, logits):
-            rows = names.decode(state[1]).rows
-            yield [*state[:2], *(part[rows] for part in state[2:])], logits
+        state, logits = super()._checked(state)
+        rows = names.decode(state[1]).rows
+        return [*state[:2], *(part[rows] for part in state[2:])], logits
 
     def _snapshot(self) -> Snapshot:
         with self._reading() as (state, logits):
@@ -207,7 +221,7 @@ class Report(CountingMetric):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report to one file, which replaces an older one only when it is complete."""
         with self._all_processes():
-            state = dict(zip(self._empty, self._state(), strict=True))
+            state = dict(zip(self._slots, self._state(), strict=True))
         names.decode(state["names"])
         storage.write(Path(path), self._kind, self._options(), state)
 
@@ -223,7 +237,9 @@ class Report(CountingMetric):
         return report
 
     def _read(self, saved: storage.Saved) -> State:
-        (tally_name, tally), _, *empty_rows = self._empty.items()
+        (tally_name, tally), _, *empty_rows = (
+            (name, slot.empty) for name, slot in self._slots.items()
+        )
         samples, (letters,) = saved.shape(empty_rows[0][0])[0], saved.shape("names")
         storage.require(letters <= names.most_letters(samples), "the names are too long")
         text = saved.read("names", (letters,), torch.uint8)

@@ -11,8 +11,8 @@ from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
 from deepml._batch.tally import Form, Vote
 from deepml._engine import averaging
 from deepml._engine.averaging import Averaging, Counts, counts_of
-from deepml._engine.metric import State
 from deepml._engine.source import Source
+from deepml._engine.state import State
 from deepml.reports.report import Report
 from deepml.reports.snapshot import Samples, Scores
 from deepml.reports.storage import require

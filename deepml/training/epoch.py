@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from deepml._batch.samples import SampleInfo, count_samples
 from deepml._engine.collectives import gather_objects
-from deepml.metrics.metric_set import MetricSet
+from deepml._engine.members import Members
 from deepml.training.batches import Predict, to_device
 from deepml.training.loss import Loss, MeanLoss, Weight, mean_of
 from deepml.training.progress import Bar
@@ -72,7 +72,7 @@ class Training(NamedTuple):
 def run_epoch(
     forward: Forward,
     shards: Shards,
-    metrics: MetricSet,
+    metrics: Members,
     number: int,
     title: str | None,
     training: Training | None = None,
@@ -83,7 +83,7 @@ def run_epoch(
     batches, steps = shards.epoch(number)
 
     def running() -> dict[str, Any]:
-        return {"loss": mean_of([mean_loss.parts()]), **metrics._running()}
+        return {"loss": mean_of([mean_loss.parts()]), **metrics.running()}
 
     bar, done = Bar(title, steps, running) if title else None, 0
     with torch.set_grad_enabled(training is not None), contextlib.ExitStack() as stack:
@@ -104,7 +104,7 @@ def run_epoch(
                 mean_loss.add(loss, weight)
                 rows = count_samples(preds, target) if shards.indexed else 0
                 positions = shards.positions(share, rows)
-                metrics._update(preds, target, SampleInfo(positions=positions), may_wait=done == 1)
+                metrics.add(preds, target, SampleInfo(positions=positions), may_wait=done == 1)
             if training and training.stepper.is_due:
                 training.stepper.step()
             if bar:
@@ -115,7 +115,7 @@ def run_epoch(
     everyone = gather_objects((done, mean_loss.parts()))
     if not any(count for count, _ in everyone):
         raise empty_loader("training" if training else "evaluation")
-    metrics._keep_synced()
+    metrics.keep_synced()
     scores = {key: float(score) for key, score in metrics.compute().items()}
     return {"loss": mean_of([parts for _, parts in everyone]), **scores}
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Mapping
 
-from deepml.metrics.metric_set import MetricSet
+from deepml._engine.members import Members
 
 
 @dataclasses.dataclass
@@ -28,20 +28,20 @@ class Monitor:
         return score
 
 
-def find_monitor(key: str | None, phases: Mapping[str, MetricSet]) -> Monitor:
+def find_monitor(key: str | None, phases: Mapping[str, Members]) -> Monitor:
     """`phases` holds the metrics of "train", and of "val" if there is a validation."""
     keys = [f"{phase}_loss" for phase in phases]
     if key is None or key in keys:
         return Monitor(key or keys[-1], higher_is_better=False)
     found = None
     for phase, metrics in phases.items():
-        for name in metrics._given:
-            known = metrics._known_keys(name)
+        for name in metrics.given:
+            known = metrics.known_keys(name)
             own = [f"{phase}_{each}" for each in ([name] if known is None else known)]
             keys += own
             # The parts of another library's value are known only after the first epoch.
             if key in own or (known is None and key.startswith(f"{own[0]}/")):
-                found = name, metrics[name]
+                found = name, metrics.given[name]
     if found is None:
         raise _unknown(key, keys)
     higher_is_better = getattr(found[1], "higher_is_better", None)

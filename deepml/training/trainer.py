@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from deepml import plotting
 from deepml._batch.arguments import one_of, positive_int
 from deepml._engine.collectives import gather_objects
+from deepml._engine.members import Members
 from deepml._warnings import warn
 from deepml.metrics.metric_set import MetricSet
 from deepml.tracking import Logger
@@ -211,19 +212,19 @@ class Trainer:
         parallel = DistributedDataParallel(forward)
         return Training(parallel, self._stepper, parallel)
 
-    def _metric_set(self, metrics: Metrics, more: Metrics = None) -> MetricSet:
+    def _metric_set(self, metrics: Metrics, more: Metrics = None) -> Members:
         first, second = _named(metrics), _named(more)
         if "loss" in first | second:
             raise ValueError("A metric cannot be named 'loss': that key is the criterion's.")
         for key in first.keys() & second.keys():
             if first[key] is not second[key]:
                 raise ValueError(f"metrics and val_metrics both have a metric named {key!r}.")
-        return MetricSet(first | second).to(self.device)
+        return Members(first | second).to(self.device)
 
-    def _shards(self, loader: Iterable[Any], metrics: MetricSet, training: bool) -> Shards:
+    def _shards(self, loader: Iterable[Any], metrics: Members, training: bool) -> Shards:
         if self._processes.count == 1 and length(loader) == 0:
             raise empty_loader("training" if training else "evaluation")
-        indexed = any(getattr(member, "_names_samples", False) for member in metrics.modules())
+        indexed = metrics.wants_positions
         return Shards(loader, self._processes, training=training, indexed=indexed)
 
     def _title(self, title: str) -> str | None:
@@ -314,6 +315,4 @@ class Trainer:
 
 
 def _named(metrics: Metrics) -> dict[str, nn.Module]:
-    if isinstance(metrics, MetricSet):
-        return metrics._given
-    return {} if metrics is None else MetricSet(metrics)._given
+    return {} if metrics is None else Members(cast(Any, metrics)).given

@@ -1,0 +1,249 @@
+"""Named metrics of any kind, fed from one reading of each batch."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+from torchmetrics.wrappers import BootStrapper, MinMaxMetric
+from torchmetrics.wrappers.abstract import WrapperMetric
+
+from deepml._batch.samples import SampleInfo
+from deepml._engine import metric as ours
+from deepml._engine.batch_mean import BatchMean, scalars
+from deepml._engine.metric import StreamingMetric
+from deepml._engine.slips import Watch
+from deepml._engine.source import Source
+from deepml._engine.stock import computing, grows
+
+
+class Members(nn.ModuleList):
+    """What a `MetricSet` and the Trainer drive. A metric under two names is held once.
+
+    It is a list, because a ModuleDict refuses keys such as "map@0.5" and "train".
+    """
+
+    def __init__(self, metrics: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        if not hasattr(metrics, "items"):
+            raise TypeError(f"Expected a dict of names and metrics, got {type(metrics).__name__}.")
+        self.given = dict(metrics.items())
+        self._watch = Watch()
+        self._first_keys: list[str] = []
+        places: dict[int, int] = {}
+        for key, metric in self.given.items():
+            if not isinstance(key, str):
+                raise TypeError(f"A metric's name must be a string, got {key!r}.")
+            if not isinstance(metric, nn.Module):
+                kind = "a class; call it" if isinstance(metric, type) else type(metric).__name__
+                raise TypeError(f"Metric {key!r} must be a torch.nn.Module instance, got {kind}.")
+            if id(metric) not in places:
+                places[id(metric)] = len(self)
+                streams = all(hasattr(metric, name) for name in ("update", "compute", "reset"))
+                self.append(metric if streams else BatchMean(metric))
+                self._first_keys.append(key)
+        self._places = {key: places[id(metric)] for key, metric in self.given.items()}
+
+    def _distinct(self) -> list[tuple[str, Any]]:
+        """A set within this one stands for its members."""
+        return list(zip(self._first_keys, map(_unwrapped, self), strict=True))
+
+    @property
+    def wants_positions(self) -> bool:
+        return any(map(ours.names_samples, self.modules()))
+
+    @property
+    def takes_weights(self) -> bool:
+        return any(_takes_weights(metric) for _, metric in self._distinct())
+
+    def add(self, preds: Any, target: Any, info: SampleInfo, may_wait: bool = False) -> None:
+        """If one of our metrics refuses the batch, none takes it.
+
+        `may_wait` allows a look at its values off the CPU, to warn of slips.
+        """
+        self._feed(preds, target, info, may_wait, scored=False)
+
+    def add_and_score(self, preds: Any, target: Any, info: SampleInfo) -> dict[str, Tensor]:
+        """Gives the batch's own values."""
+        return self._flat(self._feed(preds, target, info, may_wait=False, scored=True))
+
+    def _feed(
+        self, preds: Any, target: Any, info: SampleInfo, may_wait: bool, scored: bool
+    ) -> list[Any]:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._feed)(preds, target, info, may_wait, scored)
+        if info.sample_weight is not None and not self.takes_weights:
+            raise ValueError(
+                "Got sample_weight, but none of these metrics takes it. Make those that should "
+                "with sample_weights=True."
+            )
+        sharing: dict[str, Any] = {}
+        others: dict[str, Any] = {}
+        for key, metric in self._distinct():
+            shares = ours.is_all_ours(metric) if scored else ours.takes_source(metric)
+            (sharing if shares else others)[key] = metric
+
+        source, measured = None, {}
+        for key in sorted(sharing, key=lambda key: ours.detail(sharing[key]), reverse=True):
+            with _naming(key):
+                source = source or Source(preds, target, info)
+                measured[key] = sharing[key], ours.measure(sharing[key], source)
+        if source and source.suspects:
+            self._watch.look(source.suspects, info, may_wait)
+
+        if others and isinstance(preds, Tensor) and preds.is_floating_point():
+            preds = preds.detach().to(torch.promote_types(preds.dtype, torch.float32))
+        if isinstance(target, Tensor) and target.shape[:1] == (0,):
+            others = {}  # Stock metrics raise on an empty batch.
+        values = {}
+        for key, metric in others.items():
+            with _naming(key), torch.no_grad():
+                values[key] = _feed_one(metric, preds, target, info, may_wait, scored)
+
+        ours.commit_together(list(measured.values()))
+        if scored:
+            values |= {key: ours.value_of_batch(*pair) for key, pair in measured.items()}
+        return [values.get(key) for key in self._first_keys]
+
+    def compute(self) -> dict[str, Tensor]:
+        values = []
+        for key, metric in self._distinct():
+            with _naming(key), computing(metric, sync=True):
+                values.append(metric.compute())
+        return self._flat(values)
+
+    def running(self) -> dict[str, Tensor]:
+        """This process's values so far, of the members that are cheap to compute."""
+        values: list[Any] = []
+        for key, metric in self._distinct():
+            values.append(None)
+            # A stock metric may refuse to compute early on, such as R2Score on one sample.
+            tolerated = () if ours.is_all_ours(metric) else (ValueError, RuntimeError)
+            # A MinMaxMetric would take each running value for a final one.
+            if not grows(metric) and not isinstance(metric, MinMaxMetric):
+                with _naming(key), warnings.catch_warnings(), contextlib.suppress(*tolerated):
+                    warnings.simplefilter("ignore")
+                    values[-1] = _local_value(metric)
+        return self._flat(values)
+
+    def _flat(self, values: list[Any]) -> dict[str, Tensor]:
+        flat = [item for key, at in self._places.items() for item in scalars(key, values[at])]
+        names = [name for name, _ in flat]
+        if len(set(names)) < len(names):
+            twice = next(name for name in names if names.count(name) > 1)
+            raise ValueError(f"Two metrics give a value named {twice!r}. Rename one of them.")
+        return dict(flat)
+
+    def known_keys(self, key: str) -> list[str] | None:
+        """The names of a member's values, if they can be told before it has seen data."""
+        metric: Any = self.given[key]
+        if not ours.is_all_ours(metric):
+            return None
+        metric.reset()
+        return [name for name, _ in scalars(key, _local_value(metric))]
+
+    def keep_synced(self) -> None:
+        """Leave the totals of all processes in our metrics, so that one process can read them."""
+        for _, metric in self._distinct():
+            if isinstance(metric, Members):
+                metric.keep_synced()
+            elif isinstance(metric, StreamingMetric):
+                metric.sync(metric.dist_sync_fn, should_sync=metric.sync_on_compute)
+
+    def reset(self) -> None:
+        self._watch.restart()
+        for _, metric in self._distinct():
+            metric.reset()
+
+
+def _unwrapped(metric: Any) -> Any:
+    members = next(metric.children(), None)
+    is_a_set = isinstance(members, Members)
+    is_plain = is_a_set and all(
+        map(ours.is_built_in, (metric.update, metric.compute, metric.reset))
+    )
+    return members if is_plain else metric
+
+
+def _feed_one(
+    metric: Any, preds: Any, target: Any, info: SampleInfo, may_wait: bool, scored: bool
+) -> Any:
+    """For a member that reads the batch by itself."""
+    if isinstance(metric, Members):
+        info = info if metric.takes_weights else info.without_weights()
+        if scored:
+            return metric.add_and_score(preds, target, info)
+        return metric.add(preds, target, info, may_wait)
+
+    asked = {name: value for name, value in info.given().items() if name in _asked_for(metric)}
+    # A BootStrapper draws other rows than the batch's, and draws the arguments along with them.
+    borrowers = [] if isinstance(metric, BootStrapper) else list(metric.modules())
+    with ours.lending(info, borrowers):
+        if _works_in_forward(metric) or (scored and _has_sound_forward(metric)):
+            return metric(preds, target, **asked)
+        metric.update(preds, target, **asked)
+    if not scored:
+        return None
+    alone = copy.deepcopy(metric)
+    alone.reset()
+    _feed_one(alone, preds, target, info, may_wait, scored=False)
+    return _local_value(alone)
+
+
+def _works_in_forward(metric: Any) -> bool:
+    return isinstance(metric, StreamingMetric) and not ours.is_built_in(metric.forward)
+
+
+def _has_sound_forward(metric: Any) -> bool:
+    """Some stock wrappers lose earlier batches there."""
+    return isinstance(metric, Metric | BatchMean) and not isinstance(metric, WrapperMetric)
+
+
+def _asked_for(metric: Any) -> frozenset[str]:
+    """The arguments that the member's own code names. Our code is lent what it needs."""
+    if isinstance(metric, BootStrapper):
+        return frozenset(["sample_weight"] if ours.is_weighted(metric.metrics[0]) else [])
+    if isinstance(metric, BatchMean):
+        method = metric.module.forward
+    else:
+        method = metric.forward if _works_in_forward(metric) else metric.update
+    function = getattr(inspect.unwrap(method), "__func__", None)  # A scripted module has none.
+    return frozenset() if function is None or ours.is_built_in(function) else _parameters(function)
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(method: Callable[..., Any]) -> frozenset[str]:
+    """Those after self, preds and target."""
+    return frozenset(list(inspect.signature(method).parameters)[3:])
+
+
+def _takes_weights(metric: Any) -> bool:
+    if isinstance(metric, Members):
+        return metric.takes_weights
+    return "sample_weight" in _asked_for(metric) or any(map(ours.is_weighted, metric.modules()))
+
+
+def _local_value(metric: Any) -> Any:
+    if isinstance(metric, Members):
+        return metric.running()
+    if isinstance(metric, BatchMean):
+        return metric.local_mean()
+    with computing(metric, sync=False):
+        return metric.compute()
+
+
+@contextlib.contextmanager
+def _naming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if len(error.args) == 1 and isinstance(error.args[0], str):
+            error.args = (f"Metric {key!r}: {error.args[0]}",)
+            raise
+        raise RuntimeError(f"Metric {key!r}: {error!r}") from error
