@@ -1,6 +1,8 @@
 """Metrics as users write them. Stored samples name this module and these classes."""
 
-from deepml.metrics import ConfusionMetric, IoU
+import torch
+
+from deepml.metrics import AdditiveMetric, ConfusionMetric, IoU
 
 
 class Tversky(ConfusionMetric):
@@ -15,3 +17,15 @@ class Tversky(ConfusionMetric):
 class Cropped(IoU):
     def update(self, preds, target):
         super().update([preds[0][:3]], [target[0][:3]])
+
+
+class MeanRelativeError(AdditiveMetric):
+    higher_is_better = False
+    terms = ("error", "entries")
+
+    def measure(self, preds, target):
+        error = ((preds - target) / target).abs()
+        return error, torch.ones_like(error)
+
+    def score(self, error, entries):
+        return error / entries

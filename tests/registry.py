@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import sklearn.metrics as sk
 import torch
+from own_metrics import MeanRelativeError
 from scipy import ndimage, special
 
 from deepml import metrics as m
@@ -245,6 +246,12 @@ CASES = {
     "r2": Case(m.R2Score, regression, wide(sk.r2_score), False),
     "r2_outputs": Case(
         partial(m.R2Score, 3), partial(regression, size=(3,)), wide(sk.r2_score), False
+    ),
+    "own_additive": Case(
+        MeanRelativeError,
+        partial(regression, size=(3,)),
+        wide(sk.mean_absolute_percentage_error),
+        False,
     ),
     "segmentation_report": Case(
         partial(SegmentationReport, 4, **void), masks, on_labels(sk.jaccard_score, **macro)

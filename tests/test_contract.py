@@ -28,7 +28,7 @@ def halves(name):
 def test_the_registry_has_every_metric():
     exported = {name for module in (m, reports) for name in module.__all__ if name[0].isupper()}
     covered = {type(case.make()).__name__ for case in CASES.values()}
-    assert exported - covered == {"ConfusionMetric", "Counts", "MetricSet"}
+    assert exported - covered == {"AdditiveMetric", "ConfusionMetric", "Counts", "MetricSet"}
 
 
 @every
@@ -40,7 +40,8 @@ def test_collection_with_a_twin(name):
         collection.reset()
         collection.update(preds=first[0], target=first[1])
         collection(preds=second[0], target=second[1])
-        assert len(collection.compute_groups) == 1
+        # A user's parameters are not in a state's name, so such twins do not share one.
+        assert len(collection.compute_groups) == 1 + isinstance(collection["a"], m.AdditiveMetric)
         assert collection.compute()
         for member in collection.values(copy_state=False):
             assert_right(name, member.compute(), *data(name))

@@ -2,6 +2,7 @@
 
 from deepml._engine.averaging import Counts
 from deepml._kernels.choice import active_kernel
+from deepml.metrics.additive import AdditiveMetric
 from deepml.metrics.calibration import CalibrationError
 from deepml.metrics.classification import (
     Accuracy,
@@ -31,6 +32,7 @@ from deepml.metrics.segmentation import BoundaryIoU, DiceCoefficient, IoU, Pixel
 __all__ = [
     "AUROC",
     "Accuracy",
+    "AdditiveMetric",
     "BalancedAccuracy",
     "BinaryAccuracy",
     "BoundaryIoU",

@@ -1,0 +1,151 @@
+"""The base of a metric that is a formula on sums."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from deepml._batch.devices import moved, on_host, wide_float, without_autocast
+from deepml._batch.shapes import same_entries
+from deepml._batch.tally import BAD_TARGETS, FLAGS, NAN_SCORES, Vote
+from deepml._engine import faults
+from deepml._engine.flagged import FlaggedMetric
+from deepml._engine.source import Source
+from deepml._engine.state import State
+
+_PLAIN = bool, int, float, str, tuple, list, Tensor, type(None)
+
+
+class AdditiveMetric(FlaggedMetric):
+    """The base of a metric that is a formula on sums. Name the `terms`; give `measure` and `score`.
+
+    It is exact under any batching, syncs between processes, and gets error bars in a report.
+
+    Args:
+        sample_weights: Whether `update` takes a `sample_weight`, which multiplies a sample's terms.
+        kwargs: The keyword arguments of `torchmetrics.Metric`.
+
+    >>> class Bias(AdditiveMetric):
+    ...     terms = ("difference", "entries")
+    ...
+    ...     def measure(self, preds, target):
+    ...         return preds - target, torch.ones_like(preds)
+    ...
+    ...     def score(self, difference, entries):
+    ...         return difference / entries
+    >>> Bias()(torch.tensor([3.0, 1.0]), torch.tensor([1.0, 2.0]))
+    tensor(0.5000)
+    """
+
+    terms: Sequence[str] = ()
+
+    _bad_values = "{} samples with NaN or infinite targets, which `measure` does not leave out."
+
+    def __init__(self, *, sample_weights: bool = False, **kwargs: Any) -> None:
+        super().__init__(sample_weights=sample_weights, **kwargs)
+        if isinstance(self.terms, str) or not self.terms:
+            raise TypeError(
+                f"{type(self).__name__}.terms must name what `measure` gives, as a tuple such as "
+                f'("error", "entries"); got {self.terms!r}.'
+            )
+        name = "_".join(["sums", type(self).__name__.lower(), *self.terms]).replace(".", "_")
+        self._declare("samples", FLAGS + 1)
+        self._declare(name, len(self.terms), dtype=torch.float64)
+        self._keep_apart()
+
+    @abstractmethod
+    def measure(self, preds: Tensor, target: Tensor) -> Tensor | Sequence[Tensor]:
+        """An (N, ...) tensor for each term. All its entries are summed, in float64.
+
+        Half-precision inputs arrive as float32.
+        """
+
+    @abstractmethod
+    def score(self, *sums: Tensor) -> Tensor:
+        """The value, from each term's sum. Work entry by entry: a report passes many at once."""
+
+    def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
+        """The flags, and the (N, terms) sums of each sample."""
+        preds, target = (_at_least_float32(part) for part in (source.preds, source.target))
+        if len(preds) != len(target):
+            raise ValueError(
+                f"preds and target need the same samples, got the shapes {tuple(preds.shape)} and "
+                f"{tuple(target.shape)}."
+            )
+        flags, wide = preds.new_zeros(FLAGS, dtype=torch.int64), wide_float(preds.device)
+        if not len(preds):
+            return flags, preds.new_zeros(0, len(self.terms), dtype=wide)
+        if self._would_broadcast(preds, target):
+            target = target.reshape(preds.shape)
+        terms = (moved(term, preds.device) for term in self._terms(preds, target))
+        sums = torch.stack([_rows(term).sum(1, dtype=wide) for term in terms], 1)
+        # `measure` may leave out missing values, so one is a fault only if it shows in the sums.
+        spoiled = ~sums.isfinite().all(1)
+        if not on_host(sums) or spoiled.any():
+            flags[BAD_TARGETS] = (spoiled & ~_rows(target).isfinite().all(1)).sum()
+            flags[NAN_SCORES] = (spoiled[:, None] & _rows(preds).isnan()).sum()
+            if on_host(flags) and flags[BAD_TARGETS]:
+                raise ValueError(
+                    f"The batch has {self._bad_values.format(int(flags[BAD_TARGETS]))}"
+                )
+        return flags, sums
+
+    def _terms(self, preds: Tensor, target: Tensor) -> list[Tensor]:
+        with torch.no_grad(), without_autocast(preds.device):
+            measured = self.measure(preds, target)
+        terms = [measured] if isinstance(measured, Tensor) else list(measured)
+        shapes = [tuple(term.shape) if isinstance(term, Tensor) else () for term in terms]
+        if [shape[:1] for shape in shapes] != [(len(preds),)] * len(self.terms):
+            raise ValueError(
+                f"measure must give a tensor of shape ({len(preds)}, ...) for each of the terms "
+                f"{tuple(self.terms)}, got the shapes {shapes}. Leave the summing to the metric."
+            )
+        return terms
+
+    def _would_broadcast(self, preds: Tensor, target: Tensor) -> bool:
+        """Whether `measure` would pair each of (N, 1) preds with each of (N,) targets."""
+        if preds.shape == target.shape or not same_entries(preds.shape, target.shape):
+            return False
+        return any(term.numel() > preds[:2].numel() for term in self._terms(preds[:2], target[:2]))
+
+    def _measure(self, source: Source) -> State:
+        (flags, sums), weights = self._by_sample(source), self._weights(source)
+        if weights is None:
+            return torch.cat([flags, flags.new_full((1,), len(sums))]), sums.sum(0)
+        weighted = (sums * weights[:, None]).masked_fill_(weights[:, None] == 0, 0)
+        total = weights.sum(0, keepdim=True)
+        return torch.cat([faults.with_weights(flags, weights), total]), weighted.sum(0)
+
+    def _value(self, state: State, logits: Vote) -> Tensor:
+        value = self.score(*state[1].unbind())
+        if not isinstance(value, Tensor) or value.ndim:
+            got = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+            raise ValueError(f"score must give one number as a tensor, got {got}.")
+        return value.to(state[1].dtype).where(state[0][FLAGS] > 0, math.nan)
+
+    def _scores_like(self, other: Metric) -> bool:
+        return _own_parameters(self) == _own_parameters(other)
+
+
+def _rows(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1)
+
+
+def _at_least_float32(values: Tensor) -> Tensor:
+    return values.float() if values.is_floating_point() and values.element_size() < 4 else values
+
+
+def _own_parameters(metric: Metric) -> dict[str, str]:
+    """The public numbers, strings and tensors that a subclass holds, as text."""
+    held = vars(metric) | dict(metric.named_buffers()) | dict(metric.named_parameters())
+    stock = {*metric.metric_state, "training", "process_group", "dist_sync_fn"}
+    stock |= {"compute_on_cpu", "compute_with_cache", "dist_sync_on_step", "sync_on_compute"}
+    return {
+        name: repr(value.tolist() if isinstance(value, Tensor) else value)
+        for name, value in held.items()
+        if isinstance(value, _PLAIN) and name not in stock and not name.startswith("_")
+    }
