@@ -4,6 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
+import torch.distributed as dist
+
 from deepml._extras import require
 
 __all__ = ["Logger", "TensorboardLogger"]
@@ -43,14 +45,31 @@ class TensorboardLogger:
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
         self.log_dir = os.fspath(log_dir)
         require("tensorboard", "TensorboardLogger")
-        # The file is opened by the first `log`, so that other ranks leave none.
+        # The file is opened on first use, so that other ranks leave none.
         self._writer: Any = None
         self._last_epochs: dict[str, int] = {}
 
-    def log(self, scores: Mapping[str, float], epoch: int) -> None:
+    @property
+    def writer(self) -> Any:
+        """torch's `SummaryWriter`, for images and the like. Beyond rank 0, its calls do nothing.
+
+        >>> import tempfile, torch
+        >>> with tempfile.TemporaryDirectory() as log_dir:
+        ...     logger = TensorboardLogger(log_dir)
+        ...     logger.writer.add_histogram("weights", torch.randn(99), 1)
+        ...     logger.close()
+        """
+        if dist.is_available() and dist.is_initialized() and dist.get_rank() > 0:
+            return _Discarding()
+        return self._opened()
+
+    def _opened(self) -> Any:
         from torch.utils.tensorboard import SummaryWriter
 
         self._writer = self._writer or SummaryWriter(self.log_dir)
+        return self._writer
+
+    def log(self, scores: Mapping[str, float], epoch: int) -> None:
         # A resumed run may go back behind what was logged.
         repeats = any(self._last_epochs.get(key, 0) >= epoch for key in scores)
         if epoch > 1 and (repeats or not self._last_epochs):
@@ -59,14 +78,14 @@ class TensorboardLogger:
         for key, score in scores.items():
             phase, _, name = key.partition("_")
             tag = f"{name}/{phase}" if phase in ("train", "val") else key
-            self._writer.add_scalar(tag, score, epoch)
+            self._opened().add_scalar(tag, score, epoch)
 
     def _purge_from(self, epoch: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
         restart = Event(session_log=SessionLog(status=SessionLog.START))
         for _ in range(2):  # TensorBoard takes the first one that it reads for no restart.
-            self._writer.file_writer.add_event(restart, epoch)
+            self._opened().file_writer.add_event(restart, epoch)
 
     def flush(self) -> None:
         if self._writer:
@@ -77,3 +96,8 @@ class TensorboardLogger:
         if self._writer:
             self._writer.close()
             self._writer = None
+
+
+class _Discarding:
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args, **kwargs: None

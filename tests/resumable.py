@@ -15,7 +15,28 @@ from torch.utils.data import DataLoader
 from deepml.metrics import Accuracy
 
 
-def run(folder, epochs=4, on_step=lambda: None, count=23, **loading):
+class Shrinking:
+    """A callback whose state changes the weights, and which moves the random state on."""
+
+    def __init__(self):
+        self.state = {"steps": 0, "factor": np.float64(1)}
+
+    def after_step(self, trainer):
+        self.state["steps"] += 1
+        trainer.model[0].bias.data *= self.state["factor"] - self.state["steps"] / 999
+
+    def after_epoch(self, trainer, scores):
+        self.state["factor"] -= scores["val_loss"] / 99
+        random.random()
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def run(folder, epochs=4, on_step=lambda: None, count=23, ema_decay=0.7, **loading):
     def predict(model, batch):
         on_step()
         return model(batch[0] + random.random() / 9 + np.random.rand() / 9), batch[1]
@@ -30,9 +51,10 @@ def run(folder, epochs=4, on_step=lambda: None, count=23, **loading):
         gradient_accumulation_steps=2,
         precision="16-mixed",
         predict=predict,
+        ema_decay=ema_decay,
     )
     train = DataLoader(toy.samples(count), 5, shuffle=True, **loading)
-    options = {"checkpoint_dir": folder, "resume": True}
+    options = {"checkpoint_dir": folder, "resume": True, "callbacks": [Shrinking()]}
     trainer.fit(train, toy.loader(seed=1), epochs, {"acc": Accuracy()}, **options)
     return trainer
 

@@ -26,7 +26,8 @@ def load(path):
 def assert_same_run(folder, reference):
     for name in ("last.pt", "best.pt"):
         got, wanted = load(folder / name), load(reference / name)
-        torch.testing.assert_close(got["model"], wanted["model"], rtol=0, atol=0)
+        for key in ("model", "trained", "callbacks"):
+            torch.testing.assert_close(got[key], wanted[key], rtol=0, atol=0)
         assert (got["history"], got["best"]) == (wanted["history"], wanted["best"])
     assert sorted(os.listdir(folder)) == ["best.pt", "last.pt"]
 
@@ -51,7 +52,7 @@ def test_loaders_with_their_own_random_state(tmp_path, workers):
     def run(name, epochs):
         own = {"generator": torch.Generator().manual_seed(1)}
         options = {"num_workers": 1, "persistent_workers": True} if workers else own
-        resumable.run(tmp_path / name, epochs, **options)
+        resumable.run(tmp_path / name, epochs, ema_decay=None, **options)
 
     run("parts", 2)
     run("parts", 4)
@@ -163,7 +164,7 @@ def flip_a_weight(path):
         (flip_a_weight, "damaged"),
         (lambda path: torch.save(toy.network(), path), "not a deepml checkpoint"),
         (lambda path: torch.save(toy.network().state_dict(), path), "not a deepml checkpoint"),
-        (lambda path: torch.save(load(path) | {"version": 2}, path), "version 2"),
+        (lambda path: torch.save(load(path) | {"version": 99}, path), "version 99"),
         (lambda path: torch.save(load(path) | {"model": {}}, path), "another model"),
     ],
 )

@@ -57,7 +57,7 @@ class Job:
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    parts = "metrics fit frozen refusals own_wrapper own_loss sorting resume"
+    parts = "metrics fit frozen outputs tokens refusals own_wrapper own_loss sorting resume"
     return Job(tmp_path_factory.mktemp("two"), 1, 2, *parts.split())
 
 
@@ -66,7 +66,7 @@ def job(request, tmp_path_factory):
     if request.param == "2 processes":
         return request.getfixturevalue("two")
     shape = (1, 3) if request.param == "3 processes" else (2, 1)
-    return Job(tmp_path_factory.mktemp("job"), *shape, "fit", "frozen")
+    return Job(tmp_path_factory.mktemp("job"), *shape, "fit", "frozen", "outputs", "tokens")
 
 
 @pytest.mark.parametrize(("train", "val"), torchrun_job.SIZES)
@@ -91,6 +91,44 @@ def test_each_sample_counts_once_with_every_kind_of_loader(job):
             assert [train_loss, val_loss] == pytest.approx([loss, loss], rel=1e-6), kind
             assert sorted(worst) == list(enumerate((preds.argmax(1) == target).tolist())), kind
             assert reshuffled == (size > 1 and kind in ("shuffled", "distributed")), kind
+
+
+def test_an_outputs_loss_logs_and_names_count_each_sample_once(job):
+    inputs, target = toy.samples(23).tensors
+    preds = toy.network()(inputs)
+    ce, aux = functional.cross_entropy(preds, target).item(), preds.square().mean().item()
+    wanted = {
+        "train_loss": ce + aux,
+        "train_ce": ce,
+        "train_aux": aux,
+        "val_loss": ce,
+        "val_ce": ce,
+    }
+    hits = [(f"{at}.png", hit) for at, hit in enumerate((preds.argmax(1) == target).tolist())]
+    for rank in job.ranks:
+        history, reports = rank["outputs"]
+        assert {key: history[key][-1] for key in wanted} == pytest.approx(wanted, rel=1e-6)
+        for worst, convention in reports:
+            assert sorted(worst) == sorted(hits)
+            assert "6 groups" in convention
+
+
+def test_a_callback_on_one_process_stops_all_after_the_checkpoint(job):
+    saved = torch.load(job.folder / "stopped/last.pt")["history"]
+    assert len(saved["lr"]) == 2
+    assert all(rank["outputs"][0] == saved for rank in job.ranks)
+    assert len(list((job.folder / "board").iterdir())) == 1
+
+
+def test_loss_weight_gives_the_gradient_of_all_processes_tokens(job):
+    inputs, target = toy.sentences(12).tensors
+    plain = toy.trainer()
+    wanted = functional.cross_entropy(plain.model(inputs).flatten(0, 1), target.flatten())
+    wanted.backward()
+    plain.optimizer.step()
+    for loss, weights in (rank["tokens"] for rank in job.ranks):
+        assert loss == pytest.approx([wanted.item()])
+        torch.testing.assert_close(weights, plain.model.state_dict())
 
 
 def test_only_rank_0_draws_and_logs(job):

@@ -9,8 +9,9 @@ import toy
 from torch import nn
 from torch.nn import functional
 
+from deepml._batch import losses
 from deepml.metrics import Accuracy
-from deepml.training import batches, loss, processes, stepping
+from deepml.training import batches, means, processes, stepping
 
 WEIGHTS = torch.tensor([0.0, 1.0, 5.0])
 CRITERIA = [nn.CrossEntropyLoss(), nn.CrossEntropyLoss(WEIGHTS)]
@@ -28,7 +29,8 @@ def with_void():
 def test_fit_and_evaluate_give_the_loss_and_gradient_of_all_the_data(
     as_on_an_accelerator, monkeypatch, criterion, wide
 ):
-    monkeypatch.setattr(loss, "wide_float", lambda device: wide)
+    for module in (losses, means):
+        monkeypatch.setattr(module, "wide_float", lambda device: wide)
     inputs, target, loader = with_void()
     if criterion.weight is not None:
         target[:4] = 0  # A class of no weight: torch's gradient is NaN.

@@ -128,6 +128,16 @@ def test_an_epoch_is_finished_and_saved_when_the_logger_raises(tmp_path):
     assert trainer.fit(toy.loader())["lr"] == [1, 0.5]
 
 
+class Fading(lr_scheduler.LRScheduler):
+    def __init__(self, optimizer, length, peak=0.1):
+        self.length, self.peak = length, peak
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        self.peak *= 1 - 1 / self.length
+        return [self.peak]
+
+
 def warmed_up(optimizer, length):
     parts = lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, length)
     return lr_scheduler.SequentialLR(optimizer, parts, [1])
@@ -139,6 +149,7 @@ def warmed_up(optimizer, length):
         (lr_scheduler.CosineAnnealingLR, "T_max"),
         (lr_scheduler.CosineAnnealingWarmRestarts, "T_0"),
         (warmed_up, "T_max"),
+        (Fading, "length"),
         (lambda optimizer, n: lr_scheduler.OneCycleLR(optimizer, 0.1, n), "total_steps"),
         (lambda optimizer, n: lr_scheduler.ReduceLROnPlateau(optimizer, patience=n), "patience"),
     ],
@@ -291,6 +302,16 @@ def test_a_collate_fn_that_sorts_drops_or_adds_needs_ids(collate_fn, accuracy):
     with pytest.warns(DeepmlWarning, match="collate_fn.*ids") as caught:
         assert scored(ClassificationReport(), collate_fn=collate_fn) == pytest.approx(accuracy)
     assert len(caught) == 1
+
+
+def test_a_reports_subclass_gets_the_places_of_shuffled_samples():
+    class Sharpened(ClassificationReport):
+        def update(self, preds, target):
+            super().update(preds * 2, target)
+
+    report = Sharpened()
+    scored(report, collate_fn=padded, shuffle=True)
+    assert [mistake.id for mistake in report.mistakes()] == [6, 4, 1]
 
 
 def test_an_fsdp_model_is_refused():

@@ -14,6 +14,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils import data
 
+from deepml import Output
 from deepml import metrics as m
 from deepml.distributed import EvalSampler
 from deepml.reports import ClassificationReport
@@ -81,6 +82,38 @@ def frozen(folder):
             results[size, kind] = history["train_loss"][-1], report.worst(99), reshuffled
             results[size, kind] += (trainer.evaluate(loader)["loss"],)
     return results
+
+
+def outputs(folder):
+    """With a learning rate of 0, and a term that only training has. The last process stops it."""
+
+    def predict(model, batch):
+        preds, info = model(batch["x"]), {"ids": batch["file"], "groups": batch["patient"]}
+        terms = {"ce": nn.functional.cross_entropy(preds, batch["y"])}
+        terms |= {"aux": preds.square().mean()} if model.training else {}
+        return Output(preds, batch["y"], loss=sum(terms.values()), logs=terms, **info)
+
+    def without_loss(model, batch):
+        return Output(model(batch["x"]), batch["y"], ids=batch["file"], groups=batch["patient"])
+
+    def stop(trainer, scores):
+        board.writer.add_text("note", "From every process", 1)
+        return RANK == WORLD - 1 and len(trainer.history["lr"]) == 2
+
+    board, reports = TensorboardLogger(folder / "board"), []
+    for each in (without_loss, predict):
+        report, trainer = ClassificationReport(3), toy.trainer(lr=0, predict=each, logger=board)
+        trainer.fit(toy.records(shuffle=True), metrics={"report": report})
+        reports.append((report.worst(99), report.to_dict()["convention"]))
+    trainer = toy.trainer(lr=0, predict=predict)
+    options = {"callbacks": [stop], "checkpoint_dir": folder / "stopped", "restore_best": True}
+    return trainer.fit(toy.records(shuffle=True), toy.records(), 9, **options), reports
+
+
+def tokens(folder):
+    trainer = toy.trainer(predict=toy.by_tokens, gradient_accumulation_steps=9)
+    history = trainer.fit(data.DataLoader(toy.sentences(12), 2))
+    return history["train_loss"], trainer.model.state_dict()
 
 
 class Stream(data.IterableDataset):

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from deepml import Trainer
+from deepml import Output, Trainer
 
 
 def samples(count, seed=0):
@@ -16,6 +16,30 @@ def samples(count, seed=0):
 
 def loader(count=23, batch_size=5, seed=0, **options):
     return DataLoader(samples(count, seed), batch_size, **options)
+
+
+def records(count=23, batch_size=5, **options):
+    """`samples` as dicts, each with a file's name and one of a patient's four."""
+    rows = [
+        {"x": x, "y": y, "file": f"{index}.png", "patient": index // 4}
+        for index, (x, y) in enumerate(samples(count))
+    ]
+    return DataLoader(rows, batch_size, **options)
+
+
+def sentences(count):
+    """Of six tokens, of which 0 to 6 are no padding."""
+    inputs, target = (part.unflatten(0, (count, 6)) for part in samples(6 * count).tensors)
+    lengths = torch.arange(count)[:, None] ** 2 % 7
+    return TensorDataset(inputs, target.where(torch.arange(6) < lengths, -100))
+
+
+def by_tokens(model, batch):
+    """A `predict` for `sentences`. With only padding, its loss and its gradient are 0/0."""
+    preds, counted = model(batch[0]).transpose(1, 2), batch[1] != -100
+    each = nn.functional.cross_entropy(preds, batch[1].clamp(0), reduction="none")
+    loss = (each * counted).sum() / counted.sum()
+    return Output(preds, batch[1], loss=loss, loss_weight=counted.sum(), logs={"nll": loss})
 
 
 def network(*middle):

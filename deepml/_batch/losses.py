@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from deepml._batch.devices import on_host, wide_float
 
-Weight = Tensor | int
+Weight = Tensor | float
 
 
 def option(criterion: Any, name: str, default: Any) -> Any:

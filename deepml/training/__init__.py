@@ -1,1 +1,1 @@
-"""The Trainer and its parts. Only `deepml.Trainer` is public."""
+"""The Trainer and its parts. Only `deepml.Trainer` and `deepml.Output` are public."""

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from deepml._batch.devices import moved
+from deepml.training.output import Output
 
-Predict = Callable[[Any, Any], tuple[Any, Any]]
+Predict = Callable[[Any, Any], tuple[Any, Any] | Output]
 
 
 def to_device(value: Any, device: torch.device) -> Any:

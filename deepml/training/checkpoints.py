@@ -13,9 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from deepml._files import check_version, locked, partials, replacing
 
-_FORMAT, _VERSION = "deepml checkpoint", 1
+_FORMAT, _VERSION = "deepml checkpoint", 2
 _PARTS = "model", "criterion", "optimizer", "scheduler", "scaler"
-_KEYS = {*_PARTS, "kinds", "history", "best", "random"}
+_KEYS = {*_PARTS, "kinds", "history", "best", "random", "trained", "schedule", "callbacks"}
 
 
 class Checkpoints:
@@ -52,6 +52,12 @@ class Checkpoints:
         _write(self._last, contents)
         self._own = _checksums(self._last)
         self.save_if_best(contents)
+
+    def best_weights(self) -> dict[str, Any]:
+        if not self._best.exists():
+            raise FileNotFoundError(f"restore_best needs {self._best}, which is gone.")
+        contents = _read(self._best)
+        return {key: contents[key] for key in ("model", "criterion")}
 
     def save_if_best(self, contents: dict[str, Any]) -> None:
         """Also called on resuming, because a kill may have come between the two files."""
@@ -102,6 +108,8 @@ def _read(path: Path) -> dict[str, Any]:
         ) from error
     if not isinstance(contents, dict) or contents.get("format") != _FORMAT:
         raise ValueError(f"{path} is not a deepml checkpoint, and was left as it is.")
+    if contents.get("version") == 1:
+        contents |= {"version": 2, "trained": {}, "schedule": {}, "callbacks": [{}]}
     check_version(path, contents.get("version"), _VERSION)
     if missing := _KEYS - contents.keys():
         raise ValueError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}.")

@@ -1,147 +1,139 @@
 """One pass over a loader, for training and for evaluation alike."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
-from deepml._batch.samples import SampleInfo, count_samples
+from deepml._batch.samples import SampleInfo
 from deepml._engine.collectives import gather_objects
 from deepml._engine.members import Members
-from deepml.training.batches import Predict, to_device
-from deepml.training.loss import Loss, MeanLoss, Weight, mean_of
+from deepml.training.forward import Forward, Step
+from deepml.training.means import Means, pooled
+from deepml.training.output import Output
+from deepml.training.processes import Processes
 from deepml.training.progress import Bar
-from deepml.training.sharding import Shards, Share
-from deepml.training.stepping import Stepper
+from deepml.training.sharding import Shards, Share, length
+from deepml.training.stepping import Learner
 
 
-class Forward(nn.Module):
-    """Batch -> (preds, target, loss, weight).
-
-    DDP wraps this and not the model, so `predict` gets the model as the user knows it, and a
-    criterion's own parameters stay in step too.
-    """
+class Phase:
+    """A loader, and the metrics that score it."""
 
     def __init__(
         self,
-        model: nn.Module,
-        predict: Predict,
-        loss: Loss,
-        device: torch.device,
-        narrow: torch.dtype | None,
+        loader: Iterable[Any],
+        metrics: dict[str, nn.Module],
+        processes: Processes,
+        *,
+        training: bool = False,
+        later: "Phase | None" = None,
     ) -> None:
-        super().__init__()
-        self.model, self.criterion = model, loss.criterion
-        self.predict, self.loss, self.device, self._narrow = predict, loss, device, narrow
+        """`later` is the validation that follows this phase, from the same `predict`."""
+        self._purpose = "training" if training else "evaluation"
+        if processes.count == 1 and length(loader) == 0:
+            raise self._empty()
+        self.metrics: Members = Members(metrics).to(processes.device)
+        indexed = self.metrics.wants_positions
+        self.shards = Shards(loader, processes, training=training, indexed=indexed)
+        # With the validation's names, a clash in `logs` shows before an epoch is spent.
+        everything = (later or self).metrics
+        self._names = list(everything.given)
+        # Weights that no metric of either phase takes are left in, to be refused.
+        self._skips_weights = not self.metrics.takes_weights and (
+            everything.takes_weights or not metrics
+        )
 
-    @contextlib.contextmanager
-    def phase(self, training: bool) -> Iterator[None]:
-        """Sets the modes for a while. What the criterion's owner has put in eval mode stays so."""
-        modes = {module: module.training for module in self.modules()}
-        self.train(training)
-        for module in modes.keys() - set(self.model.modules()):
-            module.training = module.training and modes[module]
-        try:
-            yield
-        finally:
-            for module, was_training in modes.items():
-                module.training = was_training
+    def run(
+        self, forward: Forward, title: str | None, epoch: int = 0, learner: Learner | None = None
+    ) -> dict[str, float]:
+        """The scores of all processes together. A `title` asks for a progress bar."""
+        self.metrics.reset()
+        means, done = Means(), 0
+        batches, steps = self.shards.epoch(epoch)
 
-    def precision(self) -> contextlib.AbstractContextManager[Any]:
-        if self._narrow is None:
-            return contextlib.nullcontext()
-        return torch.autocast(self.device.type, self._narrow)
+        def running() -> dict[str, Any]:
+            return pooled([means.parts()]) | self.metrics.running()
 
-    def forward(self, batch: Any) -> tuple[Any, Any, Tensor, Weight]:
-        with self.precision():
-            pair = self.predict(self.model, to_device(batch, self.device))
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise TypeError(f"predict must return (preds, target), got {type(pair).__name__}.")
-            return *pair, *self.loss(*pair)
-
-
-class Training(NamedTuple):
-    run: Callable[[Any], tuple[Any, Any, Tensor, Weight]]
-    stepper: Stepper
-    parallel: DistributedDataParallel | None
-
-
-def run_epoch(
-    forward: Forward,
-    shards: Shards,
-    metrics: Members,
-    number: int,
-    title: str | None,
-    training: Training | None = None,
-) -> dict[str, float]:
-    """The scores of all processes together. A `title` asks for a progress bar."""
-    metrics.reset()
-    mean_loss = MeanLoss(forward.loss.is_sum)
-    batches, steps = shards.epoch(number)
-
-    def running() -> dict[str, Any]:
-        return {"loss": mean_of([mean_loss.parts()]), **metrics.running()}
-
-    bar, done = Bar(title, steps, running) if title else None, 0
-    with torch.set_grad_enabled(training is not None), contextlib.ExitStack() as stack:
-        stack.enter_context(forward.phase(training is not None))
-        if bar:
-            stack.callback(bar.close)
-        for done, (batch, share) in enumerate(batches, 1):
-            if training:
-                with _gradient_sync(training, last=done == steps):
-                    preds, target, loss, weight = training.run(batch)
-                    training.stepper.backward(loss, weight, forward.loss.is_sum)
-            else:
-                preds, target, loss, weight = forward(batch)
-
-            if share and 0 < share.real < len(share.indices):
-                preds, target, loss, weight = _unpadded(forward, shards, share, preds, target)
-            if not share or share.real:
-                mean_loss.add(loss, weight)
-                rows = count_samples(preds, target) if shards.indexed else 0
-                positions = shards.positions(share, rows)
-                metrics.add(preds, target, SampleInfo(positions=positions), may_wait=done == 1)
-            if training and training.stepper.is_due:
-                training.stepper.step()
-            if bar:
+        with (
+            torch.set_grad_enabled(learner is not None),
+            forward.phase(learner is not None),
+            contextlib.closing(Bar(title, steps, running)) as bar,
+        ):
+            for done, (batch, share) in enumerate(batches, 1):
+                step = learner.backward(batch, last=done == steps) if learner else forward(batch)
+                self._refuse_taken_keys(step.logs, self._names)
+                if share and 0 < share.real < len(share.indices):
+                    step = self._unpadded(forward, step, share)
+                if not share or share.real:
+                    pair, info = (step.output.preds, step.output.target), self._info(step, share)
+                    self.metrics.add(*pair, info, may_wait=done == 1)
+                    means.add(step)
+                if learner:
+                    learner.step_if_due()
                 bar.advance()
-    if training:
-        training.stepper.step()
+            if learner:
+                learner.step()
 
-    everyone = gather_objects((done, mean_loss.parts()))
-    if not any(count for count, _ in everyone):
-        raise empty_loader("training" if training else "evaluation")
-    metrics.keep_synced()
-    scores = {key: float(score) for key, score in metrics.compute().items()}
-    return {"loss": mean_of([parts for _, parts in everyone]), **scores}
+        counts, parts = zip(*gather_objects((done, means.parts())), strict=True)
+        if not any(counts):
+            raise self._empty()
+        self.metrics.keep_synced()
+        scores = {key: float(score) for key, score in self.metrics.compute().items()}
+        own = pooled(parts)
+        self._refuse_taken_keys(own.keys() - {"loss"}, scores)
+        return own | scores
+
+    def _info(self, step: Step, share: Share | None) -> SampleInfo:
+        info = step.info.without_weights() if self._skips_weights else step.info
+        if self.shards.indexed and info.ids is None:
+            info = dataclasses.replace(info, positions=self.shards.positions(share, step.samples))
+        return info
+
+    @torch.no_grad()
+    def _unpadded(self, forward: Forward, step: Step, share: Share) -> Step:
+        output, rows = step.output, (len(share.indices),)
+        pair = output.preds, output.target
+        is_pooled = output.loss is not None or output.loss_weight is not None or step.logs
+        has_rows = all(isinstance(part, Tensor) and part.shape[:1] == rows for part in pair)
+        if has_rows and not is_pooled and not share.reordered:
+            with forward.precision():
+                real = forward.step(Output(*(part[: share.real] for part in pair)))
+            return real._replace(info=step.info[: share.real])
+        # The padding cannot be cut from this output, so the real samples go through it again.
+        with forward.phase(training=True):
+            for module in forward.modules():
+                if next(module.buffers(recurse=False), None) is not None:
+                    module.training = False  # Its statistics have seen these samples.
+            return forward(self.shards.without_padding(share))
+
+    @staticmethod
+    def _refuse_taken_keys(logs: Iterable[str], names: Iterable[str]) -> None:
+        for key in logs:
+            if key == "loss" or any(f"{key}/".startswith(f"{name}/") for name in names):
+                owner = "the loss" if key == "loss" else "a metric"
+                raise ValueError(
+                    f"Output's logs has the key {key!r}, which {owner} has in the history. "
+                    "Give it another name."
+                )
+
+    def _empty(self) -> ValueError:
+        return ValueError(
+            f"The {self._purpose} loader is empty. Check the data set's size, and drop_last "
+            "against the batch size. A generator is empty after one epoch: use a DataLoader or a "
+            "list."
+        )
 
 
-@torch.no_grad()
-def _unpadded(
-    forward: Forward, shards: Shards, share: Share, *pair: Any
-) -> tuple[Any, Any, Tensor, Weight]:
-    rows = (len(share.indices),)
-    if not share.reordered and all(isinstance(p, Tensor) and p.shape[:1] == rows for p in pair):
-        preds, target = (part[: share.real] for part in pair)
-        with forward.precision():
-            return preds, target, *forward.loss(preds, target)
-    # The samples cannot be told apart in this output, so the real ones go through the model again.
-    with forward.phase(training=False):
-        return forward(shards.without_padding(share))
-
-
-def _gradient_sync(training: Training, last: bool) -> contextlib.AbstractContextManager[Any]:
-    if training.parallel is None or last or training.stepper.completes_group:
-        return contextlib.nullcontext()
-    return training.parallel.no_sync()
-
-
-def empty_loader(purpose: str) -> ValueError:
-    return ValueError(
-        f"The {purpose} loader is empty. Check the data set's size, and drop_last against the "
-        "batch size. A generator is empty after one epoch: use a DataLoader or a list."
-    )
+def named_metrics(metrics: Any, more: Any = None) -> dict[str, nn.Module]:
+    """Each is a dict, a MetricSet or None."""
+    first, second = ({} if each is None else Members(each).given for each in (metrics, more))
+    if "loss" in first | second:
+        raise ValueError("A metric cannot be named 'loss': that key is the criterion's.")
+    for key in first.keys() & second.keys():
+        if first[key] is not second[key]:
+            raise ValueError(f"metrics and val_metrics both have a metric named {key!r}.")
+    return first | second

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from deepml._batch.devices import on_host, wide_float
+from deepml._batch.devices import on_host
 from deepml._batch.losses import Weight, class_weight, option, takes_classes
 from deepml._batch.samples import count_samples
 from deepml._batch.shapes import same_entries
@@ -57,7 +57,7 @@ class Loss:
             _refuse_one_class(preds, target)
         target = self._class_target(preds, target)
         weight = class_weight(self.criterion, target)
-        if (isinstance(weight, int) or on_host(weight)) and weight:
+        if (not isinstance(weight, Tensor) or on_host(weight)) and weight:
             return self._scalar(preds, target), weight
         # Both the loss and its gradient would be 0/0.
         counts = torch.as_tensor(weight > 0, device=preds.device)
@@ -161,25 +161,3 @@ def _refuse_one_class(preds: Tensor, target: Tensor) -> None:
 def _as_floats(target: Tensor, preds: Tensor) -> Tensor:
     # Under mixed precision preds are narrow, and a target must not be rounded to them.
     return target.to(torch.promote_types(preds.dtype, torch.float32))
-
-
-class MeanLoss:
-    """The loss of all batches together, kept on the device."""
-
-    def __init__(self, is_sum: bool) -> None:
-        self._is_sum = is_sum
-        self._total: Tensor | float = 0.0
-        self._weight: Weight = 0
-
-    def add(self, loss: Tensor, weight: Weight) -> None:
-        value = loss.item() if on_host(loss) else loss.detach().to(wide_float(loss.device))
-        self._total = self._total + (value if self._is_sum else value * weight)
-        self._weight = self._weight + weight
-
-    def parts(self) -> tuple[float, float]:
-        return float(self._total), float(self._weight)
-
-
-def mean_of(parts: list[tuple[float, float]]) -> float:
-    total, weight = map(sum, zip(*parts, strict=True))
-    return total / weight if weight else float("nan")

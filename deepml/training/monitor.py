@@ -35,13 +35,13 @@ def find_monitor(key: str | None, phases: Mapping[str, Members]) -> Monitor:
         return Monitor(key or keys[-1], higher_is_better=False)
     found = None
     for phase, metrics in phases.items():
-        for name in metrics.given:
+        for name, metric in metrics.given.items():
             known = metrics.known_keys(name)
             own = [f"{phase}_{each}" for each in ([name] if known is None else known)]
             keys += own
             # The parts of another library's value are known only after the first epoch.
             if key in own or (known is None and key.startswith(f"{own[0]}/")):
-                found = name, metrics.given[name]
+                found = name, metric
     if found is None:
         raise _unknown(key, keys)
     higher_is_better = getattr(found[1], "higher_is_better", None)
@@ -55,5 +55,6 @@ def find_monitor(key: str | None, phases: Mapping[str, Members]) -> Monitor:
 
 def _unknown(key: str, keys: list[str]) -> ValueError:
     return ValueError(
-        f"monitor={key!r} is not a score in the history. Choose from: {', '.join(keys)}."
+        f"monitor={key!r} is no loss or metric of this run. Choose from: {', '.join(keys)}. "
+        "A key of Output's logs cannot be monitored, since its direction is unknown."
     )

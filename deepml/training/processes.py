@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
 
@@ -39,6 +40,11 @@ def refuse_sharded(model: nn.Module) -> None:
         )
 
 
+def users_parallel(model: nn.Module) -> DistributedDataParallel | None:
+    wrapper = getattr(model, "_orig_mod", model)
+    return wrapper if isinstance(wrapper, DistributedDataParallel) else None
+
+
 class Processes:
     """Joins the running process group, starts one under `torchrun`, or stands for one process."""
 
@@ -53,6 +59,7 @@ class Processes:
             else:
                 dist.init_process_group("gloo")
             atexit.register(_leave, device)
+        self.device = device
         self.rank = dist.get_rank() if launched or running else 0
         self.count = dist.get_world_size() if launched or running else 1
 
@@ -61,6 +68,11 @@ class Processes:
         if self.count > 1:
             dist.broadcast_object_list(box, 0)
         return box[0]
+
+    def total(self, value: float) -> float:
+        summed = torch.tensor(value, dtype=torch.float32, device=self.device)
+        dist.all_reduce(summed)
+        return float(summed)
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work. Every process gets its result or its error."""

@@ -41,15 +41,18 @@ def say(title: str, scores: Scores) -> None:
 
 
 class Bar:
-    """A log file cannot redraw a line, so it gets a whole one now and then."""
+    """A log file cannot redraw a line, so it gets a whole one now and then.
 
-    def __init__(self, title: str, steps: int | None, running: Callable[[], Scores]) -> None:
+    Without a title it shows nothing.
+    """
+
+    def __init__(self, title: str | None, steps: int | None, running: Callable[[], Scores]) -> None:
         self._title, self._steps, self._running = title, steps, running
         self._done = 0
         self._bar = None
         self._pause = _SECONDS_BETWEEN_LOG_LINES
         self._next_draw = time.monotonic() + self._pause
-        if _in_notebook() or _stream().isatty():
+        if title and (_in_notebook() or _stream().isatty()):
             counter = "|{bar:10}| {n}/{total} {remaining}" if steps else "{n} {elapsed}"
             self._bar = tqdm(
                 desc=title,
@@ -64,7 +67,7 @@ class Bar:
     def advance(self) -> None:
         self._done += 1
         # Computing the values makes a GPU wait, so it is done only when they will be seen.
-        if time.monotonic() < self._next_draw:
+        if not self._title or time.monotonic() < self._next_draw:
             return
         if self._bar is None:
             say(f"{self._title} {self._done}/{self._steps or '?'}", self._running())

@@ -52,3 +52,18 @@ def changed_arguments(scheduler: Any, saved: dict[str, Any]) -> Iterator[str]:
     for key, now in plain_values(scheduler.state_dict()).items():
         if key in names and key != "last_epoch" and repr(saved.get(key, now)) != repr(now):
             yield f"{names[key]} was {saved[key]}, and is now {now}"
+
+
+def own_arguments(scheduler: Any) -> dict[str, Any]:
+    """Those of a class of the user's, which may change them as it steps: ask before it has."""
+    if not hasattr(scheduler, "state_dict") or type(scheduler).__module__.startswith("torch."):
+        return {}
+    names = inspect.signature(type(scheduler)).parameters.keys() - {"last_epoch"}
+    state = plain_values(scheduler.state_dict())
+    return {key: state[key] for key in state if key in names and type(state[key]) in (int, float)}
+
+
+def changed_own_arguments(now: dict[str, Any], saved: dict[str, Any]) -> Iterator[str]:
+    for key in now:
+        if repr(saved.get(key, now[key])) != repr(now[key]):
+            yield f"{key} was {saved[key]}, and is now {now[key]}"

@@ -104,7 +104,7 @@ class Shards:
             self._warn(
                 "A custom collate_fn or predict reorders, drops or adds samples, so a report "
                 "cannot tell their places in the data set. Its scores are right, but `worst` and "
-                "`mistakes` name the wrong samples. Give the report the samples' ids."
+                "`mistakes` name the wrong samples. Let `predict` return Output(..., ids=)."
             )
         # A report needs a name of its own for each row.
         added = [f"{share.indices[0]}+{row}" for row in range(share.real, rows)]

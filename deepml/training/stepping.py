@@ -1,16 +1,21 @@
 """From a batch's loss to an optimizer step: scaling, accumulation, clipping and the schedule."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from deepml._batch.arguments import one_of, positive_float, positive_int
 from deepml._batch.devices import on_host
+from deepml._batch.losses import Weight
 from deepml._warnings import warn
-from deepml.training.loss import Weight
-from deepml.training.schedule import meant_for_steps
+from deepml.training.forward import Forward, Step
+from deepml.training.processes import Processes, users_parallel
+from deepml.training.schedule import meant_for_steps, own_arguments
 
 
 def gradient_scaler(device: torch.device, enabled: bool) -> torch.amp.GradScaler:
@@ -32,7 +37,8 @@ class Stepper:
     ) -> None:
         one_of("lr_scheduler_step_policy", policy, ("epoch", "step"))
         self.scaler, self._policy = scaler, policy
-        self._scheduler: Any = None
+        self.scheduler: Any = None
+        self.schedule_arguments: dict[str, Any] = {}
         self._accumulation = positive_int("gradient_accumulation_steps", accumulation)
         self._max_norm = (
             None if max_norm is None else positive_float("gradient_clip_max_norm", max_norm)
@@ -47,9 +53,11 @@ class Stepper:
         batches: int | None,
     ) -> None:
         """Take up the optimizer and scheduler for a run of `epochs` times `batches`."""
-        if self._policy == "epoch" and scheduler is not self._scheduler:
+        if scheduler is not self.scheduler:
+            self.schedule_arguments = own_arguments(scheduler)
             steps = batches and batches // self._accumulation
-            if complaint := next(meant_for_steps(scheduler, epochs, steps), None):
+            complaint = next(meant_for_steps(scheduler, epochs, steps), None)
+            if complaint and self._policy == "epoch":
                 warn(complaint)
         if isinstance(scheduler, ReduceLROnPlateau):
             mode = "max" if maximises else "min"
@@ -58,18 +66,18 @@ class Stepper:
                     "ReduceLROnPlateau follows the monitored value once an epoch, so it needs "
                     f'lr_scheduler_step_policy="epoch" and mode="{mode}".'
                 )
-        self._optimizer, self._scheduler = optimizer, scheduler
+        self.optimizer, self.scheduler = optimizer, scheduler
         if optimizer.state and not all(map(on_host, self._parameters())):
             optimizer.load_state_dict(optimizer.state_dict())  # Moves it to where the model now is.
         self._clear()
 
     def _clear(self) -> None:
-        self._optimizer.zero_grad()
+        self.optimizer.zero_grad()
         self._batches = 0
         self._weight: Weight = 0
 
     def _parameters(self) -> list[Tensor]:
-        return [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
+        return [tensor for group in self.optimizer.param_groups for tensor in group["params"]]
 
     @property
     def completes_group(self) -> bool:
@@ -80,37 +88,89 @@ class Stepper:
     def is_due(self) -> bool:
         return self._batches == self._accumulation
 
-    def backward(self, loss: Tensor, weight: Weight, is_sum: bool) -> None:
-        if self._batches and not is_sum:
+    def backward(
+        self, loss: Tensor, weight: Weight, is_sum: bool, peers: Processes | None = None
+    ) -> None:
+        """With `peers`, the group ends here, and counts by its share of their groups' weight."""
+        total = self._weight + weight
+        if not is_sum and (self._batches or peers):
             # The gradients stay the weighted mean of the group so far, so it may end at any batch.
-            total = self._weight + weight
-            share = weight / (total + (total == 0))
+            whole = peers.total(float(total)) / peers.count if peers else total
+            whole = whole + (whole == 0)
+            share = weight / whole
+            earlier = self._weight / whole if peers else 1 - share
             for tensor in self._parameters():
                 if tensor.grad is not None:
-                    tensor.grad.mul_(1 - share)
+                    tensor.grad.mul_(earlier)
             loss = loss * share
-        self.scaler.scale(loss).backward()
-        self._batches += 1
-        self._weight = self._weight + weight
+        with contextlib.ExitStack() as hooks:
+            if not isinstance(weight, Tensor) and weight == 0:
+                # A mean of nothing has NaN gradients. DDP still needs the pass to be made.
+                for tensor in self._parameters():
+                    if tensor.requires_grad:
+                        hooks.enter_context(tensor.register_hook(torch.zeros_like))
+            self.scaler.scale(loss).backward()
+        self._batches, self._weight = self._batches + 1, total
 
-    def step(self) -> None:
-        """Apply what has accumulated, if anything has."""
+    def step(self, listeners: list[Callable[[], None]]) -> None:
+        """Apply what has accumulated, if anything has. The listeners still see the gradients."""
         if not self._batches:
             return
         if self._max_norm is not None:
-            self.scaler.unscale_(self._optimizer)
+            self.scaler.unscale_(self.optimizer)
             torch.nn.utils.clip_grad_norm_(self._parameters(), self._max_norm)
-        scheduled = self._scheduler is not None and self._policy == "step"
-        scale = self.scaler.get_scale() if scheduled else None  # Reading it makes a GPU wait.
-        self.scaler.step(self._optimizer)
+        if self.scheduler is not None and self._policy == "step":
+            listeners = [self.scheduler.step, *listeners]
+        scale = self.scaler.get_scale() if listeners else None  # Reading it makes a GPU wait.
+        self.scaler.step(self.optimizer)
         self.scaler.update()
-        self._clear()
         # The scale falls only when the scaler has skipped the step.
         if scale is not None and self.scaler.get_scale() >= scale:
-            self._scheduler.step()
+            for listener in listeners:
+                listener()
+        self._clear()
 
     def end_epoch(self, monitored: float) -> None:
-        if isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step(monitored)
-        elif self._scheduler is not None and self._policy == "epoch":
-            self._scheduler.step()
+        if isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(monitored)
+        elif self.scheduler is not None and self._policy == "epoch":
+            self.scheduler.step()
+
+
+class Learner:
+    """Trains on batches, together with the other processes."""
+
+    def __init__(
+        self,
+        forward: Forward,
+        stepper: Stepper,
+        processes: Processes,
+        after_step: list[Callable[[], None]],
+    ) -> None:
+        self._stepper, self._processes, self._after_step = stepper, processes, after_step
+        self._forward: Callable[[Any], Step] = forward
+        self._parallel = users_parallel(forward.model)
+        if processes.count > 1 and not self._parallel:
+            self._forward = self._parallel = DistributedDataParallel(forward)
+
+    def backward(self, batch: Any, last: bool) -> Step:
+        ends_group = last or self._stepper.completes_group
+        deferred = None if ends_group else self._parallel
+        with deferred.no_sync() if deferred else contextlib.nullcontext():
+            step = self._forward(batch)
+            if step.loss is None:
+                raise ValueError(
+                    "fit needs a loss. Give the Trainer a criterion, or let predict return "
+                    "deepml.Output(preds, target, loss=...)."
+                )
+            weighs = ends_group and step.output.loss_weight is not None
+            peers = self._processes if weighs and self._processes.count > 1 else None
+            self._stepper.backward(step.loss, step.weight, step.is_sum, peers)
+        return step
+
+    def step_if_due(self) -> None:
+        if self._stepper.is_due:
+            self.step()
+
+    def step(self) -> None:
+        self._stepper.step(self._after_step)

@@ -1,0 +1,58 @@
+"""The user's own code between steps and between epochs."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from deepml._warnings import warn
+
+
+class Callbacks:
+    def __init__(self, given: Any, trainer: Any) -> None:
+        self._trainer = trainer
+        self._after_step, self._after_epoch = [], []
+        self._stateful: dict[str, Any] = {}
+        self.want_to_stop = False
+        kinds: Counter[str] = Counter()
+        for callback in given if isinstance(given, Iterable) else [given]:
+            step, epoch = (getattr(callback, hook, None) for hook in ("after_step", "after_epoch"))
+            if isinstance(callback, type) or not (step or epoch or callable(callback)):
+                raise TypeError(
+                    "A callback is a function of (trainer, scores), or an instance with "
+                    f"after_step(trainer) or after_epoch(trainer, scores). Got {callback!r}."
+                )
+            if step:
+                self._after_step.append(step)
+            if epoch or not step:
+                self._after_epoch.append(epoch or callback)
+            if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
+                # By class, so that others may come and go between a run and its resumption.
+                kind = type(callback).__name__
+                kinds[kind] += 1
+                self._stateful[f"{kind} {kinds[kind]}"] = callback
+
+    @property
+    def watch_steps(self) -> bool:
+        return bool(self._after_step)
+
+    def after_step(self) -> None:
+        for hook in self._after_step:
+            hook(self._trainer)
+
+    def after_epoch(self, scores: dict[str, float]) -> None:
+        for hook in self._after_epoch:
+            self.want_to_stop |= bool(hook(self._trainer, dict(scores)))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: callback.state_dict() for name, callback in self._stateful.items()}
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        new, gone = self._stateful.keys() - states.keys(), states.keys() - self._stateful.keys()
+        if new and gone:
+            warn(
+                f"The checkpoint has the state of the callbacks {sorted(gone)}, not of "
+                f"{sorted(new)}, which start afresh. A callback is known by its class's name."
+            )
+        for name, callback in self._stateful.items():
+            if name in states:
+                callback.load_state_dict(states[name])

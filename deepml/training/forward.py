@@ -1,0 +1,122 @@
+"""From a loader's batch to its checked predictions, loss and logs."""
+
+import contextlib
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from deepml._batch.losses import Weight
+from deepml._batch.samples import SampleInfo, count_samples
+from deepml.training.batches import Predict, to_device
+from deepml.training.loss import Loss
+from deepml.training.output import Output
+
+
+class Step(NamedTuple):
+    """An `Output` once it is checked, and the criterion has had its say."""
+
+    output: Output
+    samples: int
+    info: SampleInfo
+    loss: Tensor | None
+    weight: Weight
+    is_sum: bool  # Whether the loss is a sum, and so is not divided by its weight yet.
+    logs: dict[str, Tensor]
+
+
+class Forward(nn.Module):
+    """Batch -> Step.
+
+    DDP wraps this and not the model, so `predict` gets the model as the user knows it, and a
+    criterion's own parameters stay in step too.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        predict: Predict,
+        loss: Loss | None,
+        device: torch.device,
+        narrow: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        self.model, self.criterion = model, loss.criterion if loss else None
+        self._predict, self._loss, self._device, self._narrow = predict, loss, device, narrow
+
+    @contextlib.contextmanager
+    def phase(self, training: bool) -> Iterator[None]:
+        """Sets the modes for a while. What the criterion's owner has put in eval mode stays so."""
+        modes = {module: module.training for module in self.modules()}
+        self.train(training)
+        for module in modes.keys() - set(self.model.modules()):
+            module.training = module.training and modes[module]
+        try:
+            yield
+        finally:
+            for module, was_training in modes.items():
+                module.training = was_training
+
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        if self._narrow is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self._device.type, self._narrow)
+
+    def forward(self, batch: Any) -> Step:
+        with self.precision():
+            output = self._predict(self.model, to_device(batch, self._device))
+            if isinstance(output, tuple | list) and len(output) == 2:
+                output = Output(*output)
+            if not isinstance(output, Output):
+                raise TypeError(
+                    "predict must return (preds, target) or a deepml.Output, got "
+                    f"{type(output).__name__}."
+                )
+            return self.step(output)
+
+    def step(self, output: Output) -> Step:
+        samples = count_samples(output.preds, output.target)
+        info = SampleInfo.of(
+            samples,
+            ids=output.ids,
+            groups=output.groups,
+            spacing=output.spacing,
+            sample_weight=output.sample_weight,
+        )
+        loss, is_sum = None, False
+        weight: Weight = samples
+        if output.loss is not None:
+            loss = _number("loss", output.loss)
+        elif self._loss:
+            (loss, weight), is_sum = self._loss(output.preds, output.target), self._loss.is_sum
+        if output.loss_weight is not None:
+            weight = _loss_weight(output.loss_weight)
+        return Step(output, samples, info, loss, weight, is_sum, _logs(output.logs))
+
+
+def _number(name: str, value: Any) -> Tensor:
+    if isinstance(value, numbers.Real):
+        return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise ValueError(f"Output's {name} must be one number for the whole batch, got {got}.")
+    return value.reshape(())
+
+
+def _loss_weight(given: Any) -> float:
+    # Reading it makes a GPU wait, but a weight of 0 has to be known before the backward pass.
+    weight = float(_number("loss_weight", given).detach())
+    if not 0 <= weight < math.inf:
+        raise ValueError(f"Output's loss_weight must be finite and 0 or more, got {weight}.")
+    return weight
+
+
+def _logs(given: Any) -> dict[str, Tensor]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise TypeError(f"Output's logs must be a dict of names and numbers, got {given!r}.")
+    return {key: _number(f"logs[{key!r}]", value).detach() for key, value in given.items()}
