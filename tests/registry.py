@@ -137,6 +137,31 @@ def boundary_iou(preds, target, classes=4, depth=1):
     return np.nanmean(scores)
 
 
+def of_softmax(score):
+    def oracle(preds, target):
+        kept = target != VOID
+        chances = special.softmax(np.moveaxis(preds, 1, -1)[kept].astype("f8"), 1)
+        return score(target[kept], chances, labels=range(4))
+
+    return oracle
+
+
+def of_sigmoid(score):
+    def oracle(preds, target):
+        return score(target.ravel(), special.expit(preds.astype("f8")).ravel(), labels=[0, 1])
+
+    return oracle
+
+
+def perplexity(*pair, labels):
+    return np.exp(sk.log_loss(*pair, labels=labels))
+
+
+def sensitivity_at_75(target, preds):
+    fpr, tpr, _ = sk.roc_curve(target, preds, drop_intermediate=False)
+    return np.nan if target.all() else tpr[fpr <= 0.25].max()
+
+
 def wide(score, **options):
     return lambda preds, target: score(target.astype("f8"), preds.astype("f8"), **options)
 
@@ -191,6 +216,11 @@ CASES = {
         multiclass,
         on_labels(sk.cohen_kappa_score),
     ),
+    "quadratic_kappa": Case(
+        partial(m.CohenKappa, 4, weights="quadratic", zero_division=np.nan, **void),
+        multiclass,
+        on_labels(sk.cohen_kappa_score, weights="quadratic", labels=range(4)),
+    ),
     "confusion_matrix": Case(
         partial(m.ConfusionMatrix, 4, **void),
         multiclass,
@@ -230,6 +260,16 @@ CASES = {
         lambda preds, target: calibration(special.expit(preds.astype("f8")), target),
         False,
     ),
+    "sensitivity": Case(
+        partial(m.SensitivityAtSpecificity, 3, False, specificity=0.75),
+        multilabel,
+        partial(by_column, sensitivity_at_75),
+    ),
+    "log_loss": Case(partial(m.LogLoss, 3, False), multilabel, of_sigmoid(sk.log_loss), False),
+    "perplexity": Case(partial(m.Perplexity, 4, **void), masks, of_softmax(perplexity), False),
+    "brier": Case(
+        partial(m.BrierScore, 4, **void), multiclass, of_softmax(sk.brier_score_loss), False
+    ),
     "mse": Case(m.MeanSquaredError, regression, wide(sk.mean_squared_error), False),
     "rmse": Case(
         partial(m.RootMeanSquaredError, 3),
@@ -264,6 +304,17 @@ CASES = {
 
 def data(name, samples=12, seed=0):
     return CASES[name].data(samples, np.random.default_rng(seed))
+
+
+def whole_weights(samples, seed=0):
+    """The first sample shows that the scores are logits, and R² needs a second."""
+    weights = torch.from_numpy(np.random.default_rng(seed).integers(4, size=samples))
+    weights[:2] += 1
+    return weights
+
+
+def repeated(batch, weights):
+    return [part.repeat_interleave(weights, 0) for part in batch]
 
 
 def expected(name, preds, target):

@@ -19,12 +19,18 @@ from deepml._engine import collectives
 from deepml.reports import ClassificationReport, SegmentationReport
 
 MORE = {
-    "binned probabilities": (lambda: m.AUROC(bins=64, from_logits=False), "binary_auroc"),
-    "binned classes": (lambda: m.AUROC(4, bins=64, from_logits=True, ignore_index=255), "auroc"),
+    "binned probabilities": (
+        functools.partial(m.AUROC, bins=64, from_logits=False),
+        "binary_auroc",
+    ),
+    "binned classes": (
+        functools.partial(m.AUROC, 4, bins=64, from_logits=True, ignore_index=255),
+        "auroc",
+    ),
     "binary report": (ClassificationReport, "binary_auroc"),
     "binary masks report": (SegmentationReport, "binary_iou"),
     "binary boundary": (m.BoundaryIoU, "binary_iou"),
-    "missing values": (lambda: m.R2Score(ignore_index=[0, np.nan]), "r2"),
+    "missing values": (functools.partial(m.R2Score, ignore_index=[0, np.nan]), "r2"),
 }
 ALL = {name: (case.make, name) for name, case in CASES.items()} | MORE
 
@@ -66,12 +72,15 @@ class Operations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", ALL)
-def test_mps_has_every_operation(name, without_float64):
+@pytest.mark.parametrize(
+    "weights", [None, torch.ones(12, device="meta")], ids=["plain", "weighted"]
+)
+def test_mps_has_every_operation(name, weights, without_float64):
     make, source = ALL[name]
-    metric, (preds, target) = make(), data(source)
+    metric, (preds, target) = make(sample_weights=weights is not None), data(source)
     with Operations() as operations:
         metric.to("meta")
-        metric(preds.to("meta"), target.double())
+        metric(preds.to("meta"), target.double(), sample_weight=weights)
         metric(preds.double(), target.to("meta"))
     assert operations.seen
     assert operations.refused == set()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from registry import fed
+from sklearn.metrics import cohen_kappa_score
 from torchmetrics import MetricCollection
 
 from deepml.metrics import (
@@ -209,6 +210,24 @@ def test_refusal_names_the_cause(kind):
 def test_bad_options(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_class_names_as_a_mapping():
+    for id2label in ({1: "b", 0: "a"}, {"1": "b", "0": "a", "255": "void"}):
+        assert ConfusionMatrix(2, class_names=id2label, ignore_index=255).class_names == ("a", "b")
+    assert ConfusionMatrix(class_names={1: "spam"}).class_names == ("not spam", "spam")
+    for wrong in ({"a": 0, "b": 1}, {1: "a", 2: "b"}):
+        with pytest.raises(ValueError, match="as id2label does"):
+            ConfusionMatrix(2, class_names=wrong)
+
+
+def test_weighted_kappa_of_many_grades_and_a_predicted_void():
+    preds, target = np.random.default_rng(0).integers(300, size=(2, 500))
+    wanted = cohen_kappa_score(target, preds, weights="linear", labels=range(300))
+    assert CohenKappa(300, weights="linear")(preds, target) == pytest.approx(wanted)
+    # The one mistake costs 2. By chance, the three targets cost 3/3, 3/3 and 5/3.
+    kappa = CohenKappa(3, weights="linear", ignore_index=9)([0, 1, 9], [0, 1, 2])
+    assert kappa == pytest.approx(1 - 2 / (11 / 3))
 
 
 def test_a_masked_array_is_refused():

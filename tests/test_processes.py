@@ -10,7 +10,7 @@ import pytest
 import torch
 import torchrun_job
 import toy
-from registry import CASES, assert_right, data
+from registry import CASES, assert_right, data, repeated, whole_weights
 from torch.nn import functional
 
 from deepml.distributed import EvalSampler
@@ -181,6 +181,9 @@ def test_every_metric_with_a_process_that_has_no_data(two, name):
     for rank in two.ranks:
         for value in rank["metrics"][name]:
             assert_right(name, value, *data(name))
+        if "report" not in name:
+            batch = repeated(data(name), whole_weights(12))
+            assert_right(name, rank["metrics"][name, "weighted"], *batch)
 
 
 def test_padding_an_empty_process_and_the_vote_by_hand(two):

@@ -7,7 +7,13 @@ from hypothesis import strategies as st
 from registry import binary, fed, multiclass
 from scipy import special
 
-from deepml.metrics import AUROC, CalibrationError, F1Score, MeanAveragePrecision
+from deepml.metrics import (
+    AUROC,
+    CalibrationError,
+    F1Score,
+    MeanAveragePrecision,
+    SensitivityAtSpecificity,
+)
 
 AREAS = {MeanAveragePrecision: sk.average_precision_score, AUROC: sk.roc_auc_score}
 both = pytest.mark.parametrize("kind", AREAS)
@@ -133,3 +139,34 @@ def test_calibration_by_hand():
     np.testing.assert_allclose(observed.get_xydata(), [[0.1, 0.5], [0.3, 0], [1, 0]], rtol=1e-6)
     assert CalibrationError(2, False)([[0.9, 0.3]], [[1, 0]]) == pytest.approx(0.2)
     assert CalibrationError(2)([[torch.inf, 0]], [1]) == 1
+
+
+@pytest.mark.parametrize("scale", [1, 1e30, -1])
+def test_raw_cuts_are_on_the_scores_own_scale(scale):
+    scores = torch.tensor([40.0, 55, 70, 90, 120, 150]) * scale
+    target = scores > scores.median()
+    metric = fed(AUROC(), (scores, target))
+    assert metric.best_threshold(raw=True) == pytest.approx(80 * scale)
+    fpr, tpr, cuts = metric.curve(raw=True)
+    above = scores > cuts[:, None]
+    np.testing.assert_allclose(
+        [above[:, side].sum(1) / 3 for side in (~target, target)], [fpr, tpr]
+    )
+
+
+def test_raw_cuts_at_the_edges():
+    assert fed(AUROC(), ([0.3, 0.6], [0, 0])).best_threshold(raw=True) == torch.inf
+    assert fed(AUROC(), ([0.0, 0.0, 0.5], [1, 1, 1])).best_threshold(raw=True) < 0
+    cut = fed(AUROC(), ([-torch.inf, 3, torch.inf], [0, 1, 1])).best_threshold(raw=True)
+    assert -torch.inf < cut < 3
+    binned = fed(AUROC(bins=36, from_logits=True), ([-2.5, 3.5], [0, 1]))
+    assert binned.best_threshold(raw=True) == 3
+    with pytest.warns(UserWarning, match="log-odds"):
+        fed(AUROC(2), ([[3.0, 0], [0, 3]], [0, 1])).curve(raw=True)
+
+
+@pytest.mark.parametrize(("specificity", "found"), [(0.9, 2), (0.7, 3), (1, 1), (0, 4)])
+def test_a_specificity_that_is_met_exactly(specificity, found):
+    target = [1, 0, 1, 0, 0, 1, *[0] * 7, 1]
+    metric = SensitivityAtSpecificity(specificity=specificity)
+    assert metric(-torch.arange(14.0), target) == found / 4

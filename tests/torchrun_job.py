@@ -193,6 +193,10 @@ def metrics(folder):
             alone.update(preds, target)
         step = stepped(preds[RANK::WORLD], target[RANK::WORLD])
         values[name] = [alone.compute(), alone.compute(), step, stepped.compute()]
+        weighted, weights = case.make(sample_weights=True), registry.whole_weights(12)
+        if RANK == 1:
+            weighted.update(preds, target, sample_weight=weights)
+        values[name, "weighted"] = weighted.compute()
     padded, ranked, vote = m.Accuracy(), m.MeanAveragePrecision(), m.BinaryAccuracy()
     for index in EvalSampler(range(3)):
         padded.update([[1, 0, 0][index]], [1])

@@ -11,6 +11,7 @@ from deepml._batch.tally import MAX_MATRIX_CLASSES, TOTALS, Form
 
 Task = Literal["binary", "multiclass", "multilabel"]
 Threshold = float | Sequence[float] | Tensor
+ClassNames = Sequence[str] | Mapping[Any, str] | None
 IgnoreIndex = int | Sequence[int] | None
 
 
@@ -127,10 +128,35 @@ def parse_class_names(class_names: Any, settings: Settings) -> tuple[str, ...]:
     if class_names is None:
         return ("negative", "positive") if binary else tuple(map(str, range(wanted)))
     if isinstance(class_names, Mapping):
-        raise ValueError("class_names must be a list in the order of the classes, got a mapping.")
+        class_names = _in_order(class_names, settings)
     names = tuple(map(str, as_list(class_names)))
     if binary and len(names) == 1:
         names = (f"not {names[0]}", names[0])
     if len(names) != wanted:
         raise ValueError(f"Got {len(names)} class_names for num_classes={settings.classes}.")
     return names
+
+
+def _in_order(id2label: Mapping[Any, Any], settings: Settings) -> list[Any]:
+    """Keys may be digits, as JSON leaves them. A name for the void is passed over."""
+    by_label = {str(label): name for label, name in id2label.items()}
+    for void in settings.ignore:
+        if not 0 <= void < max(2, settings.classes or 0):
+            by_label.pop(str(void), None)
+    labels = list(map(str, range(len(by_label))))
+    if settings.task == "binary" and list(by_label) == ["1"]:
+        return [by_label["1"]]
+    if odd := by_label.keys() - set(labels):
+        raise ValueError(
+            f"class_names must map each label from 0 to its name, as id2label does; got the key "
+            f"{min(odd)!r}."
+        )
+    return [by_label[label] for label in labels]
+
+
+def parse_missing(ignore_index: float | Sequence[float] | None) -> list[float]:
+    """The target values that a regression leaves out, in the order of their spelling."""
+    missing = [] if ignore_index is None else as_list(ignore_index)
+    if not all(type(value) in (int, float) for value in missing):
+        raise ValueError(f"ignore_index must be a number or several, got {ignore_index!r}.")
+    return [float(text) for text in sorted({repr(value + 0.0) for value in missing})]

@@ -118,3 +118,8 @@ def count_samples(preds: Any, target: Any) -> int:
                 part[0] if len(lengths) == 1 and None not in lengths else np.empty(len(part))
             )
     return 1
+
+
+def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
+    """Of (N, K). A sample of no weight adds nothing, even if its row is infinite."""
+    return (rows * weights[:, None]).masked_fill_(weights[:, None] == 0, 0).sum(0)

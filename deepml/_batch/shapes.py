@@ -191,3 +191,13 @@ def _reading(plan: Plan) -> tuple[Any, ...]:
     settings = plan.settings
     cuts = (settings.thresholds, settings.from_logits) if plan.binary else None
     return plan.binary, plan.one_hot, settings.ignore, settings.top_k, cuts
+
+
+def check_outputs(preds: Shape, target: Shape, outputs: int) -> None:
+    """For regression."""
+    if not same_entries(preds, target) or (outputs > 1 and preds[1:2] != (outputs,)):
+        expected = f"(N, {outputs}, ...)" if outputs > 1 else "(N, ...) or (N, 1, ...)"
+        raise ValueError(
+            f"With num_outputs={outputs}, preds and target need one shape, {expected}; got "
+            f"{preds} and {target}. Nothing is broadcast."
+        )

@@ -1,16 +1,17 @@
 """What a user passes as preds and target -> the tensors that kernels take."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deepml._batch.devices import on_host
-from deepml._batch.shapes import Plan
+from deepml._batch.devices import on_host, wide_float
+from deepml._batch.shapes import Plan, check_outputs
 
 _PIECE = 2**18
 
@@ -33,16 +34,17 @@ class Batch(NamedTuple):
     def samples(self, start: int, stop: int) -> "Batch":
         return self._holding(self.preds[start:stop], self.target[start:stop])
 
-    def strips(self, room: int) -> Iterator[list["Batch"]]:
+    def strips(self, room: int) -> Iterator[tuple[slice, list["Batch"]]]:
         """Runs of samples, each cut along the pixels into pieces of at most `room` pixels."""
         samples, _, pixels = self.plan.preds_shape
         if samples * pixels <= room:
-            yield [self]
+            yield slice(None), [self]
             return
         width = math.ceil(pixels / math.ceil(pixels / room))
-        for strip in zip(*(p.split(room // width) for p in (self.preds, self.target)), strict=True):
-            pieces = zip(*(part.split(width, 2) for part in strip), strict=True)
-            yield [self._holding(*piece) for piece in pieces]
+        tensors, step = (self.preds, self.target), room // width
+        for rows in (slice(first, first + step) for first in range(0, samples, step)):
+            pieces = zip(*(part[rows].split(width, 2) for part in tensors), strict=True)
+            yield rows, [self._holding(*piece) for piece in pieces]
 
     def _holding(self, preds: Tensor, target: Tensor) -> "Batch":
         plan = self.plan._replace(preds_shape=preds.shape, target_shape=target.shape)
@@ -112,3 +114,25 @@ def _labels_of_rows(rows: Tensor, ignore: tuple[int, ...]) -> Tensor:
             found.masked_fill_(top == label, label)
         labels[at] = found
     return labels
+
+
+def by_output(preds: Tensor, target: Tensor, outputs: int) -> tuple[Tensor, ...]:
+    """A regression's batch as two (outputs, entries), in which each sample's entries are a run."""
+    if preds.is_complex() or target.is_complex():
+        raise ValueError(f"Expected real numbers, got {preds.dtype} and {target.dtype}.")
+    if not len(preds) and not len(target):
+        return (preds.reshape(outputs, 0),) * 2
+    check_outputs(tuple(preds.shape), tuple(target.shape), outputs)
+    if outputs == 1:
+        return preds.reshape(1, -1), target.reshape(1, -1)
+    return tuple(part.transpose(0, 1).flatten(1) for part in (preds, target))
+
+
+def not_missing(target: Tensor, missing: Sequence[float]) -> Tensor | None:
+    """Which entries of a regression's target count, or None if all do."""
+    if not missing:
+        return None
+    # A float target holds the stated value as its dtype rounds it; an integer must not wrap.
+    values = target if target.is_floating_point() else target.to(wide_float(target.device))
+    kept = (~values.isnan() if math.isnan(value) else values != value for value in missing)
+    return functools.reduce(torch.logical_and, kept)

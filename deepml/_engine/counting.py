@@ -33,13 +33,14 @@ class CountingMetric(FlaggedMetric):
         self._declare(name, FLAGS + self._form.size)
 
     def _measure(self, source: Source) -> State:
-        return source.count(self._settings)[:1]
+        return source.count(self._settings, self._weights(source))[:1]
 
     @property
     def confusion_matrix(self) -> Tensor:
-        """This process's int64 counts, with targets in rows and predictions in columns.
+        """This process's counts, with targets in rows and predictions in columns.
 
-        The shape is (C, C) for multiclass, (2, 2) for binary and (C, 2, 2) for multilabel.
+        The shape is (C, C) for multiclass, (2, 2) for binary and (C, 2, 2) for multilabel. Counts
+        are int64, or float64 with sample weights.
         """
         return self._matrix(self._tally, self._vote(self._tally))[..., :-1].clone()
 

@@ -67,3 +67,16 @@ def refuse_bad_values(batch: Batch, tally: Tensor) -> None:
         raise ValueError(advice.on_targets(batch))
     if flags[BAD_PREDS]:
         raise ValueError(advice.on_preds(batch))
+
+
+def flag_numbers(flags: Tensor, preds: Tensor, target: Tensor, counted: Tensor | None) -> None:
+    """Fill in a regression's flags. A CPU refuses bad targets at once."""
+    found = [~target.isfinite(), preds.isnan()]
+    found = found if counted is None else [marks & counted for marks in found]
+    flags[BAD_TARGETS], flags[NAN_SCORES] = (marks.sum() for marks in found)
+    if on_host(flags) and flags[BAD_TARGETS]:
+        first = target[found[0]][0].item()
+        raise ValueError(
+            f"target holds {first}, but expected finite numbers. If that marks missing values, "
+            f"pass ignore_index=float('{first}')."
+        )

@@ -10,7 +10,7 @@ from deepml._batch.options import Settings
 from deepml._batch.samples import SampleInfo
 from deepml._batch.shapes import Plan, covers, make_plan
 from deepml._batch.tensors import Batch, as_tensor, canonical
-from deepml._engine.faults import refuse_bad_values
+from deepml._engine.faults import refuse_bad_values, with_weights
 from deepml._kernels import counts
 from deepml._kernels.counts import Counted
 from deepml._kernels.rows import Rows, read_rows, room
@@ -31,7 +31,7 @@ class Source:
         self.info = info
         self.memo: dict[Any, Any] = {}  # What metrics have worked out and may share.
         self.suspects: list[Batch] = []  # Those readings that may be slips, as they were given.
-        self._counted: list[tuple[Plan, Counted]] = []
+        self._counted: tuple[list[tuple[Plan, Counted]], ...] = [], []  # Plain, and weighted.
 
     def weights(self) -> Tensor:
         """(N,) on the batch's device, and 1 if none were given."""
@@ -52,32 +52,40 @@ class Source:
     def batch(self, settings: Settings) -> Batch:
         return canonical(self._plan(settings), self.preds, self.target)
 
-    def rows(self, settings: Settings) -> tuple[Tensor, Rows]:
+    def rows(self, settings: Settings, weights: Tensor | None = None) -> tuple[Tensor, Rows]:
         """The flags, and the scores as rows."""
-        return _checked_rows(self.batch(settings))
+        return _checked_rows(self.batch(settings), weights)
 
-    def rows_in_pieces(self, settings: Settings) -> Iterator[tuple[Tensor, Rows]]:
+    def rows_in_pieces(
+        self, settings: Settings, weights: Tensor | None
+    ) -> Iterator[tuple[Tensor, Rows]]:
         batch = self.batch(settings)
-        for pieces in batch.strips(room(batch)):
-            yield from map(_checked_rows, pieces)
+        for samples, pieces in batch.strips(room(batch)):
+            for piece in pieces:
+                yield _checked_rows(piece, None if weights is None else weights[samples])
 
-    def count(self, settings: Settings) -> Counted:
-        """The tally in the form that the settings store."""
-        wanted = self._plan(settings)
-        for plan, tally in self._counted:  # noqa: B007
+    def count(self, settings: Settings, weights: Tensor | None = None) -> Counted:
+        """The tally in the form that the settings store. `weights` are this source's own."""
+        wanted, counted = self._plan(settings), self._counted[weights is not None]
+        for plan, tally in counted:  # noqa: B007
             if covers(plan, wanted):
                 break
         else:
             plan, batch = wanted, canonical(wanted, self.preds, self.target)
-            tally = counts.count(batch)
+            tally = counts.count(batch) if weights is None else _weighted(batch, weights)
             refuse_bad_values(batch, tally[0])
-            self._counted.append((plan, tally))
+            counted.append((plan, tally))
         if settings.classes is None and plan.form.layout != "totals":
             return plan.form.to_totals(tally[0]), None
         return tally
 
 
-def _checked_rows(batch: Batch) -> tuple[Tensor, Rows]:
-    flags, rows = read_rows(batch)
+def _weighted(batch: Batch, weights: Tensor) -> Counted:
+    pooled, images = counts.count_weighted(batch, weights)
+    return with_weights(pooled, weights), images
+
+
+def _checked_rows(batch: Batch, weights: Tensor | None) -> tuple[Tensor, Rows]:
+    flags, rows = read_rows(batch, weights)
     refuse_bad_values(batch, flags)
-    return flags, rows
+    return with_weights(flags, weights), rows

@@ -150,12 +150,3 @@ def histogram(cells: Tensor, size: int) -> Tensor:
     totals = cells.new_zeros((size + 1) * copies)
     totals.scatter_add_(0, spread, cells.new_ones(1).expand_as(spread))
     return totals.view(size + 1, copies).sum(1)[:size]
-
-
-def add_histogram(totals: Tensor, cells: Tensor) -> None:
-    """Count cells into `totals`, at a cost that follows the cells and not the size of the table."""
-    if cells.numel() >= len(totals):
-        totals += histogram(cells, len(totals))
-    else:
-        cells = cells.flatten().long()
-        totals.scatter_add_(0, cells, cells.new_ones(1).expand_as(cells))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from deepml._batch.devices import on_host, wide_float
+from deepml._batch.shapes import Plan
 from deepml._batch.tally import BAD, VOID
 from deepml._batch.tensors import Batch
 from deepml._kernels import decode
@@ -21,6 +22,7 @@ class Rows(NamedTuple):
 
     scores: Tensor  # (M, C), float32 or float64
     target: Tensor  # (M, 1) classes, or (M, C) of 0 and 1
+    weights: Tensor | None = None  # (M, 1)
 
     def positive(self) -> Tensor:
         """(M, C)"""
@@ -30,7 +32,7 @@ class Rows(NamedTuple):
 
     def pieces(self) -> Iterator["Rows"]:
         step = max(1, _PIECE // self.scores.shape[1]) if on_host(self.scores) else 2**62
-        return map(Rows, self.scores.split(step), self.target.split(step))
+        return map(Rows, *(part.split(step) for part in self if part is not None))
 
 
 def room(batch: Batch) -> int:
@@ -39,18 +41,26 @@ def room(batch: Batch) -> int:
     return max(1, scores // batch.plan.preds_shape[1])
 
 
-def read_rows(batch: Batch) -> tuple[Tensor, Rows]:
-    """The flags, and rows that may share memory with the batch."""
+def read_rows(batch: Batch, weights: Tensor | None = None) -> tuple[Tensor, Rows]:
+    """The flags, and rows that may share memory with the batch. `weights` has one a sample."""
     plan = batch.plan
     target, scores = decode.targets(batch.target, plan), decode.widen(batch.preds)
-    counted = target >= 0
     low, high = (scores, scores) if plan.binary else (scores.amin(1, True), scores.amax(1, True))
-    bad_preds = (scores != 0) & (scores != 1) if not plan.scores else torch.zeros_like(counted)
+    flags = flags_of_scores(plan, target, low, high)
+    target = target.masked_fill_(high.isnan(), VOID).to(torch.int8 if plan.binary else torch.int32)
+    scores, target = (part.transpose(1, 2).flatten(0, 1) for part in (scores, target))
+    if weights is not None:
+        weights = weights.repeat_interleave(plan.preds_shape[2])[:, None]
+    return flags, Rows(scores, target, weights)
+
+
+def flags_of_scores(plan: Plan, target: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """From each entry's target code, and its lowest and highest score."""
+    counted = target >= 0
+    bad_preds = (high != 0) & (high != 1) if not plan.scores else torch.zeros_like(counted)
     outside = decode.outside_unit(low) | decode.outside_unit(high)
     marks = [target == BAD, counted & bad_preds, counted & high.isnan(), counted & outside]
-    flags = torch.stack([decode.count_true(mark.flatten()) for mark in marks])
-    target = target.masked_fill_(high.isnan(), VOID).to(torch.int8 if plan.binary else torch.int32)
-    return flags, Rows(*(part.transpose(1, 2).flatten(0, 1) for part in (scores, target)))
+    return torch.stack([decode.count_true(mark.flatten()) for mark in marks])
 
 
 def log_odds(logits: Tensor) -> Tensor:

@@ -19,8 +19,9 @@ from deepml.metrics.classification import (
     TopKAccuracy,
 )
 from deepml.metrics.confusion import ConfusionMetric
+from deepml.metrics.likelihood import BrierScore, LogLoss, Perplexity
 from deepml.metrics.metric_set import MetricSet
-from deepml.metrics.ranking import AUROC, MeanAveragePrecision
+from deepml.metrics.ranking import AUROC, MeanAveragePrecision, SensitivityAtSpecificity
 from deepml.metrics.regression import (
     MeanAbsoluteError,
     MeanSquaredError,
@@ -36,6 +37,7 @@ __all__ = [
     "BalancedAccuracy",
     "BinaryAccuracy",
     "BoundaryIoU",
+    "BrierScore",
     "CalibrationError",
     "CohenKappa",
     "ConfusionMatrix",
@@ -45,16 +47,19 @@ __all__ = [
     "F1Score",
     "FBetaScore",
     "IoU",
+    "LogLoss",
     "MatthewsCorrCoef",
     "MeanAbsoluteError",
     "MeanAveragePrecision",
     "MeanSquaredError",
     "MetricSet",
+    "Perplexity",
     "PixelAccuracy",
     "Precision",
     "R2Score",
     "Recall",
     "RootMeanSquaredError",
+    "SensitivityAtSpecificity",
     "Specificity",
     "TopKAccuracy",
     "active_kernel",

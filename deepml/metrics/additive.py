@@ -10,6 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from deepml._batch.devices import moved, on_host, wide_float, without_autocast
+from deepml._batch.samples import weighted_sum
 from deepml._batch.shapes import same_entries
 from deepml._batch.tally import BAD_TARGETS, FLAGS, NAN_SCORES, Vote
 from deepml._engine import faults
@@ -116,9 +117,8 @@ class AdditiveMetric(FlaggedMetric):
         (flags, sums), weights = self._by_sample(source), self._weights(source)
         if weights is None:
             return torch.cat([flags, flags.new_full((1,), len(sums))]), sums.sum(0)
-        weighted = (sums * weights[:, None]).masked_fill_(weights[:, None] == 0, 0)
         total = weights.sum(0, keepdim=True)
-        return torch.cat([faults.with_weights(flags, weights), total]), weighted.sum(0)
+        return torch.cat([faults.with_weights(flags, weights), total]), weighted_sum(sums, weights)
 
     def _value(self, state: State, logits: Vote) -> Tensor:
         value = self.score(*state[1].unbind())

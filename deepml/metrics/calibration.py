@@ -15,12 +15,10 @@ from deepml._engine.faults import finished
 from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.source import Source
 from deepml._engine.state import State
-from deepml._kernels import decode
+from deepml._kernels.histograms import add_to_cells
 from deepml._kernels.rows import Rows, top_probability
 
 __all__ = ["CalibrationError"]
-
-_SHORT_SUM = 64
 
 
 class CalibrationError(FlaggedMetric):
@@ -49,9 +47,10 @@ class CalibrationError(FlaggedMetric):
         bins: int = 15,
         from_logits: bool | None = None,
         ignore_index: IgnoreIndex = None,
+        sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(sample_weights=sample_weights, **kwargs)
         settings = parse_settings(
             num_classes, is_multiclass, 0.5, from_logits, ignore_index, needs_scores=True
         )
@@ -67,16 +66,18 @@ class CalibrationError(FlaggedMetric):
         size = self._labels * self._bins
         readings = (False, True) if self._from_logits is None else (self._from_logits,)
         zeros = source.preds.new_zeros
+        weights, wide = self._weights(source), wide_float(source.preds.device)
+        counts = torch.int64 if weights is None else wide
         # One more cell takes the entries that do not count.
-        outcomes = zeros(len(readings), size + 1, 2, dtype=torch.int64)
-        sums = zeros(len(readings), size + 1, dtype=wide_float(outcomes.device))
-        flags = zeros(FLAGS, dtype=torch.int64)
-        for found, rows in source.rows_in_pieces(self._settings):
+        outcomes = zeros(len(readings), size + 1, 2, dtype=counts)
+        sums, flags = zeros(len(readings), size + 1, dtype=wide), zeros(FLAGS, dtype=counts)
+        for found, rows in source.rows_in_pieces(self._settings, weights):
             flags += found
             for piece, (at, logits) in itertools.product(rows.pieces(), enumerate(readings)):
                 cells, right, confidence = self._binned(piece, logits)
-                decode.add_histogram(outcomes[at].view(-1), 2 * cells + right.long())
-                _add_sums(sums[at], cells, confidence)
+                add_to_cells(outcomes[at].view(-1), 2 * cells + right.long(), piece.weights)
+                amounts = confidence if piece.weights is None else confidence * piece.weights
+                add_to_cells(sums[at], cells, amounts)
         tally = torch.cat([flags, outcomes[0, :size].flatten(), outcomes[-1, :size].flatten()])
         return tally, sums[:, :size].expand(2, size).reshape(2, self._labels, self._bins)
 
@@ -112,16 +113,3 @@ class CalibrationError(FlaggedMetric):
             sums = [part.sum(0).cpu().numpy() for part in self._by_bin(state, logits)]
             error = finished(self._value(state, logits), state[0]).item()
         return plotting.reliability(*sums, error=error, ax=ax)
-
-
-def _add_sums(totals: Tensor, cells: Tensor, values: Tensor) -> None:
-    """Add (M, labels) values to their cells."""
-    if totals.dtype == torch.float64:
-        totals.scatter_add_(0, cells.flatten(), values.flatten())
-        return
-    # A long sum in float32 rounds away what it adds, so runs of rows get a table each.
-    tables = max(1, min(len(cells) // _SHORT_SUM, cells.numel() // len(totals)))
-    table = torch.arange(len(cells), device=cells.device)[:, None] % tables
-    parts = totals.new_zeros(len(totals), tables)
-    parts.view(-1).scatter_add_(0, (cells * tables + table).flatten(), values.flatten())
-    totals += parts.sum(1)

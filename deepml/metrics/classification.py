@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -10,8 +9,15 @@ from torch import Tensor
 
 from deepml import plotting
 from deepml._batch.arguments import number, one_of, positive_float, positive_int
-from deepml._batch.devices import on_host, wide_float
-from deepml._batch.options import IgnoreIndex, Threshold, parse_class_names, parse_settings, spell
+from deepml._batch.devices import on_host, wide_float, without_autocast
+from deepml._batch.options import (
+    ClassNames,
+    IgnoreIndex,
+    Threshold,
+    parse_class_names,
+    parse_settings,
+    spell,
+)
 from deepml._batch.tally import FLAGS, Vote
 from deepml._engine import averaging
 from deepml._engine.averaging import Counts
@@ -67,12 +73,13 @@ class Accuracy(_ShareCorrect):
         threshold: Threshold = 0.5,
         from_logits: bool | None = None,
         ignore_index: IgnoreIndex = None,
+        sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
         settings = parse_settings(
             num_classes, is_multiclass, threshold, from_logits, ignore_index, infers_classes=True
         )
-        super().__init__(settings, **kwargs)
+        super().__init__(settings, sample_weights=sample_weights, **kwargs)
 
 
 class BinaryAccuracy(_ShareCorrect):
@@ -90,9 +97,14 @@ class BinaryAccuracy(_ShareCorrect):
         *,
         from_logits: bool | None = None,
         ignore_index: IgnoreIndex = None,
+        sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(parse_settings(1, False, threshold, from_logits, ignore_index), **kwargs)
+        super().__init__(
+            parse_settings(1, False, threshold, from_logits, ignore_index),
+            sample_weights=sample_weights,
+            **kwargs,
+        )
 
 
 class TopKAccuracy(_ShareCorrect):
@@ -104,11 +116,20 @@ class TopKAccuracy(_ShareCorrect):
     tensor(0.5000)
     """
 
-    def __init__(self, k: int = 5, *, ignore_index: IgnoreIndex = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        k: int = 5,
+        *,
+        ignore_index: IgnoreIndex = None,
+        sample_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
         settings = parse_settings(
             None, True, ignore_index=ignore_index, infers_classes=True, needs_scores=True
         )
-        super().__init__(settings._replace(top_k=positive_int("k", k)), **kwargs)
+        super().__init__(
+            settings._replace(top_k=positive_int("k", k)), sample_weights=sample_weights, **kwargs
+        )
 
 
 class Precision(ConfusionMetric):
@@ -185,6 +206,9 @@ class FBetaScore(ConfusionMetric):
 class _WholeMatrixMetric(CountingMetric):
     """A formula on all classes at once. A multilabel task gives the mean over its labels."""
 
+    # Above 0, a mistake costs this power of the distance between labels, which takes the matrix.
+    _power = 0
+
     def __init__(
         self,
         num_classes: int = 1,
@@ -194,10 +218,12 @@ class _WholeMatrixMetric(CountingMetric):
         from_logits: bool | None = None,
         ignore_index: IgnoreIndex = None,
         zero_division: float = 0.0,
+        sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
         settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
-        super().__init__(settings, **kwargs)
+        settings = settings._replace(dense=self._power > 0)
+        super().__init__(settings, sample_weights=sample_weights, **kwargs)
         self._zero_division = number("zero_division", zero_division)
 
     @abstractmethod
@@ -246,24 +272,86 @@ class MatthewsCorrCoef(_WholeMatrixMetric):
         # Predictions of a void label are one more predicted class.
         columns = torch.cat([predicted, total - predicted.sum(-1, keepdim=True)], -1)
         spread = [(margin * (total - margin)).sum(-1).sqrt() for margin in (columns, targets)]
-        return _covariance(hits, predicted, targets, total) / (spread[0] * spread[1])
+        scores = _covariance(hits, predicted, targets, total) / (spread[0] * spread[1])
+        # Sums of weights round, which would leave a constant prediction some spread.
+        is_constant = columns.amax(-1) >= total[..., 0] * (1 - 1e-15)
+        return scores.masked_fill(is_constant, math.nan)
 
 
 class CohenKappa(_WholeMatrixMetric):
-    """Agreement beyond what chance gives, unweighted: 1 is perfect and 0 is chance.
+    """Agreement beyond what chance gives: 1 is perfect and 0 is chance.
 
-    Takes scores (N, C, ...) or labels (N, ...). `ConfusionMetric` describes the arguments.
+    Takes scores (N, C, ...) or labels (N, ...).
+
+    Args:
+        weights: For classes that are grades, a mistake costs the distance between the two labels
+            ("linear") or its square ("quadratic"). With None, all mistakes cost the same.
+            `ConfusionMetric` describes the other arguments.
 
     >>> CohenKappa()(torch.tensor([1, 0, 0, 0]), torch.tensor([1, 1, 0, 0]))
     tensor(0.5000)
+    >>> CohenKappa(3, weights="quadratic")(torch.tensor([0, 1, 1]), torch.tensor([0, 1, 2]))
+    tensor(0.6667)
     """
 
     plot_lower_bound = -1.0
 
-    def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
-        return _covariance(hits, predicted, targets, total) / (targets * (total - predicted)).sum(
-            -1
+    def __init__(
+        self,
+        num_classes: int = 1,
+        is_multiclass: bool | None = None,
+        *,
+        threshold: Threshold = 0.5,
+        from_logits: bool | None = None,
+        ignore_index: IgnoreIndex = None,
+        zero_division: float = 0.0,
+        weights: Literal["linear", "quadratic"] | None = None,
+        sample_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        one_of("weights", weights, (None, "linear", "quadratic"))
+        # Between the two sides of a binary task there is only one distance.
+        if weights and is_multiclass is not False and num_classes != 1:
+            self._power = 1 if weights == "linear" else 2
+        super().__init__(
+            num_classes,
+            is_multiclass,
+            threshold=threshold,
+            from_logits=from_logits,
+            ignore_index=ignore_index,
+            zero_division=zero_division,
+            sample_weights=sample_weights,
+            **kwargs,
         )
+
+    def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
+        by_chance = (targets * (total - predicted)).sum(-1)
+        return _covariance(hits, predicted, targets, total) / by_chance
+
+    def _costs(self, like: Tensor) -> Tensor:
+        """(C, C + 1). Predicting the void is as wrong as a prediction can be."""
+        classes = self._form.classes
+        labels = torch.arange(classes + 1, dtype=like.dtype, device=like.device)
+        distances = (labels[:-1, None] - labels).abs()
+        distances[:, -1] = classes - 1
+        return distances**self._power
+
+    def _of_costs(self, cost: Tensor, predicted: Tensor, targets: Tensor) -> Tensor:
+        """From the summed cost of the mistakes (...), and the margins (..., C)."""
+        total = targets.sum(-1)
+        columns = torch.cat([predicted, (total - predicted.sum(-1)).clamp(min=0)[..., None]], -1)
+        with without_autocast(cost.device):
+            by_chance = (targets @ self._costs(cost) * columns).sum(-1) / total
+        scores = 1 - cost / by_chance
+        scores = scores.masked_fill(scores.isnan(), self._zero_division)
+        return scores.masked_fill(total == 0, math.nan)
+
+    def _value(self, state: State, logits: Vote) -> Tensor:
+        if not self._power:
+            return super()._value(state, logits)
+        matrix = self._matrix(state[0], logits).to(wide_float(state[0].device))
+        cost = (matrix * self._costs(matrix)).sum()
+        return self._of_costs(cost, matrix.sum(0)[:-1], matrix.sum(1))
 
 
 class ConfusionMatrix(CountingMetric):
@@ -273,9 +361,10 @@ class ConfusionMatrix(CountingMetric):
     binary one and (C, 2, 2) for a multilabel one.
 
     Args:
-        normalize: None keeps int64 counts. "true" divides by the targets of each class, "pred" by
+        normalize: None keeps the counts. "true" divides by the targets of each class, "pred" by
             its predictions and "all" by the total. An empty row or column stays 0.
-        class_names: The labels of `plot`. `ConfusionMetric` describes the other arguments.
+        class_names: The labels of `plot`: a list, or a mapping from label to name.
+            `ConfusionMetric` describes the other arguments.
 
     >>> ConfusionMatrix(2)(torch.tensor([0, 1, 1]), torch.tensor([0, 0, 1]))
     tensor([[1, 1],
@@ -293,12 +382,13 @@ class ConfusionMatrix(CountingMetric):
         from_logits: bool | None = None,
         ignore_index: IgnoreIndex = None,
         normalize: Literal["true", "pred", "all"] | None = None,
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames = None,
+        sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
         one_of("normalize", normalize, (None, "true", "pred", "all"))
         settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
-        super().__init__(settings._replace(dense=True), **kwargs)
+        super().__init__(settings._replace(dense=True), sample_weights=sample_weights, **kwargs)
         self._normalize = normalize
         self.class_names = parse_class_names(class_names, settings)
 
@@ -307,7 +397,8 @@ class ConfusionMatrix(CountingMetric):
         if self._normalize is None:
             return matrix[..., :-1].clone()
         dims = {"true": (-1,), "pred": (-2,), "all": (-2, -1)}[self._normalize]
-        shares = matrix.to(wide_float(matrix.device)) / matrix.sum(dims, keepdim=True).clamp(min=1)
+        totals = matrix.sum(dims, keepdim=True)
+        shares = matrix.to(wide_float(matrix.device)) / totals.where(totals > 0, 1)
         return shares[..., :-1].masked_fill(matrix.sum() == 0, math.nan)
 
     def plot(self, val: Tensor | None = None, ax: Any = None) -> Any:

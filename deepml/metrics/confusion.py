@@ -37,6 +37,7 @@ class ConfusionMetric(CountingMetric):
         absent: The score of a class in neither targets nor predictions. NaN leaves it out.
         zero_division: The score of any other 0/0. NaN leaves it out.
         per_image: Score each image, then average over images, then over classes.
+        sample_weights: Whether `update` takes a `sample_weight`, one for each sample.
         kwargs: The keyword arguments of `torchmetrics.Metric`.
 
     >>> class MissRate(ConfusionMetric):
@@ -64,10 +65,13 @@ class ConfusionMetric(CountingMetric):
         absent: float = math.nan,
         zero_division: float = 0.0,
         per_image: bool = False,
+        sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
         settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
-        super().__init__(settings._replace(per_image=bool(per_image)), **kwargs)
+        super().__init__(
+            settings._replace(per_image=bool(per_image)), sample_weights=sample_weights, **kwargs
+        )
         self._averaging = Averaging.parse(
             settings, average, include_background, absent, zero_division
         )
@@ -112,14 +116,16 @@ class ConfusionMetric(CountingMetric):
         return "_".join(words)
 
     def _measure(self, source: Source) -> State:
-        pooled, images = source.count(self._settings)
+        weights = self._weights(source)
+        pooled, images = source.count(self._settings, weights)
         if images is None or not self._settings.per_image:
             return (pooled,)
         sums = []
         for logits in (False, True) if self._form.layout == "binary" else (False,):
             units = self._averaging.units(counts_of(self._form.of_one_image, images, logits))
             scores = self._averaging.scores(self.score, units)
-            sums.append(torch.stack([scores.nansum(0), (~scores.isnan()).sum(0)]))
+            terms = torch.stack([scores.where(~scores.isnan(), 0), ~scores.isnan()])
+            sums.append((terms if weights is None else terms * weights[:, None]).sum(1))
         return pooled, torch.stack(sums)
 
     def _value(self, state: State, logits: Vote) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deepml import plotting
-from deepml._batch.arguments import positive_int
+from deepml._batch.arguments import number, positive_int
 from deepml._batch.devices import wide_float
 from deepml._batch.options import IgnoreIndex, parse_settings
 from deepml._batch.tally import FLAGS, NAN_SCORES, Vote, by_vote
@@ -18,20 +18,20 @@ from deepml._engine.faults import finished
 from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.source import Source
 from deepml._engine.state import State
-from deepml._kernels import decode
+from deepml._kernels.histograms import add_to_cells
 from deepml._kernels.ranks import curves, levels
 from deepml._kernels.ranks.levels import Levels
 from deepml._kernels.rows import Rows, log_odds
 from deepml._warnings import warn
 
-__all__ = ["AUROC", "MeanAveragePrecision"]
+__all__ = ["AUROC", "MeanAveragePrecision", "SensitivityAtSpecificity"]
 
 # Classes are sorted in groups of about this many scores, which bounds the memory of `compute`.
 _SCORES_AT_ONCE = 2**20
 
 _OUT_OF_REACH = (
     "No probability can hold the best cut: {}. If the scores are neither logits nor "
-    "probabilities, rescale them."
+    "probabilities, use best_threshold(raw=True), without bins."
 )
 
 
@@ -47,9 +47,9 @@ class RocCurve(NamedTuple):
     thresholds: Tensor
 
 
-def _in_the_last_bin(points: curves.Points, bins: int) -> bool:
+def _in_the_last_bin(points: curves.Points, bins: int, raw: bool) -> bool:
     cuts = points.thresholds[1:]
-    return len(cuts) == 1 and bool(cuts[0] == curves.lower_edges(bins, logits=True)[-1])
+    return len(cuts) == 1 and bool(cuts[0] == curves.lower_edges(bins, True, raw)[-1])
 
 
 class _RankingMetric(FlaggedMetric):
@@ -67,9 +67,10 @@ class _RankingMetric(FlaggedMetric):
         ignore_index: IgnoreIndex = None,
         average: Average = "macro",
         include_background: bool = True,
+        sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(sample_weights=sample_weights, **kwargs)
         settings = parse_settings(
             num_classes, is_multiclass, 0.5, from_logits, ignore_index, needs_scores=True
         )
@@ -82,6 +83,8 @@ class _RankingMetric(FlaggedMetric):
             self._declare(f"flags_{settings.spelled()}", FLAGS)
             self._declare("scores", 0, classes, dtype=torch.float64)
             self._declare("targets", 0, 1 if self._multiclass else classes, dtype=torch.int32)
+            if sample_weights:
+                self._declare("weights", 0, 1, dtype=torch.float64)
         elif from_logits is None:
             raise ValueError(
                 "bins needs from_logits=True or False, because each score is binned as it arrives."
@@ -97,14 +100,17 @@ class _RankingMetric(FlaggedMetric):
     def _area_bounds(self, ranked: Levels) -> tuple[Tensor, Tensor]: ...
 
     def _measure(self, source: Source) -> State:
+        weights = self._weights(source)
         if not self._bins:
-            flags, rows = source.rows(self._settings)
-            return flags, rows.scores.clone(), rows.target
+            flags, rows = source.rows(self._settings, weights)
+            return [flags, rows.scores.clone(), *(part for part in rows[1:] if part is not None)]
         # One more cell takes the entries that do not count.
-        tally = source.preds.new_zeros(len(self._tally) + 1, dtype=torch.int64)
-        for flags, rows in source.rows_in_pieces(self._settings):
+        dtype = torch.int64 if weights is None else weights.dtype
+        tally = source.preds.new_zeros(len(self._tally) + 1, dtype=dtype)
+        for flags, rows in source.rows_in_pieces(self._settings, weights):
             tally[:FLAGS] += flags
-            decode.add_histogram(tally[FLAGS:], torch.cat(list(map(self._cells, rows.pieces()))))
+            cells = torch.cat([self._cells(piece) for piece in rows.pieces()])
+            add_to_cells(tally[FLAGS:], cells, rows.weights)
         return (tally[:-1],)
 
     def _cells(self, rows: Rows) -> Tensor:
@@ -125,7 +131,7 @@ class _RankingMetric(FlaggedMetric):
         if not self._multiclass or logits is False:
             return rows
         odds = torch.cat([log_odds(piece.scores) for piece in rows.pieces()])
-        return Rows(by_vote(logits, rows.scores, odds), rows.target)
+        return rows._replace(scores=by_vote(logits, rows.scores, odds))
 
     def _histogram(self, state: State) -> Tensor:
         return state[0][FLAGS:].view(self.num_classes, 2, self._bins)
@@ -140,12 +146,15 @@ class _RankingMetric(FlaggedMetric):
         rows = self._rows(state, logits)
         positive = rows.positive()
         columns = [rows.scores, positive, ~positive & (rows.target >= 0)]
+        if rows.weights is not None:
+            columns[1:] = [marks * rows.weights for marks in columns[1:]]
+        rank = levels.of_scores if rows.weights is None else levels.of_weighted_scores
         if micro:
-            columns[1:] = [averaged(marks, False) for marks in columns[1:]]
+            columns[1:] = [averaged(marks, 0) for marks in columns[1:]]
             columns = [column.reshape(-1, 1) for column in columns]
         step = max(1, _SCORES_AT_ONCE // max(1, len(columns[0])))
         for group in zip(*(column.T.split(step) for column in columns), strict=True):
-            yield levels.of_scores(*(part.contiguous() for part in group))
+            yield rank(*(part.contiguous() for part in group))
 
     def _averaged(self, ranked: Iterator[Levels], area: Callable[[Levels], Tensor]) -> Tensor:
         areas, support = torch.cat([torch.stack([area(g), g.positives.sum(1)]) for g in ranked], 1)
@@ -167,40 +176,51 @@ class _RankingMetric(FlaggedMetric):
         # One step outward covers the rounding to float32.
         return low.nextafter(torch.zeros_like(low)), high.nextafter(torch.ones_like(high))
 
-    def _points(self) -> list[curves.Points]:
+    def _points(self, raw: bool) -> list[curves.Points]:
         with self._reading() as (state, logits):
             state = [part.cpu() for part in state]
+        if raw and logits and self._multiclass:
+            warn(
+                "Multiclass logits are ranked by their log-odds against the other classes, so the "
+                "raw cuts are on that scale. is_multiclass=False ranks the scores as they are."
+            )
         if self._bins:
-            cuts = curves.lower_edges(self._bins, bool(logits))
-            points = [curves.points_of_histogram(counts, cuts) for counts in self._histogram(state)]
+            cuts = curves.lower_edges(self._bins, bool(logits), raw)
+            points = [
+                curves.points_of_histogram(counts, cuts, raw) for counts in self._histogram(state)
+            ]
         else:
             rows = self._rows(state, logits)
-            counted = (rows.target >= 0).expand_as(rows.scores)
-            columns = zip(rows.scores.T, rows.positive().T, counted.T, strict=True)
-            points = [
-                curves.points_of_scores(s[kept], p[kept], bool(logits)) for s, p, kept in columns
-            ]
+            weights = torch.ones_like(rows.target[:, :1]) if rows.weights is None else rows.weights
+            weights = (weights * (rows.target >= 0)).expand_as(rows.scores)
+            columns = zip(rows.scores.T, rows.positive().T, weights.T, strict=True)
+            scale: curves.Scale = "raw" if raw else "logits" if logits else "probabilities"
+            points = [curves.points_of_scores(*column, scale) for column in columns]
         if state[0][NAN_SCORES]:
             return [curves.Points(*(part * math.nan for part in one)) for one in points]
         return points
 
-    def best_threshold(self) -> Tensor:
+    def best_threshold(self, *, raw: bool = False) -> Tensor:
         """The probability above which F1 is highest: float64, one for each class.
 
         Pass it as `threshold` to a binary or multilabel metric. It lies midway between two
         neighbouring scores, or on a bin's edge. A class with no positives gets 1.
+
+        Args:
+            raw: Give the cut on the scores' own scale, for use as `scores > cut`. A class with no
+                positives then gets infinity.
         """
-        best, losses, points = [], [], self._points()
+        best, losses, points = [], [], self._points(raw)
         for tp, fp, thresholds in points:
             f1 = (2 * tp / (tp + fp + tp[-1])).nan_to_num(0)
             # No threshold reaches a point marked by -inf: a probability of 0, or a cut at logit 40.
-            reachable = f1.masked_fill(thresholds < 0, -1)
+            reachable = f1.masked_fill(thresholds.isneginf(), -1)
             best.append(thresholds[reachable.argmax()])
             losses.append((f1.max().item() - reachable.max().item(), f1.max().item()))
         loss, unreached = max(losses)
         if loss > 0:
             warn(_OUT_OF_REACH.format(f"F1 is {unreached - loss:.4g} and not {unreached:.4g}"))
-        elif self._bins > 2 and all(_in_the_last_bin(each, self._bins) for each in points):
+        elif self._bins > 2 and all(_in_the_last_bin(each, self._bins, raw) for each in points):
             warn(_OUT_OF_REACH.format("all scores share the last bin"))
         return torch.stack(best).squeeze(0)
 
@@ -230,17 +250,20 @@ class MeanAveragePrecision(_RankingMetric):
         return levels.average_precision(ranked)
 
     def _area_bounds(self, ranked: Levels) -> tuple[Tensor, Tensor]:
-        return levels.average_precision_bounds(ranked)
+        return levels.average_precision_bounds(ranked, lightest=0 if self._weighted else 1)
 
-    def _curves(self) -> list[PrecisionRecallCurve]:
+    def _curves(self, raw: bool = False) -> list[PrecisionRecallCurve]:
         return [
             PrecisionRecallCurve((tp / (tp + fp)).where(tp + fp != 0, 1), tp / tp[-1], thresholds)
-            for tp, fp, thresholds in self._points()
+            for tp, fp, thresholds in self._points(raw)
         ]
 
-    def curve(self) -> PrecisionRecallCurve | list[PrecisionRecallCurve]:
-        """(precision, recall, thresholds), by falling probability. A list for several classes."""
-        return self._one_or_each(self._curves())
+    def curve(self, *, raw: bool = False) -> PrecisionRecallCurve | list[PrecisionRecallCurve]:
+        """(precision, recall, thresholds), by falling probability. A list for several classes.
+
+        With `raw`, the thresholds are on the scores' own scale.
+        """
+        return self._one_or_each(self._curves(raw))
 
     def plot_curve(self, ax: Any = None) -> Any:
         """Draw precision against recall for each class. Returns (figure, axes)."""
@@ -248,7 +271,24 @@ class MeanAveragePrecision(_RankingMetric):
         return plotting.curves(lines, "Recall", "Precision", ax, steps=True)
 
 
-class AUROC(_RankingMetric):
+class _RocMetric(_RankingMetric):
+    def _curves(self, raw: bool = False) -> list[RocCurve]:
+        return [RocCurve(fp / fp[-1], tp / tp[-1], cuts) for tp, fp, cuts in self._points(raw)]
+
+    def curve(self, *, raw: bool = False) -> RocCurve | list[RocCurve]:
+        """(fpr, tpr, thresholds), by falling probability. A list for several classes.
+
+        With `raw`, the thresholds are on the scores' own scale.
+        """
+        return self._one_or_each(self._curves(raw))
+
+    def plot_curve(self, ax: Any = None) -> Any:
+        """Draw the ROC curve of each class. Returns (figure, axes)."""
+        lines = [(curve.fpr.numpy(), curve.tpr.numpy()) for curve in self._curves()]
+        return plotting.curves(lines, "False positive rate", "True positive rate", ax, steps=False)
+
+
+class AUROC(_RocMetric):
     """The chance that a positive outscores a negative, a tie counting half. One class against all.
 
     Takes scores (N, C, ...) against labels (N, ...), or binary or multilabel scores against 0/1
@@ -265,14 +305,34 @@ class AUROC(_RankingMetric):
     def _area_bounds(self, ranked: Levels) -> tuple[Tensor, Tensor]:
         return levels.roc_area(ranked, 0), levels.roc_area(ranked, 1)
 
-    def _curves(self) -> list[RocCurve]:
-        return [RocCurve(fp / fp[-1], tp / tp[-1], cuts) for tp, fp, cuts in self._points()]
 
-    def curve(self) -> RocCurve | list[RocCurve]:
-        """(fpr, tpr, thresholds), by falling probability. A list for several classes."""
-        return self._one_or_each(self._curves())
+class SensitivityAtSpecificity(_RocMetric):
+    """The highest sensitivity of any cut whose specificity is at least `specificity`.
 
-    def plot_curve(self, ax: Any = None) -> Any:
-        """Draw the ROC curve of each class. Returns (figure, axes)."""
-        lines = [(curve.fpr.numpy(), curve.tpr.numpy()) for curve in self._curves()]
-        return plotting.curves(lines, "False positive rate", "True positive rate", ax, steps=False)
+    The cut is chosen on the data that is scored, and `curve` has it. Takes what `AUROC` takes. With
+    `bins`, only their edges are cuts. A class with no positives or no negatives is left out.
+
+    >>> scores, target = torch.tensor([0.9, 0.8, 0.6, 0.4, 0.2]), torch.tensor([1, 0, 1, 0, 1])
+    >>> SensitivityAtSpecificity(specificity=0.5)(scores, target)
+    tensor(0.6667)
+    """
+
+    def __init__(
+        self,
+        num_classes: int = 1,
+        is_multiclass: bool | None = None,
+        *,
+        specificity: float,
+        **kwargs: Any,
+    ) -> None:
+        self.specificity = number("specificity", specificity)
+        if not 0 <= self.specificity <= 1:
+            raise ValueError(f"specificity must lie in [0, 1], such as 0.9, got {specificity!r}.")
+        super().__init__(num_classes, is_multiclass, **kwargs)
+
+    def _area(self, ranked: Levels) -> Tensor:
+        return levels.sensitivity(ranked, self.specificity)
+
+    def _area_bounds(self, ranked: Levels) -> tuple[Tensor, Tensor]:
+        # At best, a bin's positives come before all its negatives.
+        return self._area(ranked), self._area(ranked._replace(fp=ranked.fp - ranked.negatives))

@@ -1,5 +1,6 @@
 """Segmentation metrics, for masks of any number of spatial dimensions."""
 
+import functools
 import math
 from typing import Any
 
@@ -12,7 +13,7 @@ from deepml._batch.options import IgnoreIndex, Threshold, parse_settings, spell
 from deepml._batch.tally import FLAGS, Vote, by_vote
 from deepml._engine import averaging, slips
 from deepml._engine.averaging import Average, Averaging, Counts
-from deepml._engine.faults import refuse_bad_values
+from deepml._engine.faults import refuse_bad_values, with_weights
 from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.metric import built_in
 from deepml._engine.source import Source
@@ -101,9 +102,10 @@ class BoundaryIoU(FlaggedMetric):
         average: Average = "macro",
         include_background: bool = True,
         absent: float = math.nan,
+        sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(sample_weights=sample_weights, **kwargs)
         settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
         slips.check_threshold(settings)
         self._settings, self._from_logits = settings, settings.from_logits
@@ -115,11 +117,13 @@ class BoundaryIoU(FlaggedMetric):
             name += f"_ratio{spell(self._ratio)}"
         self._declare(name, FLAGS + 8 * self.num_classes)
 
-    def _measure(self, source: Source) -> State:
+    def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
+        """The flags, and (N, reading, shared | predicted | true | counted, class)."""
         batch = source.batch(self._settings)
         plan, shape = batch.plan, tuple(source.preds.shape)
         if 0 in shape:
-            return (source.preds.new_zeros(len(self._tally), dtype=torch.int64),)
+            zeros = functools.partial(source.preds.new_zeros, dtype=torch.int64)
+            return zeros(FLAGS), zeros(shape[0], 2, 4, self.num_classes)
         if (
             len(shape) not in (3, 4)
             or shape[-2:] != source.target.shape[-2:]
@@ -131,9 +135,14 @@ class BoundaryIoU(FlaggedMetric):
             )
         # A band as deep as the image's shorter side is the whole mask already.
         depth = max(1, round(min(self._ratio * math.hypot(*shape[-2:]), *shape[-2:])))
-        tally = boundary.count(batch, shape[-2:], depth)
-        refuse_bad_values(batch, tally)
-        return (tally,)
+        flags, cells = boundary.count(batch, shape[-2:], depth)
+        refuse_bad_values(batch, flags)
+        return flags, cells
+
+    def _measure(self, source: Source) -> State:
+        (flags, cells), weights = self._by_sample(source), self._weights(source)
+        cells = cells.flatten(1) if weights is None else cells.flatten(1) * weights[:, None]
+        return (torch.cat([with_weights(flags, weights), cells.sum(0)]),)
 
     def _value(self, state: State, logits: Vote) -> Tensor:
         readings = state[0][FLAGS:].view(2, 4, -1).to(wide_float(state[0].device))

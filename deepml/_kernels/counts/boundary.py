@@ -9,8 +9,8 @@ from deepml._kernels import decode
 from deepml._kernels.counts import portable
 
 
-def count(batch: Batch, size: tuple[int, ...], depth: int) -> Tensor:
-    """The flags, then (reading, shared | predicted | true | counted, class)."""
+def count(batch: Batch, size: tuple[int, ...], depth: int) -> tuple[Tensor, Tensor]:
+    """The flags, and (N, reading, shared | predicted | true | counted, class)."""
     plan = batch.plan
     target = decode.targets(batch.target, plan)
     predicted = decode.predictions(batch, target)
@@ -21,13 +21,10 @@ def count(batch: Batch, size: tuple[int, ...], depth: int) -> Tensor:
     if plan.binary:
         true, guessed, counted = torch.broadcast_tensors(true == 1, guessed == 1, counted)
         marks = true & guessed, guessed, true, counted
-        cells = torch.stack([decode.count_true(mark).sum(1) for mark in marks], 1)
-    else:
-        margins = portable.margins(
-            true.view(1, -1).long(), guessed.view(1, -1).long(), plan.classes
-        )
-        cells = torch.cat([margins[0], counted.sum().expand(plan.classes)]).repeat(2)
-    return torch.cat([flags, cells.flatten()])
+        return flags, torch.stack([decode.count_true(mark) for mark in marks], 2).transpose(0, 1)
+    margins = portable.margins(true[:, 0].long(), guessed[0, :, 0].long(), plan.classes)
+    cells = torch.cat([margins, decode.count_true(counted).expand(-1, plan.classes)], 1)
+    return flags, cells.view(-1, 1, 4, plan.classes).expand(-1, 2, -1, -1)
 
 
 def _bands(codes: Tensor, depth: int) -> Tensor:

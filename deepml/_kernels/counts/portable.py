@@ -24,7 +24,7 @@ _WHOLE_IMAGE = 2**21
 
 def count(batch: Batch) -> Tensor:
     count_piece = _count_binary if batch.plan.binary else _count_classes
-    strips = (_total(map(count_piece, pieces)) for pieces in batch.strips(_room(batch)))
+    strips = (_total(map(count_piece, pieces)) for _, pieces in batch.strips(_room(batch)))
     return torch.cat(list(strips)) if batch.plan.settings.per_image else _total(strips)[0]
 
 

@@ -1,7 +1,7 @@
 """Thresholds: the bins of a bounded ranking, and the points of a curve."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from torch import Tensor
 _REACH = 18.0
 # Probabilities take the part within this. The rest is for those that stray a little past 0 or 1.
 _UNIT_REACH = 16.0
+
+
+Scale = Literal["probabilities", "logits", "raw"]
 
 
 class Points(NamedTuple):
@@ -26,17 +29,37 @@ def bin_of(odds: Tensor, bins: int) -> Tensor:
     return places.clamp_(0, bins - 1).nan_to_num_().int()
 
 
-def points_of_scores(scores: Tensor, positive: Tensor, logits: bool) -> Points:
+def points_of_scores(scores: Tensor, positive: Tensor, weights: Tensor, scale: Scale) -> Points:
+    """Of one class. An entry that does not count has a weight of 0."""
+    scores, positive, weights = (part[weights > 0] for part in (scores, positive, weights))
     distinct, level = scores.unique(return_inverse=True)
-    below = torch.cat([distinct[:1] - 2 if logits else distinct[:1].clamp(max=0), distinct[:-1]])
-    cuts = (below.double() + distinct) / 2
+    sides = (weights.double() * marks for marks in (positive, ~positive))
+    counts = (level.bincount(side, minlength=len(distinct)) for side in sides)
+    if scale == "raw":
+        return _accumulate(*counts, cuts=_raw_cuts(distinct), first=math.inf)
+    return _accumulate(*counts, cuts=_cuts_as_probabilities(distinct, scale == "logits"), first=1)
+
+
+def _midway(below: Tensor, distinct: Tensor) -> Tensor:
+    cuts = below.double() / 2 + distinct.double() / 2
     # A kernel rounds the cut to the scores' dtype, which must not carry it up onto the score.
-    cuts = cuts.where(cuts.to(scores.dtype) < distinct, below)
+    return cuts.where(cuts.to(distinct.dtype) < distinct, below)
+
+
+def _raw_cuts(distinct: Tensor) -> Tensor:
+    finite = distinct.nan_to_num()
+    lowest = (finite[:1] - 2 * finite[:1].abs().clamp(min=1)).nan_to_num()
+    return _midway(torch.cat([lowest, finite[:-1]]), distinct).where(
+        distinct > -math.inf, -math.inf
+    )
+
+
+def _cuts_as_probabilities(distinct: Tensor, logits: bool) -> Tensor:
+    below = torch.cat([distinct[:1] - 2 if logits else distinct[:1].clamp(max=0), distinct[:-1]])
+    cuts = _midway(below, distinct)
     cuts = cuts.sigmoid() if logits else cuts.clamp(0, 1)
-    applied = (cuts.logit() if logits else cuts).to(scores.dtype)
-    cuts = cuts.where((below <= applied) & (applied < distinct), -math.inf)
-    counts = (level[marks].bincount(minlength=len(distinct)) for marks in (positive, ~positive))
-    return _accumulate(*counts, cuts=cuts)
+    applied = (cuts.logit() if logits else cuts).to(distinct.dtype)
+    return cuts.where((below <= applied) & (applied < distinct), -math.inf)
 
 
 def odds_of_probabilities(scores: Tensor) -> Tensor:
@@ -47,7 +70,7 @@ def odds_of_probabilities(scores: Tensor) -> Tensor:
     return inside.logit().clamp_(-_UNIT_REACH, _UNIT_REACH).add_(stray)
 
 
-def lower_edges(bins: int, logits: bool) -> Tensor:
+def lower_edges(bins: int, logits: bool, raw: bool) -> Tensor:
     """As thresholds, with -inf where none can take in the whole bin."""
     edges = torch.arange(bins, dtype=torch.float64, device="cpu") * (2 * _REACH) / bins - _REACH
     cuts = edges if logits else edges.sigmoid()
@@ -55,15 +78,17 @@ def lower_edges(bins: int, logits: bool) -> Tensor:
     near = cuts.float()
     cuts = near.where(near <= cuts, near.nextafter(near - 1)).double()
     reach = _REACH if logits else _UNIT_REACH
-    return (cuts.sigmoid() if logits else cuts).where(edges.abs() < reach, -math.inf)
+    return (cuts.sigmoid() if logits and not raw else cuts).where(edges.abs() < reach, -math.inf)
 
 
-def points_of_histogram(counts: Tensor, cuts: Tensor) -> Points:
+def points_of_histogram(counts: Tensor, cuts: Tensor, raw: bool) -> Points:
     negatives, positives = counts
     used = negatives + positives > 0
-    return _accumulate(positives[used], negatives[used], cuts=cuts[used])
+    return _accumulate(
+        positives[used], negatives[used], cuts=cuts[used], first=math.inf if raw else 1
+    )
 
 
-def _accumulate(*counts: Tensor, cuts: Tensor) -> Points:
+def _accumulate(*counts: Tensor, cuts: Tensor, first: float) -> Points:
     tp, fp = (torch.cat([cuts.new_zeros(1), count.flip(0).cumsum(0)]) for count in counts)
-    return Points(tp, fp, torch.cat([cuts.new_ones(1), cuts.flip(0)]))
+    return Points(tp, fp, torch.cat([cuts.new_full((1,), first), cuts.flip(0)]))

@@ -50,6 +50,16 @@ def of_scores(scores: Tensor, positive: Tensor, negative: Tensor) -> Levels:
     return _levels(real, tied, tp, fp, all_negatives)
 
 
+def of_weighted_scores(scores: Tensor, positives: Tensor, negatives: Tensor) -> Levels:
+    """One level for each of (C, M) scores, from its weight as a positive and as a negative."""
+    falling, order = scores.neg().nan_to_num_(0, torch.inf, -torch.inf).sort(1)
+    positives, negatives = positives.gather(1, order), negatives.gather(1, order)
+    tp, fp = (torch.nn.functional.pad(part.cumsum(1), (1, 0)) for part in (positives, negatives))
+    first, end = (torch.searchsorted(falling, falling, right=right) for right in (False, True))
+    tied = fp.gather(1, end) - fp.gather(1, first)
+    return Levels(positives, tied, tp.gather(1, end), fp.gather(1, end), fp[:, -1:])
+
+
 def of_histogram(negatives: Tensor, positives: Tensor) -> Levels:
     """From (C, bins) counts in rising order of score."""
     negatives, positives = negatives.flip(1), positives.flip(1)
@@ -65,18 +75,28 @@ def average_precision(levels: Levels) -> Tensor:
     return levels.mean(levels.tp / (levels.tp + levels.fp))
 
 
-def average_precision_bounds(levels: Levels) -> tuple[Tensor, Tensor]:
+def average_precision_bounds(levels: Levels, lightest: float) -> tuple[Tensor, Tensor]:
     """Over all orders and ties inside each level.
 
     At best, its positives tie with each other ahead of its negatives. At worst they follow them
     one by one. Precision is concave along that run, so the mean of its two ends is a lower bound.
+    `lightest` is the least that one positive can weigh.
     """
     tp, fp = levels.tp, levels.fp
-    first = tp - levels.positives + 1
-    low = (first / (first + fp) + tp / (tp + fp)) / 2
+    first = tp - levels.positives + lightest
+    low = ((first / (first + fp)).nan_to_num(1) + tp / (tp + fp)) / 2
     return levels.mean(low), levels.mean(tp / (tp + fp - levels.negatives))
 
 
 def roc_area(levels: Levels, credit_for_ties: float = 0.5) -> Tensor:
     below = levels.all_negatives - levels.fp + credit_for_ties * levels.negatives
     return levels.mean(below) / levels.all_negatives[:, 0]
+
+
+def sensitivity(levels: Levels, specificity: float) -> Tensor:
+    # A specificity that equals the wanted one may have been rounded below it.
+    slack = 8 * torch.finfo(levels.fp.dtype).eps
+    allowed = levels.fp <= (1 - specificity + slack) * levels.all_negatives
+    found = torch.nn.functional.pad(levels.tp.where(allowed, 0), (1, 0)).amax(1)
+    shares = (found / levels.positives.sum(1)).clamp(max=1)
+    return shares.where(levels.all_negatives[:, 0] > 0, torch.nan)
