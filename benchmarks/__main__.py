@@ -3,9 +3,15 @@ import platform
 
 import torch
 
-from benchmarks import chart, costs, counting, reports, selection, training
+from benchmarks import chart, costs, counting, likelihood, reports, selection, training
 
-ON_THE_CPU = {"costs": costs, "selection": selection, "training": training, "reports": reports}
+ON_THE_CPU = {
+    "costs": costs,
+    "selection": selection,
+    "likelihood": likelihood,
+    "training": training,
+    "reports": reports,
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Print the tables of docs/performance.md.")

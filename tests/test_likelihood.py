@@ -39,6 +39,24 @@ def test_infinite_logits(request):
         request.getfixturevalue("as_on_an_accelerator")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_long_rows(dtype, kernel):
+    logits = (torch.randn(6, 3000) * torch.tensor([1e-3, 1, 9, 99, 1, 1])[:, None]).to(dtype)
+    logits[4, 5:], logits[5] = -math.inf, -logits[5].abs()
+    target = torch.tensor([0, 2999, 5, 7, 4, 1])
+    for rows in (slice(6), *range(6)):
+        batch = logits[rows].view(-1, 3000), target[rows].view(-1)
+        wanted = functional.cross_entropy(batch[0].double(), batch[1])
+        assert LogLoss(3000)(*batch) == pytest.approx(wanted.item(), rel=1e-6)
+    assert LogLoss(3000)(torch.eye(2, 3000, dtype=dtype) / 2, [0, 1]) == pytest.approx(math.log(2))
+    logits[0, 0] = math.inf
+    assert LogLoss(3000)(logits[:1], [0]) == pytest.approx(0, abs=1e-30)
+    for nan in (math.nan, -math.nan):
+        logits[1, 9] = nan
+        with pytest.warns(UserWarning, match="1 NaN"):
+            assert fed(LogLoss(3000), (logits, target)).compute().isnan()
+
+
 def test_the_stream_decides_what_scores_are():
     metric = fed(LogLoss(2), ([[1.0, 0]], [0]), ([[-1.0, 0]], [1]))
     assert metric.compute() == pytest.approx(math.log(1 + 1 / math.e))

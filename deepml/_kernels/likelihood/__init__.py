@@ -9,6 +9,7 @@ from deepml._batch.devices import on_host, wide_float
 from deepml._batch.tally import FLAGS, UNIT_HIGH
 from deepml._batch.tensors import Batch
 from deepml._kernels import decode
+from deepml._kernels.choice import active_kernel
 from deepml._kernels.rows import flags_of_scores
 
 Rule = Literal["log", "brier"]
@@ -27,16 +28,44 @@ def by_sample(batch: Batch, rule: Rule) -> tuple[Tensor, Tensor]:
     sums = preds.new_zeros(batch.plan.preds_shape[0], 3, dtype=wide_float(preds.device))
     if not preds.numel():
         return flags, sums
-    scores = _PIECE if on_host(preds) else max(2 * _PIECE, preds.numel() // _PIECES_ON_A_DEVICE)
+    fused = rule == "log" and _suits_loop(batch)
+    if on_host(preds):
+        scores = preds.numel() if fused else _PIECE
+    else:
+        scores = max(2 * _PIECE, preds.numel() // _PIECES_ON_A_DEVICE)
+    score = _binary if batch.plan.binary else _fused if fused else _multiclass
     for samples, pieces in batch.strips(max(1, scores // channels)):
         for piece in pieces:
             target = decode.targets(piece.target, piece.plan)
-            score = _binary if piece.plan.binary else _multiclass
             low, high, *losses = score(piece.preds, target, rule)
             flags += flags_of_scores(piece.plan, target, low, high)
             terms = torch.stack([*losses, torch.ones_like(losses[0])], 1)
             sums[samples] += terms.where(target[:, None] >= 0, 0).sum((2, 3))
     return flags, sums
+
+
+def _suits_loop(batch: Batch) -> bool:
+    preds = batch.preds
+    return (
+        not batch.plan.binary
+        and preds.shape[1] > _MANY_CLASSES
+        and preds.stride(1) == 1
+        and preds.dtype in (torch.float32, torch.bfloat16)
+        and on_host(preds)
+        and active_kernel() == "numba"
+    )
+
+
+def _fused(scores: Tensor, target: Tensor, rule: Rule) -> tuple[Tensor, ...]:
+    from deepml._kernels.likelihood import numba
+
+    low, high, total = numba.exponentials(scores)
+    own, largest = (
+        scores.gather(1, target.clamp(min=0)).double(),
+        torch.finfo(torch.float32).max / 2,
+    )
+    as_logits = high.clamp(-largest, largest) - own.clamp(max=largest) + total.log()
+    return low.float(), high.float(), _surprise(own, torch.float32), as_logits
 
 
 def _binary(scores: Tensor, target: Tensor, rule: Rule) -> tuple[Tensor, ...]:
