@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests", "triton", "wheel"]
+nox.options.sessions = ["lint", "types", "tests", "recipes", "triton", "wheel"]
 nox.options.reuse_venv = "yes"
 
 ROOT = Path(__file__).parent
@@ -28,6 +28,13 @@ def tests(session):
     """Run the suite, with the examples in the docs. Further arguments go to pytest."""
     install(session, "--editable", ".[fast,plot]", *TESTING, "lightning")
     session.run("pytest", *session.posargs)
+
+
+@nox.session
+def recipes(session):
+    """Run the scripts of docs/recipes.md in Lightning, transformers and Accelerate."""
+    install(session, "--editable", ".[plot]", *TESTING, "lightning", "transformers", "accelerate")
+    session.run("pytest", "tests/recipes/test_recipes.py")
 
 
 @nox.session

@@ -18,7 +18,7 @@ from deepml.distributed import EvalSampler
 pytestmark = pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
 
 
-def torchrun(folder, nodes, each, *parts):
+def torchrun(folder, nodes, each, *parts, script=torchrun_job.__file__):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -32,7 +32,7 @@ def torchrun(folder, nodes, each, *parts):
     with (folder / "output").open("w") as log:
         jobs = [
             subprocess.Popen(
-                [*launcher, f"--node-rank={node}", torchrun_job.__file__, folder, *parts],
+                [*launcher, f"--node-rank={node}", script, folder, *parts],
                 env=environment,
                 stdout=log,
                 stderr=log,
