@@ -18,7 +18,7 @@ from torchmetrics.utilities.exceptions import TorchMetricsUserError
 from deepml import _released
 from deepml._batch.tally import FLAGS
 from deepml._engine.collectives import Route
-from deepml._engine.commits import LOCK, Change
+from deepml._engine.commits import LOCK, Commit
 from deepml._engine.state import Held, Merge, Slot, State
 
 _MAX_STATE_MIB = 256
@@ -93,7 +93,7 @@ class SlotMetric(Metric):
             state = [slot.joined(own[name], self.device) for name, slot in self._slots.items()]
         return [part.cpu() for part in state] if self.compute_on_cpu else state
 
-    def _changes(self, batch: State) -> list[Change]:
+    def _with_batch(self, batch: State) -> Commit:
         """What adds a batch's state to this one. The caller holds the lock."""
         # Writing to the dict spares each step a dozen microseconds in nn.Module.__setattr__.
         own, device = self.__dict__, batch[0].device
@@ -103,15 +103,15 @@ class SlotMetric(Metric):
             )
         if device != own["_device"]:
             self._move(device)
-        new = {"_update_count": own["_update_count"] + 1, "_computed": None}
-        changes: list[Change] = [functools.partial(own.update, new)]
+        new, rows = {"_update_count": own["_update_count"] + 1, "_computed": None}, []
         for (name, slot), part in zip(own["_slots"].items(), batch):  # noqa: B905
             if slot.grows:
-                rows = part.cpu() if self.compute_on_cpu else part
-                changes.append(functools.partial(own[name].append, rows))
+                rows.append((own[name], part.cpu() if self.compute_on_cpu else part))
+            elif slot.merge:
+                new[name] = slot.merge(torch.stack([own[name], part]))
             else:
-                new[name] = slot.merged(own[name], part)
-        return changes
+                new[name] = own[name] + part
+        return own, new, rows
 
     def _move(self, device: torch.device) -> None:
         own, for_rows = self.__dict__, _CPU if self.compute_on_cpu else device
@@ -168,7 +168,7 @@ class SlotMetric(Metric):
 
         @functools.wraps(update)
         def counted_once(*args: Any, **kwargs: Any) -> None:
-            count = self._update_count  # The stock wrapper has counted, and `_changes` would again.
+            count = self._update_count  # The stock wrapper has counted, and a commit would again.
             wrapped(*args, **kwargs)
             self._update_count = count
 

@@ -5,8 +5,8 @@ import threading
 from functools import partial
 from typing import Any
 
-# A call of a built-in method, such as `dict.update` or `list.append`.
-Change = partial[Any]
+# A metric's attributes, the new values of some, and (list, item) for each list that grows.
+Commit = tuple[dict[str, Any], dict[str, Any], list[tuple[list[Any], Any]]]
 
 # Held while state is read or replaced, which takes microseconds. Batches are measured outside it.
 LOCK = threading.RLock()
@@ -16,6 +16,10 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def all_at_once(changes: list[Change]) -> None:
-    """Python handles a signal only between its own instructions, and this loop runs in C."""
-    list(map(partial.__call__, changes))
+def all_at_once(commits: list[Commit]) -> None:
+    """Python handles a signal only between its own instructions, and the last line runs in C."""
+    calls = []
+    for attributes, new, rows in commits:
+        calls.append(partial(attributes.update, new))
+        calls += [partial(held.append, part) for held, part in rows]
+    list(map(partial.__call__, calls))

@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -91,7 +91,7 @@ class Members(nn.ModuleList):
 
         source, measured = None, {}
         for key in sorted(sharing, key=lambda key: ours.detail(sharing[key]), reverse=True):
-            with _naming(key):
+            with _Naming(key):
                 source = source or Source(preds, target, info)
                 measured[key] = sharing[key], ours.measure(sharing[key], source)
         if source and source.suspects:
@@ -103,7 +103,7 @@ class Members(nn.ModuleList):
             others = {}  # Stock metrics raise on an empty batch.
         values = {}
         for key, metric in others.items():
-            with _naming(key), torch.no_grad():
+            with _Naming(key), torch.no_grad():
                 values[key] = _feed_one(metric, preds, target, info, may_wait, scored)
 
         ours.commit_together(list(measured.values()))
@@ -114,7 +114,7 @@ class Members(nn.ModuleList):
     def compute(self) -> dict[str, Tensor]:
         values = []
         for key, metric in self._distinct():
-            with _naming(key), computing(metric, sync=True):
+            with _Naming(key), computing(metric, sync=True):
                 values.append(metric.compute())
         return self._flat(values)
 
@@ -127,7 +127,7 @@ class Members(nn.ModuleList):
             tolerated = () if ours.is_all_ours(metric) else (ValueError, RuntimeError)
             # A MinMaxMetric would take each running value for a final one.
             if not grows(metric) and not isinstance(metric, MinMaxMetric):
-                with _naming(key), warnings.catch_warnings(), contextlib.suppress(*tolerated):
+                with _Naming(key), warnings.catch_warnings(), contextlib.suppress(*tolerated):
                     warnings.simplefilter("ignore")
                     values[-1] = _local_value(metric)
         return self._flat(values)
@@ -163,7 +163,7 @@ class Members(nn.ModuleList):
 
 
 def _unwrapped(metric: Any) -> Any:
-    members = next(metric.children(), None)
+    members = None if isinstance(metric, StreamingMetric) else next(metric.children(), None)
     is_a_set = isinstance(members, Members)
     is_plain = is_a_set and all(
         map(ours.is_built_in, (metric.update, metric.compute, metric.reset))
@@ -238,12 +238,18 @@ def _local_value(metric: Any) -> Any:
         return metric.compute()
 
 
-@contextlib.contextmanager
-def _naming(key: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if len(error.args) == 1 and isinstance(error.args[0], str):
-            error.args = (f"Metric {key!r}: {error.args[0]}",)
-            raise
-        raise RuntimeError(f"Metric {key!r}: {error!r}") from error
+class _Naming:
+    """Puts a member's key into its errors. As a class, it costs a batch less than a generator."""
+
+    def __init__(self, key: str) -> None:
+        self._key = key
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if not isinstance(error, Exception):
+            return
+        if len(error.args) != 1 or not isinstance(error.args[0], str):
+            raise RuntimeError(f"Metric {self._key!r}: {error!r}") from error
+        error.args = (f"Metric {self._key!r}: {error.args[0]}",)

@@ -144,12 +144,16 @@ class StreamingMetric(SlotMetric):
         batch = self._measure(source)
         if source.suspects:
             self._watch.look(source.suspects, source.info)
-        self._commit(batch)
+        with LOCK:
+            attributes, new, rows = commit = self._with_batch(batch)
+            if rows:
+                all_at_once([commit])
+            else:
+                attributes.update(new)  # One step as it is, and a small batch feels the difference.
         return batch
 
     def _commit(self, batch: State) -> None:
-        with LOCK:
-            all_at_once(self._changes(batch))
+        commit_together([(self, batch)])
 
     def reset(self) -> None:
         """Forget all batches."""
@@ -196,7 +200,7 @@ def measure(metric: StreamingMetric, source: Source) -> State:
 
 def commit_together(measured: Sequence[tuple[StreamingMetric, State]]) -> None:
     with LOCK:
-        all_at_once([change for metric, batch in measured for change in metric._changes(batch)])
+        all_at_once([metric._with_batch(batch) for metric, batch in measured])
 
 
 def value_of_batch(metric: StreamingMetric, batch: State) -> Any:

@@ -27,9 +27,6 @@ class Slot(NamedTuple):
     def start(self, device: torch.device) -> Held:
         return [] if self.grows else self._placed(self.empty, device)
 
-    def merged(self, held: Tensor, part: Tensor) -> Tensor:
-        return held + part if self.merge is None else self.merge(torch.stack([held, part]))
-
     def joined(self, held: Held, device: torch.device) -> Tensor:
         if not isinstance(held, list):
             return held
