@@ -17,8 +17,15 @@ _MOVED = {
     "deepml.metrics.metric_set": {"_BatchMean": "deepml._engine.batch_mean.BatchMean"},
     "deepml.metrics.settings": {"Settings": "deepml._batch.options.Settings"},
     "deepml.metrics.tally": {"Form": "deepml._batch.tally.Form"},
+    "deepml.reports.bootstrap": {"Interval": "deepml.reports.snapshot.Interval"},
 }
-_GONE = "averaging", "base", "settings", "tally"
+_GONE = (
+    "metrics.averaging",
+    "metrics.base",
+    "metrics.settings",
+    "metrics.tally",
+    "reports.bootstrap",
+)
 
 
 class KeptApart(dict[str, Any]):
@@ -43,7 +50,7 @@ def moved_from(module: str) -> Any:
 
 
 def stand_in_for_gone_modules() -> None:
-    for name in (f"deepml.metrics.{gone}" for gone in _GONE):
+    for name in (f"deepml.{gone}" for gone in _GONE):
         sys.modules[name] = ModuleType(name)
         vars(sys.modules[name])["__getattr__"] = moved_from(name)
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -203,7 +203,9 @@ def reliability(*sums: Array, error: float, ax: Any) -> tuple[Any, Any]:
     return figure, ax
 
 
-def bars(names: Sequence[str], intervals: Sequence[Any], label: str, ax: Any) -> tuple[Any, Any]:
+def bars(
+    names: Sequence[str], intervals: Array, label: str, bounds: tuple[float, float], ax: Any
+) -> tuple[Any, Any]:
     """From rows of (value, low, high)."""
     figure, (ax, *_) = _panels(1, (6.5, 1.2 + 0.24 * min(len(names), 1000)), ax)
     values, low, high = np.transpose(intervals)
@@ -211,10 +213,60 @@ def bars(names: Sequence[str], intervals: Sequence[Any], label: str, ax: Any) ->
     ax.barh(places, values, 0.7, color="#8fb8de")
     ax.hlines(places, low, high, color="black", linewidth=1.4)
     for place in places[np.isnan(values)]:
-        ax.text(0.01, place, "no score", color=_GREY, fontsize=8, style="italic", va="center")
+        ax.annotate(
+            "no score",
+            (0, place),
+            (4, 0),
+            textcoords="offset points",
+            color=_GREY,
+            fontsize=8,
+            style="italic",
+            va="center",
+        )
     ax.plot(values, places, "|", color=_BLUE, markersize=11, markeredgewidth=2, clip_on=False)
     ax.set_yticks(places, _shortened(names), fontsize=9, **_AS_TEXT)
-    ax.set(xlabel=label, xlim=(0, 1), ylim=(len(names) - 0.4, -0.6))
+    ax.set_xlim(*(bound if math.isfinite(bound) else None for bound in bounds))
+    ax.set_ylim(len(names) - 0.4, -0.6)
+    ax.set_xlabel(label, **_AS_TEXT)
     _plain(ax)
     ax.grid(False, axis="y")
     return figure, ax
+
+
+class Panel(NamedTuple):
+    """Of a forest plot. With p-values, the rows are differences."""
+
+    title: str
+    label: str
+    names: Sequence[str]
+    intervals: Sequence[Sequence[float]]  # rows of (value, low, high)
+    p_values: Sequence[str] | None
+
+
+def forest(panels: Sequence[Panel], ax: Any) -> tuple[Any, Any]:
+    names = _shortened(panels[0].names)
+    figure, axes = _panels(len(panels), (4.6, 1.2 + 0.32 * len(names)), ax)
+    if ax is None:
+        figure.get_layout_engine().set(wspace=0.1)
+    places = np.arange(len(names))
+    for panel, drawn in zip(panels, axes, strict=False):
+        values, low, high = np.reshape(panel.intervals, (-1, 3)).T
+        drawn.hlines(places, low, high, color=_BLUE, linewidth=1.6)
+        drawn.plot(values, places, "s", color=_BLUE, markersize=5)
+        drawn.set_yticks(places, names, **_AS_TEXT)
+        drawn.set_ylim(len(names) - 0.4, -0.6)
+        drawn.locator_params(axis="x", nbins=4)
+        drawn.set_title(panel.title, **_AS_TEXT)
+        drawn.set_xlabel(panel.label, fontsize=9, **_AS_TEXT)
+        if panel.p_values is not None:
+            drawn.axvline(0, color=_GREY, linewidth=1)
+            for place, text in enumerate(panel.p_values):
+                at = {"xycoords": ("axes fraction", "data"), "va": "center", "fontsize": 9}
+                drawn.annotate(
+                    f"p {text.replace('<', '< ')}" if "<" in text else f"p = {text}",
+                    (1.02, place),
+                    **at,
+                )
+        _plain(drawn)
+        drawn.grid(False, axis="y")
+    return figure, axes

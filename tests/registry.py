@@ -15,7 +15,7 @@ from own_metrics import MeanRelativeError
 from scipy import ndimage, special
 
 from deepml import metrics as m
-from deepml.reports import ClassificationReport, SegmentationReport
+from deepml.reports import ClassificationReport, RegressionReport, SegmentationReport
 
 VOID = 255
 
@@ -296,6 +296,7 @@ CASES = {
     "segmentation_report": Case(
         partial(SegmentationReport, 4, **void), masks, on_labels(sk.jaccard_score, **macro)
     ),
+    "regression_report": Case(RegressionReport, regression, wide(sk.r2_score), False),
     "classification_report": Case(
         partial(ClassificationReport, 4, **void), multiclass, on_labels(sk.f1_score, **macro)
     ),
@@ -325,7 +326,11 @@ def expected(name, preds, target):
 
 def headline(value):
     """Of a report's dict, the score that its oracle gives."""
-    return value.get("iou", value.get("f1")) if isinstance(value, dict) else value
+    return (
+        next(value[key] for key in ("iou", "f1", "r2") if key in value)
+        if isinstance(value, dict)
+        else value
+    )
 
 
 def assert_right(name, value, preds, target):

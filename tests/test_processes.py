@@ -181,9 +181,8 @@ def test_every_metric_with_a_process_that_has_no_data(two, name):
     for rank in two.ranks:
         for value in rank["metrics"][name]:
             assert_right(name, value, *data(name))
-        if "report" not in name:
-            batch = repeated(data(name), whole_weights(12))
-            assert_right(name, rank["metrics"][name, "weighted"], *batch)
+        batch = repeated(data(name), whole_weights(12))
+        assert_right(name, rank["metrics"][name, "weighted"], *batch)
 
 
 def test_padding_an_empty_process_and_the_vote_by_hand(two):

@@ -24,7 +24,8 @@ def report():
 def test_text_lines_up(report):
     lines = str(report).splitlines()
     assert lines[0].split()[:4] == ["class", "IoU", "95%", "interval"]
-    assert " ".join(lines[4].split()) == "道路 0.3333 [0.3333, 0.3333] 0.5000 40 40 0 0"
+    # All 40 images score alike, so 1 - 0.025 ** (1 / 40) of others may score 0, or 1.
+    assert " ".join(lines[4].split()) == "道路 0.3333 [0.3040, 0.3921] 0.5000 40 40 0 0"
     assert lines[4].index("0.3333") + 2 == lines[1].index("1.0000")
     assert lines[6].split()[:3] == ["two\\nlines", "n/a", "n/a"]
     assert lines[7].split()[:2] == ["mean", "0.6667"]
@@ -51,7 +52,9 @@ def test_html(report):
 def test_csv(report):
     rows = list(csv.DictReader(io.StringIO(report.to_csv())))
     assert [row["class"] for row in rows] == [*NAMES[:2], "'" + NAMES[2], *NAMES[3:], "mean"]
-    assert [float(rows[3][key]) for key in ("iou", "dice_low", "pixels")] == [1 / 3, 1 / 2, 40]
+    assert [float(rows[3][key]) for key in ("iou", "dice_low", "pixels")] == pytest.approx(
+        [1 / 3, 0.025 ** (1 / 40) / 2, 40]
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Glyph")
@@ -66,7 +69,7 @@ def test_plots(report):
 
 def test_an_absent_class_does_not_look_like_a_score_of_0(report):
     labels = report.plot_classes()[1].texts
-    assert [(label.get_text(), label.get_position()[1]) for label in labels] == [("no score", 5)]
+    assert [(label.get_text(), label.xy[1]) for label in labels] == [("no score", 5)]
 
 
 @pytest.mark.filterwarnings("error")

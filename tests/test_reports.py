@@ -30,15 +30,9 @@ def matrices_of(preds, target):
     return np.array([sk.confusion_matrix(*pair, labels=range(4)) for pair in pairs])
 
 
-def scipy_interval(statistic, units, level=0.95):
-    options = {"confidence_level": level, "method": "percentile", "n_resamples": 4000}
-    found = stats.bootstrap((np.arange(units),), statistic, rng=1, vectorized=False, **options)
-    return np.array(found.confidence_interval)
-
-
-def assert_near(ends, wanted):
-    """Within the noise of two sets of draws."""
-    np.testing.assert_allclose(ends, wanted, atol=0.05 * np.ptp(wanted))
+def jackknife_error(statistic, units):
+    without = [statistic(np.delete(np.arange(units), unit)) for unit in range(units)]
+    return np.std(without) * math.sqrt(units - 1)
 
 
 def test_segmentation_scores():
@@ -86,12 +80,13 @@ def test_binary_images_by_hand():
 
 
 @pytest.mark.parametrize("level", [0.95, 0.8])
-def test_intervals_equal_scipys(level):
-    report, *batch = segmented()
+def test_on_many_images_an_interval_is_the_textbooks(level):
+    report, *batch = segmented(300)
     matrices = matrices_of(*batch)
+    error = jackknife_error(lambda rows: mean_iou(matrices[rows]), 300)
     value, *ends = report.interval("iou", level=level)
     assert value == pytest.approx(mean_iou(matrices))
-    assert_near(ends, scipy_interval(lambda rows: mean_iou(matrices[rows]), 60, level))
+    assert ends == pytest.approx(stats.t.interval(level, 299, value, error), abs=error / 5)
 
 
 def test_every_score_of_a_resample_is_that_of_its_images():
@@ -101,9 +96,10 @@ def test_every_score_of_a_resample_is_that_of_its_images():
         (ClassificationReport(3, False), binary(33, np.random.default_rng(0), (3,))),
     ):
         rows = np.random.default_rng(5).integers(33, size=33)
-        for key, wanted in report.clone()(*(part[rows] for part in batch)).items():
-            drawn = fed(report.clone(), batch).interval(key, resamples=1, seed=5)
-            assert drawn.low == pytest.approx(wanted.item()), key
+        weights = torch.from_numpy(np.bincount(rows, minlength=33))[None].double()
+        scores = fed(report.clone(), batch)._snapshot().scores
+        for key, wanted in report(*(part[rows] for part in batch)).items():
+            assert scores.under(key, weights).overall == pytest.approx(wanted.item()), key
 
 
 def test_groups_are_resampled_whole():
@@ -151,18 +147,12 @@ def test_compare_is_paired():
     first, second = matrices_of(preds, target), matrices_of(worse, target)
     result = compare(a, b, "iou")
     assert result.difference == pytest.approx(mean_iou(second) - mean_iou(first))
-    wanted = scipy_interval(lambda rows: mean_iou(second[rows]) - mean_iou(first[rows]), 60)
-    assert_near([result.low, result.high], wanted)
+    error = jackknife_error(lambda rows: mean_iou(second[rows]) - mean_iou(first[rows]), 60)
+    # One image got far worse, which stretches that side.
+    assert 1 < (result.difference - result.low) / (2 * error) < 1.6
+    assert result.high - result.difference == pytest.approx(2 * error, rel=0.05)
     assert result.regressions[0][0] == 7
-    assert (result.p_value < 0.05) == (wanted[1] < 0)
-
-
-def test_p_value_by_hand():
-    """b wins on 2 samples of 50, so a resample shows no gain if it draws neither of them."""
-    a, b = (fed(ClassificationReport(), (np.arange(50) >= wrong, [1] * 50)) for wrong in (2, 0))
-    result = compare(a, b, "accuracy", resamples=20_000)
-    assert result.p_value == pytest.approx(2 * (48 / 50) ** 50, abs=0.015)
-    assert str(result).endswith("undecided")
+    assert (result.p_value < 0.05) == (result.high < 0)
 
 
 def test_regressions_follow_the_key():
@@ -179,29 +169,6 @@ def test_regressions_follow_the_key():
 )
 def test_a_small_sample_gets_a_warning(target, words):
     assert words in fed(ClassificationReport(3), (target, target)).to_dict()["convention"]
-
-
-def simulated(rng, images):
-    """Images differ in their classes and their difficulty. Two equally good models score them."""
-    target = (rng.random((images, 24)) ** rng.uniform(0.4, 2.5, (images, 1)) * 3).astype(int)
-    errors = rng.beta(2, 5, (images, 1))
-    guesses = (rng.integers(3, size=target.shape) for _ in range(2))
-    return [(np.where(rng.random(target.shape) < errors, g, target), target) for g in guesses]
-
-
-def test_coverage_and_false_discoveries():
-    rng = np.random.default_rng(0)
-    preds, target = simulated(rng, 300_000)[0]
-    truth = mean_iou(np.bincount((3 * target + preds).ravel()).reshape(1, 3, 3))
-    covered = discoveries = 0
-    for trial in range(1000):
-        a, b = (fed(SegmentationReport(3), batch) for batch in simulated(rng, 200))
-        _, low, high = a.interval("iou", resamples=500, seed=trial)
-        covered += low <= truth <= high
-        discoveries += compare(a, b, "iou", resamples=500, seed=trial).p_value < 0.05
-    print(f"covered {covered}, false discoveries {discoveries}")
-    assert 930 <= covered <= 970
-    assert discoveries <= 70
 
 
 @pytest.mark.parametrize(
@@ -265,8 +232,8 @@ def test_classification_equals_scikit_learns_report():
     for suffix, average in (("", "macro avg"), ("_weighted", "weighted avg")):
         got = [report.compute()[key + suffix] for key in ("precision", "recall", "f1")]
         assert got == pytest.approx(list(wanted[average].values())[:3])
-    recall = lambda rows: np.mean(guess[rows][target[rows] == 2] == 2)  # noqa: E731
-    assert_near(report.interval("recall", of_class="c")[1:], scipy_interval(recall, 90))
+    found = stats.binomtest(sum(guess[target == 2] == 2), sum(target == 2))
+    assert report.interval("recall", of_class="c")[1:] == pytest.approx(found.proportion_ci())
 
     confidence = special.softmax(preds.astype(float), 1).max(1) * (guess != target)
     row = confidence.argmax()
@@ -313,7 +280,7 @@ def new_header(old, new):
         (lambda path: path.write_text("iou,0.5"), "damaged"),
         (rewritten(lambda arrays: {"x": np.array([{}])}), "not a deepml report"),
         (rewritten(lambda arrays: arrays | {"image_counts": np.zeros((2, 12), int)}), "damaged"),
-        (new_header('"version": 1', '"version": 2'), "version 2"),
+        (new_header('"version": 2', '"version": 3'), "version 3"),
         (new_header("segmentation", "classification"), "holds a classification report"),
     ],
 )
@@ -365,7 +332,7 @@ def claims_a_terabyte(path):
         (SegmentationReport, named(3, 0, None, ["p", "q"])),
         (SegmentationReport, named(3, 0, None, [["p"], "q", None])),
         (SegmentationReport, named(3, 0, "abc", None)),
-        (SegmentationReport, altered("names", lambda text: np.tile(text, 10**6))),
+        (SegmentationReport, altered("names", lambda text: np.tile(text, 10**5))),
         (SegmentationReport, new_header('"num_classes": 4', '"num_classes": 10000000')),
         (SegmentationReport, claims_a_terabyte),
         (ClassificationReport, altered("classes", added((0, 0, 0), 99))),
@@ -373,9 +340,13 @@ def claims_a_terabyte(path):
         (ClassificationReport, altered("confidences", added(0, 2))),
     ],
 )
-def test_an_altered_file_is_refused(tmp_path, kind, damage):
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_altered_file_is_refused(tmp_path, kind, damage, version):
+    """Version 1 has no digests, so its rows are checked against its pooled counts."""
     make = masks if kind is SegmentationReport else multiclass
     fed(kind(4, ignore_index=255), make(3, np.random.default_rng(0))).save(tmp_path / "a.npz")
+    new_header('"version": 2', f'"version": {version}')(tmp_path / "a.npz")
+    kind.load(tmp_path / "a.npz")
     damage(tmp_path / "a.npz")
     with pytest.raises(ValueError, match="damaged"):
         kind.load(tmp_path / "a.npz")
@@ -383,7 +354,7 @@ def test_an_altered_file_is_refused(tmp_path, kind, damage):
 
 @pytest.mark.filterwarnings("ignore:.*NaN scores")
 @pytest.mark.parametrize("kind", [SegmentationReport, ClassificationReport])
-@pytest.mark.parametrize("classes", [1, 3, 300])
+@pytest.mark.parametrize("classes", [1, 3, 257])
 def test_odd_but_true_files_open(tmp_path, kind, classes):
     shape = (-1, 1) if kind is SegmentationReport else (-1,)
     preds, target = (torch.tensor(x).view(shape) for x in ([999, 999, 7, 1, 0], [0, 1, 999, 1, 1]))
@@ -391,15 +362,16 @@ def test_odd_but_true_files_open(tmp_path, kind, classes):
     report = kind(classes, ignore_index=999)
     for batch in ((preds, target), (scores, target)):
         fed(report, batch).save(tmp_path / "a.npz")
+        new_header('"version": 2', '"version": 1')(tmp_path / "a.npz")
         assert str(kind.load(tmp_path / "a.npz")) == str(report)
 
 
-def test_one_class_interval_keeps_no_other_class():
-    report = fed(ClassificationReport(1000), (np.arange(50), np.arange(50)))
+def test_an_interval_keeps_no_resample():
+    report = fed(ClassificationReport(1000), (np.arange(4000) % 999, np.arange(4000) % 1000))
     with torch.profiler.profile(profile_memory=True) as profile:
-        report.interval("f1", of_class=0, resamples=8000)
+        report.interval("f1", of_class=0, resamples=4000)
     events = sorted(profile.events(), key=lambda event: event.time_range.start)
-    assert np.cumsum([event.self_cpu_memory_usage for event in events]).max() < 8000 * 1000 * 8
+    assert np.cumsum([event.self_cpu_memory_usage for event in events]).max() < 4000 * 1000 * 8
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):

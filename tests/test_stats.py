@@ -6,7 +6,7 @@ from scipy import special, stats
 
 from deepml._stats import differences
 from deepml._stats.intervals import Kind, Method, Traits, measure
-from deepml._stats.resampling import Resampling
+from deepml._stats.resampling import LeftOut, Resampling
 from deepml._stats.seeds import measure_runs
 
 SHARE = Traits(Kind.MEASURED, 0, 1)
@@ -15,7 +15,12 @@ SHARE = Traits(Kind.MEASURED, 0, 1)
 def mean(values):
     """Each column of (N, K) values is a score of its own."""
     values = np.asarray(values, float).reshape(len(values), -1)
-    return lambda weights: weights @ values / weights.sum(1, keepdims=True)
+
+    def scorer(weights):
+        weights = weights.dense() if isinstance(weights, LeftOut) else weights
+        return weights @ values / weights.sum(1, keepdims=True)
+
+    return scorer
 
 
 def singly(samples, **options):

@@ -24,7 +24,7 @@ from scipy import special
 from deepml import metrics as m
 from deepml._warnings import DeepmlWarning
 
-every = pytest.mark.parametrize("name", [name for name in CASES if "report" not in name])
+every = pytest.mark.parametrize("name", CASES)
 seeds = st.integers(0, 2**32 - 1)
 
 

@@ -12,7 +12,7 @@ from deepml._engine.source import Source
 from deepml._engine.state import State
 
 
-class _NoMatrixError(ValueError, AttributeError):
+class NoMatrixError(ValueError, AttributeError):
     """An AttributeError too, so that `hasattr` and the tools that inspect modules carry on."""
 
 
@@ -52,7 +52,7 @@ class CountingMetric(FlaggedMetric):
     def _matrix(self, tally: Tensor, logits: Vote) -> Tensor:
         """With the last column, which holds predictions of a void label."""
         if self._form.layout not in ("matrix", "binary"):
-            raise _NoMatrixError(
+            raise NoMatrixError(
                 f"A confusion matrix is kept only if num_classes is given and at most "
                 f"{MAX_MATRIX_CLASSES}; it is {self.num_classes}. Use ConfusionMatrix."
             )

@@ -17,6 +17,7 @@ LABELS_OUT_OF_RANGE = (
     "for a void label such as 255, or turn a 0/255 mask or -1/+1 labels into 0/1. On the CPU, "
     "update names the values."
 )
+TARGETS_NOT_FINITE = "{} NaN or infinite targets. Name such values in ignore_index."
 
 
 def finished(value: Any, tally: Tensor) -> Any:

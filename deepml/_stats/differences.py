@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from deepml._stats.intervals import ROUNDING, Estimate, Seeds, Traits, measure
-from deepml._stats.resampling import Array, Resampling, Scorer
+from deepml._stats.resampling import Array, LeftOut, Resampling, Scorer
 from deepml._stats.seeds import averaged, measure_runs, without_exactness
 
 _SMALLEST_P = 1e-12
@@ -102,7 +102,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def _measure_gap(a: Scorer, b: Scorer, traits: Traits, resampling: Resampling) -> Estimate:
-    def gap(weights: Array) -> Array:
+    def gap(weights: Array | LeftOut) -> Array:
         first, second = a(weights), b(weights)
         rounding = abs(second - first) <= ROUNDING * abs(first)
         return np.where(rounding, 0, second - first)

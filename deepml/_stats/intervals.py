@@ -143,7 +143,7 @@ class Estimate(NamedTuple):
         sides = np.array([[-1], [1]])
         skew = np.maximum(sides * self.spread.skew, sides * assumed)
         # The first term of the Cornish-Fisher expansion of Student's statistic.
-        z = _quantile(tail, np.inf)
+        z = np.maximum(_quantile(tail, np.inf), ROUNDING)
         lean = 1 + np.clip(skew * (2 * z**2 + 1) / (6 * z), 0, _MOST_LEAN)
         # A score with one bound shrinks with its error, so the side of that bound may be short.
         return np.where(sides * room_above == -1, 0, lean)

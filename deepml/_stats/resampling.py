@@ -2,15 +2,36 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-# From float64 weights (R, N), one a sample, to K scores under each row of weights: (R, K).
-Scorer = Callable[[Array], Array]
+
+class LeftOut(NamedTuple):
+    """Rows of weights that are 1, but for a 0 at each (`row`, `sample`). `row` is ascending."""
+
+    rows: int
+    samples: int
+    row: Array
+    sample: Array
+
+    def dense(self) -> Array:
+        weights = np.ones((self.rows, self.samples))
+        weights[self.row, self.sample] = 0
+        return weights
+
+    def split(self, step: int) -> Iterator["LeftOut"]:
+        for first in range(0, self.rows, step):
+            at = slice(*self.row.searchsorted([first, first + step]))
+            rows = min(step, self.rows - first)
+            yield LeftOut(rows, self.samples, self.row[at] - first, self.sample[at])
+
+
+# From R rows of one weight a sample, float64 (R, N) or `LeftOut`, to K scores under each: (R, K).
+Scorer = Callable[[Array | LeftOut], Array]
 
 # Weights are made this many at a time, and in at most this many rows, which bounds the memory.
 _WEIGHTS_AT_ONCE = 2**22
@@ -36,13 +57,13 @@ class Resampling:
     def as_given(self) -> Array:
         return np.ones((1, len(self.unit_of_sample)))
 
-    def left_out(self) -> Iterator[Array]:
+    def left_out(self) -> Iterator[LeftOut]:
         """The jackknife. More units than `resamples` are dealt into that many random blocks."""
         blocks = min(self.units, max(self.resamples, _FEWEST_RESAMPLES))
         block_of_unit = np.random.default_rng(self.seed).permutation(self.units) % blocks
         block_of_sample = block_of_unit[self.unit_of_sample]
-        for rows in self._runs(blocks):
-            yield (block_of_sample != rows[:, None]).astype(np.float64)
+        order = block_of_sample.argsort(kind="stable")
+        return LeftOut(blocks, len(order), block_of_sample[order], order).split(_ROWS_AT_ONCE)
 
     def redrawn(self) -> Iterator[Array]:
         """The bootstrap: as many units as there are, drawn with replacement."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from deepml._stats.intervals import Estimate, Kind, Seeds, Traits, measure
-from deepml._stats.resampling import Array, Resampling, Scorer
+from deepml._stats.resampling import Array, LeftOut, Resampling, Scorer
 from deepml._stats.spread import Spread
 
 
@@ -23,7 +23,7 @@ def measure_runs(runs: Sequence[Scorer], traits: Traits, resampling: Resampling)
     if count == 1:
         return measure(runs[0], traits, resampling)
 
-    def mean_and_deviations(weights: Array) -> Array:
+    def mean_and_deviations(weights: Array | LeftOut) -> Array:
         each = np.array([run(weights) for run in runs])
         return np.concatenate([each.mean(0), *(each - each.mean(0))], 1)
 

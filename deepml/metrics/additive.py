@@ -1,5 +1,7 @@
 """The base of a metric that is a formula on sums."""
 
+import functools
+import hashlib
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -14,14 +16,16 @@ from deepml._batch.samples import weighted_sum
 from deepml._batch.shapes import same_entries
 from deepml._batch.tally import BAD_TARGETS, FLAGS, NAN_SCORES, Vote
 from deepml._engine import faults
-from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.source import Source
 from deepml._engine.state import State
+from deepml._per_sample.base import Frame, Scoring, Values
+from deepml._per_sample.reportable import Reportable
+from deepml._per_sample.terms import Summed, TermRows
 
 _PLAIN = bool, int, float, str, tuple, list, Tensor, type(None)
 
 
-class AdditiveMetric(FlaggedMetric):
+class AdditiveMetric(Reportable):
     """The base of a metric that is a formula on sums. Name the `terms`; give `measure` and `score`.
 
     It is exact under any batching, syncs between processes, and gets error bars in a report.
@@ -126,6 +130,30 @@ class AdditiveMetric(FlaggedMetric):
             got = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(f"score must give one number as a tensor, got {got}.")
         return value.to(state[1].dtype).where(state[0][FLAGS] > 0, math.nan)
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        def read(source: Source) -> State:
+            flags, sums = self._by_sample(source)
+            return flags, sums[:, None, :, None]
+
+        def formula(sums: Tensor) -> Values:
+            values = self.score(*sums[..., 0].unbind(1))
+            if not isinstance(values, Tensor) or values.shape != sums.shape[:1]:
+                raise ValueError(
+                    f"{type(self).__name__}.score must work entry by entry, because a report "
+                    "passes it the sums of many resamples at once."
+                )
+            return Values(values.detach().to(sums.dtype), None)
+
+        def takes_part(terms: Tensor) -> Tensor:
+            return (terms != 0).any(1)
+
+        # Nothing tells what a user's terms depend on, so no other key may share them.
+        name = f"own_terms_{hashlib.sha256(frame.key.encode(errors='replace')).hexdigest()[:16]}"
+        low, high = self.plot_lower_bound, self.plot_upper_bound
+        bounds = -math.inf if low is None else low, math.inf if high is None else high
+        score = functools.partial(Summed, formula=formula, size=takes_part, bounds=bounds)
+        return Scoring(TermRows(name, (1, len(self.terms), 1), read), score)
 
     def _scores_like(self, other: Metric) -> bool:
         return _own_parameters(self) == _own_parameters(other)

@@ -1,5 +1,6 @@
 """Whether stated confidences come true."""
 
+import functools
 import itertools
 from typing import Any
 
@@ -12,16 +13,20 @@ from deepml._batch.devices import wide_float
 from deepml._batch.options import IgnoreIndex, parse_settings
 from deepml._batch.tally import FLAGS, Vote, by_vote
 from deepml._engine.faults import finished
-from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels.histograms import add_to_cells
 from deepml._kernels.rows import Rows, top_probability
+from deepml._per_sample.base import Frame, Scoring
+from deepml._per_sample.calibration import SparseGaps, gap_terms, of_gaps
+from deepml._per_sample.reportable import Reportable
+from deepml._per_sample.terms import Summed, TermRows, entries
+from deepml._stats.intervals import Kind
 
 __all__ = ["CalibrationError"]
 
 
-class CalibrationError(FlaggedMetric):
+class CalibrationError(Reportable):
     """Expected calibration error: the mean gap between confidence and outcome, over equal bins.
 
     Multiclass scores (N, C, ...) against labels (N, ...) are judged by their top class. Binary
@@ -106,6 +111,17 @@ class CalibrationError(FlaggedMetric):
     def _value(self, state: State, logits: Vote) -> Tensor:
         entries, right, confidence = self._by_bin(state, logits)
         return ((confidence - right).abs().sum(1) / entries.sum(1)).nanmean()
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        settings, bins = frame.agreed(self._settings), self._bins
+        read = functools.partial(gap_terms, settings=settings, bins=bins, binned=self._binned)
+        shape = 2, bins + 1 if frame.masks else 3, self._labels
+        rows = TermRows(f"gap{bins}_terms", shape, read, self._from_logits, adds_up=frame.masks)
+        kind: Any = Summed if frame.masks else functools.partial(SparseGaps, bins=bins)
+        return Scoring(
+            rows,
+            functools.partial(kind, formula=of_gaps, size=entries, kind=Kind.KINKED, bounds=(0, 1)),
+        )
 
     def plot_reliability(self, ax: Any = None) -> Any:
         """Draw how often each confidence came true, all labels pooled. Returns (figure, axes)."""

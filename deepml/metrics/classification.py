@@ -1,5 +1,6 @@
 """Classification metrics from confusion counts."""
 
+import functools
 import math
 from abc import abstractmethod
 from typing import Any, Literal
@@ -18,12 +19,20 @@ from deepml._batch.options import (
     parse_settings,
     spell,
 )
-from deepml._batch.tally import FLAGS, Vote
+from deepml._batch.tally import FLAGS, Form, Vote
 from deepml._engine import averaging
 from deepml._engine.averaging import Counts
 from deepml._engine.counting import CountingMetric
 from deepml._engine.metric import built_in
+from deepml._engine.source import Source
 from deepml._engine.state import State
+from deepml._per_sample import mistakes
+from deepml._per_sample.base import Frame, Scoring, Values
+from deepml._per_sample.count_scores import ShareRight, WholeMatrix
+from deepml._per_sample.counts import count_rows
+from deepml._per_sample.reportable import Reportable
+from deepml._per_sample.terms import Summed, TermRows, entries
+from deepml._stats.intervals import Kind
 from deepml.metrics.confusion import ConfusionMetric
 
 __all__ = [
@@ -42,7 +51,10 @@ __all__ = [
 ]
 
 
-class _ShareCorrect(CountingMetric):
+class _ShareCorrect(CountingMetric, Reportable):
+    def _scoring(self, frame: Frame) -> Scoring:
+        return Scoring(count_rows(frame, self._settings), ShareRight)
+
     def _value(self, state: State, logits: Vote) -> Tensor:
         tally = state[0]
         if self._form.layout == "totals" and on_host(tally):
@@ -131,6 +143,14 @@ class TopKAccuracy(_ShareCorrect):
             settings._replace(top_k=positive_int("k", k)), sample_weights=sample_weights, **kwargs
         )
 
+    def _scoring(self, frame: Frame) -> Scoring:
+        read = functools.partial(mistakes.top_k_terms, settings=frame.agreed(self._settings))
+        kind = Kind.MEASURED if frame.masks else Kind.PROPORTION
+        score = functools.partial(
+            Summed, formula=mistakes.share_right, size=entries, kind=kind, bounds=(0, 1)
+        )
+        return Scoring(TermRows(f"top{self._settings.top_k}_terms", (1, 2, 1), read), score)
+
 
 class Precision(ConfusionMetric):
     """tp / (tp + fp), for scores (N, C, ...) or labels (N, ...). See `ConfusionMetric`.
@@ -203,7 +223,7 @@ class FBetaScore(ConfusionMetric):
         return super()._formula_name() + spell(self.beta)
 
 
-class _WholeMatrixMetric(CountingMetric):
+class _WholeMatrixMetric(CountingMetric, Reportable):
     """A formula on all classes at once. A multilabel task gives the mean over its labels."""
 
     # Above 0, a mistake costs this power of the distance between labels, which takes the matrix.
@@ -231,11 +251,21 @@ class _WholeMatrixMetric(CountingMetric):
 
     def _value(self, state: State, logits: Vote) -> Tensor:
         cells = state[0][FLAGS:].to(wide_float(state[0].device))
-        hits, predicted, targets = self._form.margins(cells, logits)
+        return self._of_cells(self._form, cells[None], logits)[0]
+
+    def _of_cells(self, form: Form, cells: Tensor, logits: Vote = False) -> Tensor:
+        """(R, cells) -> (R,)"""
+        hits, predicted, targets = form.margins(cells, logits)
         total = targets.sum(-1, keepdim=True)
         scores = self._score(hits, predicted, targets, total)
         scores = scores.masked_fill(scores.isnan(), self._zero_division)
-        return scores.masked_fill(total[..., 0] == 0, math.nan).nanmean()
+        scores = scores.masked_fill(total[..., 0] == 0, math.nan)
+        return scores.nanmean(1) if form.layout == "binary" else scores
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        bounds = self.plot_lower_bound or 0, 1
+        score = functools.partial(WholeMatrix, formula=self._of_cells, bounds=bounds)
+        return Scoring(count_rows(frame, self._settings), score)
 
 
 def _covariance(hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
@@ -352,6 +382,25 @@ class CohenKappa(_WholeMatrixMetric):
         matrix = self._matrix(state[0], logits).to(wide_float(state[0].device))
         cost = (matrix * self._costs(matrix)).sum()
         return self._of_costs(cost, matrix.sum(0)[:-1], matrix.sum(1))
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        if not self._power:
+            return super()._scoring(frame)
+        settings = frame.agreed(self._settings)
+
+        def read(source: Source) -> State:
+            like = source.preds.new_zeros((), dtype=wide_float(source.preds.device))
+            return mistakes.cost_terms(source, settings, self._costs(like))
+
+        def formula(sums: Tensor) -> Values:
+            return Values(self._of_costs(sums[:, 0].sum(1), sums[:, 1], sums[:, 2]), None)
+
+        rows = TermRows(f"cost{self._power}_terms", (1, 3, self._form.classes), read)
+        kind = Kind.MEASURED if frame.masks else Kind.COUNTED
+        return Scoring(
+            rows,
+            functools.partial(Summed, formula=formula, size=entries, kind=kind, bounds=(-1, 1)),
+        )
 
 
 class ConfusionMatrix(CountingMetric):

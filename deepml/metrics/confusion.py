@@ -1,5 +1,6 @@
 """The base of a metric that is one formula on each class's counts."""
 
+import functools
 import math
 from abc import abstractmethod
 from typing import Any
@@ -16,9 +17,13 @@ from deepml._engine.counting import CountingMetric
 from deepml._engine.metric import is_built_in
 from deepml._engine.source import Source
 from deepml._engine.state import State
+from deepml._per_sample.base import Frame, Scoring, mean_rules
+from deepml._per_sample.count_scores import PerImage, Pooled
+from deepml._per_sample.counts import count_rows
+from deepml._per_sample.reportable import Reportable
 
 
-class ConfusionMetric(CountingMetric):
+class ConfusionMetric(CountingMetric, Reportable):
     """The base of a metric that is one formula on each class's counts. Define `score`.
 
     Shapes:
@@ -135,3 +140,8 @@ class ConfusionMetric(CountingMetric):
             scores = total / images
         counts = counts_of(self._form, state[0][FLAGS:], logits)
         return self._averaging.value(self.score, counts, self._blank, scores)
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        kind, rules = PerImage if self._settings.per_image else Pooled, mean_rules(self._averaging)
+        score = functools.partial(kind, formula=self.score, rules=rules, blank=self._blank)
+        return Scoring(count_rows(frame, self._settings), score, self._averaging.average is None)

@@ -1,5 +1,7 @@
 """Metrics of the probability that a model gives to what was true."""
 
+import functools
+import math
 from typing import Any
 
 import torch
@@ -9,15 +11,17 @@ from deepml._batch.options import IgnoreIndex, parse_settings
 from deepml._batch.samples import weighted_sum
 from deepml._batch.tally import FLAGS, Vote, by_vote
 from deepml._engine import faults
-from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels import likelihood
+from deepml._per_sample.base import Frame, Scoring, Values
+from deepml._per_sample.reportable import Reportable
+from deepml._per_sample.terms import Summed, TermRows, entries
 
 __all__ = ["BrierScore", "LogLoss", "Perplexity"]
 
 
-class _MeanLoss(FlaggedMetric):
+class _MeanLoss(Reportable):
     """The states are the flags with the entries, and their summed loss under both readings."""
 
     higher_is_better = False
@@ -66,6 +70,28 @@ class _MeanLoss(FlaggedMetric):
 
     def _value(self, state: State, logits: Vote) -> Tensor:
         return self._of_mean(by_vote(logits, *state[1]) / state[0][FLAGS])
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        frame.agreed(self._settings)
+
+        def read(source: Source) -> State:
+            flags, sums = self._by_sample(source)
+            return flags, torch.stack([sums[:, :2], sums[:, 2:].expand(-1, 2)], 2)[..., None]
+
+        def formula(sums: Tensor) -> Values:
+            return Values(self._of_mean(sums[:, 0, 0] / sums[:, 1, 0]), None)
+
+        rows = TermRows(f"{self._rule}_loss_terms", (2, 2, 1), read, self._from_logits)
+        # A Brier score reaches 1, or 2 with more than two classes.
+        highest = (
+            math.inf
+            if self._rule == "log"
+            else 1 + (self._settings.task == "multiclass" and self.num_classes > 2)
+        )
+        bounds = self.plot_lower_bound or 0, highest
+        return Scoring(
+            rows, functools.partial(Summed, formula=formula, size=entries, bounds=bounds)
+        )
 
 
 class LogLoss(_MeanLoss):

@@ -1,5 +1,6 @@
 """Metrics of the order of scores: exact from all of them, or bounded from a histogram."""
 
+import functools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -15,13 +16,16 @@ from deepml._batch.options import IgnoreIndex, parse_settings
 from deepml._batch.tally import FLAGS, NAN_SCORES, Vote, by_vote
 from deepml._engine.averaging import Average, Averaging
 from deepml._engine.faults import finished
-from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels.histograms import add_to_cells
 from deepml._kernels.ranks import curves, levels
 from deepml._kernels.ranks.levels import Levels
 from deepml._kernels.rows import Rows, log_odds
+from deepml._per_sample.base import Frame, Scoring, mean_rules
+from deepml._per_sample.ranks import Ranked, ScoreRows
+from deepml._per_sample.reportable import Reportable
+from deepml._stats.intervals import Kind
 from deepml._warnings import warn
 
 __all__ = ["AUROC", "MeanAveragePrecision", "SensitivityAtSpecificity"]
@@ -52,10 +56,13 @@ def _in_the_last_bin(points: curves.Points, bins: int, raw: bool) -> bool:
     return len(cuts) == 1 and bool(cuts[0] == curves.lower_edges(bins, True, raw)[-1])
 
 
-class _RankingMetric(FlaggedMetric):
+class _RankingMetric(Reportable):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     plot_legend_name = "Class"
+
+    # How its error bar is found.
+    _kind, _two_samples = Kind.COUNTED, True
 
     def __init__(
         self,
@@ -113,15 +120,28 @@ class _RankingMetric(FlaggedMetric):
             add_to_cells(tally[FLAGS:], cells, rows.weights)
         return (tally[:-1],)
 
+    def _order(self, scores: Tensor, logits: bool) -> Tensor:
+        """What is ranked of (M, C) scores: their bins, or values that compare across samples."""
+        if self._bins:
+            scores = scores.to(wide_float(scores.device))
+        if logits and self._multiclass:
+            scores = log_odds(scores)
+        if not self._bins:
+            return scores
+        return curves.bin_of(scores if logits else curves.odds_of_probabilities(scores), self._bins)
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        rules = mean_rules(self._averaging)
+        score = functools.partial(
+            Ranked, area=self._area, rules=rules, kind=self._kind, two_samples=self._two_samples
+        )
+        rows = ScoreRows(frame, self._settings, self._order)
+        return Scoring(rows, score, self._averaging.average is None)
+
     def _cells(self, rows: Rows) -> Tensor:
         """Each score's place in the histogram, which is (class, negative | positive, bin)."""
         bins, device = self._bins, rows.scores.device
-        odds = rows.scores.to(wide_float(device))
-        if not self._from_logits:
-            odds = curves.odds_of_probabilities(odds)
-        elif self._multiclass:
-            odds = log_odds(odds)
-        cells = curves.bin_of(odds, bins)
+        cells = self._order(rows.scores, bool(self._from_logits))
         starts = torch.arange(self.num_classes, dtype=torch.int32, device=device) * (2 * bins)
         cells = cells.add_(rows.positive().int(), alpha=bins).add_(starts)
         return cells.masked_fill_(rows.target < 0, self.num_classes * 2 * bins)
@@ -246,6 +266,8 @@ class MeanAveragePrecision(_RankingMetric):
     tensor(0.1000, dtype=torch.float64)
     """
 
+    _two_samples = False
+
     def _area(self, ranked: Levels) -> Tensor:
         return levels.average_precision(ranked)
 
@@ -316,6 +338,8 @@ class SensitivityAtSpecificity(_RocMetric):
     >>> SensitivityAtSpecificity(specificity=0.5)(scores, target)
     tensor(0.6667)
     """
+
+    _kind = Kind.STEPPED
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -15,23 +15,26 @@ from deepml._batch.shapes import has_channels
 from deepml._batch.tally import FLAGS, Vote
 from deepml._batch.tensors import by_output, not_missing
 from deepml._engine import faults
-from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels import errors
 from deepml._kernels.decode import count_true
 from deepml._kernels.errors.portable import Sums, merge_moments
+from deepml._per_sample import errors as by_sample
+from deepml._per_sample.base import Frame, Score, Scoring
+from deepml._per_sample.reportable import Reportable
+from deepml._per_sample.terms import TermRows
 
 __all__ = ["MeanAbsoluteError", "MeanSquaredError", "R2Score", "RootMeanSquaredError"]
 
 
-class _RegressionMetric(FlaggedMetric):
+class _RegressionMetric(Reportable):
     """The states are the flags with each output's count (then its weight), and its sums."""
 
     higher_is_better = False
     plot_legend_name = "Output"
 
-    _bad_values = "{} NaN or infinite targets. Name such values in ignore_index."
+    _bad_values = faults.TARGETS_NOT_FINITE
     _sums_name: str
     _sums: Sums
 
@@ -91,6 +94,23 @@ class _RegressionMetric(FlaggedMetric):
             return scores.squeeze(0)
         return scores.where(weight > 0, 0).sum() / (weight > 0).sum()
 
+    def _by_sample(self, source: Source) -> State:
+        preds, target = self._by_output(source.preds, source.target)
+        counted, flags = (
+            not_missing(target, self._missing),
+            target.new_zeros(FLAGS, dtype=torch.int64),
+        )
+        faults.flag_numbers(flags, preds, target, counted)
+        return flags, by_sample.terms_of(preds, target, counted, len(source.preds))[:, None]
+
+    @abstractmethod
+    def _score_of_terms(self) -> Callable[..., Score]: ...
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        frame.check_outputs(self.num_outputs, self._missing)
+        rows = TermRows("error_terms", (1, 5, self.num_outputs), self._by_sample, adds_up=False)
+        return Scoring(rows, self._score_of_terms(), self._average is None)
+
 
 class MeanSquaredError(_RegressionMetric):
     """The mean of (preds - target)², for two tensors of one shape (N, ...).
@@ -113,6 +133,9 @@ class MeanSquaredError(_RegressionMetric):
     def _scores(self, sums: Tensor, entries: Tensor, weight: Tensor) -> Tensor:
         return sums[0] / weight
 
+    def _score_of_terms(self) -> Callable[..., Score]:
+        return by_sample.mean_error(by_sample.SQUARED)
+
 
 class RootMeanSquaredError(MeanSquaredError):
     """The root of each output's `MeanSquaredError`, for two tensors of one shape (N, ...).
@@ -123,6 +146,9 @@ class RootMeanSquaredError(MeanSquaredError):
 
     def _scores(self, sums: Tensor, entries: Tensor, weight: Tensor) -> Tensor:
         return (sums[0] / weight).sqrt()
+
+    def _score_of_terms(self) -> Callable[..., Score]:
+        return by_sample.mean_error(by_sample.SQUARED, power=0.5)
 
 
 class MeanAbsoluteError(_RegressionMetric):
@@ -140,6 +166,9 @@ class MeanAbsoluteError(_RegressionMetric):
 
     def _scores(self, sums: Tensor, entries: Tensor, weight: Tensor) -> Tensor:
         return sums[0] / weight
+
+    def _score_of_terms(self) -> Callable[..., Score]:
+        return by_sample.mean_error(by_sample.ABSOLUTE)
 
 
 class R2Score(_RegressionMetric):
@@ -174,3 +203,6 @@ class R2Score(_RegressionMetric):
         deviations, squared = sums[3:]
         scores = torch.where(deviations > 0, 1 - squared / deviations, squared == 0)
         return scores.masked_fill((entries < 2) | (weight == 0), math.nan)
+
+    def _score_of_terms(self) -> Callable[..., Score]:
+        return by_sample.explained

@@ -14,11 +14,13 @@ from deepml._batch.tally import FLAGS, Vote, by_vote
 from deepml._engine import averaging, slips
 from deepml._engine.averaging import Average, Averaging, Counts
 from deepml._engine.faults import refuse_bad_values, with_weights
-from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.metric import built_in
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels.counts import boundary
+from deepml._per_sample.base import Frame, Scoring, Values, mean_rules
+from deepml._per_sample.reportable import Reportable
+from deepml._per_sample.terms import Summed, TermRows
 from deepml.metrics.classification import Accuracy
 from deepml.metrics.confusion import ConfusionMetric
 
@@ -69,7 +71,7 @@ class PixelAccuracy(Accuracy):
     """
 
 
-class BoundaryIoU(FlaggedMetric):
+class BoundaryIoU(Reportable):
     """IoU of the bands along the inside of each class's outline (Cheng et al. 2021).
 
     Takes scores (N, C, H, W) or labels (N, H, W) against labels (N, H, W). A band is a mask minus
@@ -146,7 +148,35 @@ class BoundaryIoU(FlaggedMetric):
 
     def _value(self, state: State, logits: Vote) -> Tensor:
         readings = state[0][FLAGS:].view(2, 4, -1).to(wide_float(state[0].device))
-        shared, predicted, true, counted = by_vote(logits, *readings)
-        fp, fn = predicted - shared, true - shared
-        counts = Counts(shared, fp, fn, counted - shared - fp - fn)
+        counts = _counts_of_bands(by_vote(logits, *readings))
         return self._averaging.value(averaging.iou, counts, blank=1.0)
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        settings, rules = frame.agreed(self._settings), mean_rules(self._averaging)
+        if not frame.masks:
+            raise ValueError("It scores masks. Put it into a SegmentationReport.")
+
+        def read(source: Source) -> State:
+            flags, cells = self._by_sample(source)
+            return flags, cells.to(wide_float(cells.device))
+
+        def formula(sums: Tensor) -> Values:
+            counts = _counts_of_bands(sums)
+            scores = rules.scores(averaging.iou, rules.units(counts))
+            overall = rules.value(averaging.iou, counts, 1.0, scores)
+            return Values(overall, None if rules.average == "micro" else scores)
+
+        def union(terms: Tensor) -> Tensor:
+            return terms[:, 1] + terms[:, 2] - terms[:, 0]
+
+        name = f"band_terms_{settings.spelled()}_ratio{spell(self._ratio)}"
+        rows = TermRows(name, (2, 4, self.num_classes), read, self._from_logits)
+        score = functools.partial(Summed, formula=formula, size=union, bounds=(0, 1), rules=rules)
+        return Scoring(rows, score, self._averaging.average is None)
+
+
+def _counts_of_bands(cells: Tensor) -> Counts:
+    """From (..., shared | predicted | true | counted, C)."""
+    shared, predicted, true, counted = cells.unbind(-2)
+    fp, fn = predicted - shared, true - shared
+    return Counts(shared, fp, fn, counted - shared - fp - fn)

@@ -2,6 +2,8 @@
 
 from deepml.reports.classification import ClassificationReport
 from deepml.reports.comparison import compare
+from deepml.reports.regression import RegressionReport
 from deepml.reports.segmentation import SegmentationReport
+from deepml.reports.tables import table
 
-__all__ = ["ClassificationReport", "SegmentationReport", "compare"]
+__all__ = ["ClassificationReport", "RegressionReport", "SegmentationReport", "compare", "table"]

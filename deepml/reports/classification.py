@@ -3,7 +3,7 @@
 import collections
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -11,18 +11,23 @@ from torch import Tensor
 
 from deepml._batch.arguments import positive_int
 from deepml._batch.devices import wide_float
-from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
-from deepml._batch.tally import NAN, OUTSIDE_UNIT, Vote, by_vote
+from deepml._batch.options import ClassNames, IgnoreIndex, Settings, Threshold, parse_settings
+from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, Vote, by_vote
 from deepml._engine import averaging
-from deepml._engine.averaging import Averaging, Counts
+from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels import decode
 from deepml._kernels.rows import top_probability
+from deepml._per_sample.base import Rows, Scoring, no_rows
+from deepml._per_sample.count_scores import Pooled, ShareRight
+from deepml._per_sample.counts import PredictionRows, Predictions
+from deepml._per_sample.terms import Terms
+from deepml.reports.contents import Labelling
+from deepml.reports.counting import CountingReport
+from deepml.reports.members import Metrics
 from deepml.reports.names import Id
-from deepml.reports.report import Report
-from deepml.reports.snapshot import Samples, Scores
-from deepml.reports.storage import require
+from deepml.reports.snapshot import Snapshot
 
 _FORMULAS: dict[str, averaging.Formula] = {
     "f1": averaging.f_beta,
@@ -44,12 +49,16 @@ class Mistake(NamedTuple):
     confidence: float
 
 
-class ClassificationReport(Report):
+class ClassificationReport(CountingReport):
     """Accuracy, F1, precision and recall, with intervals and the mistakes behind them.
 
     Takes scores (N, C) or labels (N,) against labels (N,); binary scores (N,) against 0/1; or
     multilabel scores (N, C) against 0/1. `class_names` has one name for each class, and
     `ConfusionMetric` describes the other arguments.
+
+    Args:
+        metrics: More scores by name, such as `{"auroc": AUROC()}`, with the report's task and void.
+        sample_weights: Whether `update` takes a `sample_weight`, which weighs every score.
 
     >>> report = ClassificationReport(2, class_names=["cat", "dog"])
     >>> report.update(torch.tensor([[0.25, 0.75], [0.1, 0.9]]), torch.tensor([0, 1]))
@@ -60,79 +69,71 @@ class ClassificationReport(Report):
     """
 
     _kind, _unit, _main_key = "classification", "sample", "f1"
+    _case_keys = "accuracy", *_FORMULAS
+    _columns = "tp", "fp", "fn", "tn", "samples"
 
     def __init__(
         self,
         num_classes: int = 1,
         is_multiclass: bool | None = None,
         *,
-        class_names: Sequence[str] | None = None,
+        class_names: ClassNames = None,
         threshold: Threshold = 0.5,
         from_logits: bool | None = None,
         ignore_index: IgnoreIndex = None,
         include_background: bool = True,
         absent: float = math.nan,
         zero_division: float = 0.0,
+        metrics: Metrics | None = None,
+        sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
         settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
         rules = Averaging.parse(settings, "macro", include_background, absent, zero_division)
         # A confidence depends on the reading, also where the predicted class does not.
         settings = settings._replace(from_logits=None if from_logits is None else bool(from_logits))
-        super().__init__(settings, rules, class_names, **kwargs)
-        labels = 1 if settings.task == "multiclass" else int(num_classes)
-        # (target | predicted from probabilities | from logits), and the two readings' confidences.
-        self._declare("classes", 0, labels, 3, dtype=torch.int32)
-        self._declare("confidences", 0, labels, 2, dtype=torch.float64)
+        super().__init__(
+            settings, rules, class_names, metrics, sample_weights=sample_weights, **kwargs
+        )
 
     def _options(self) -> dict[str, Any]:
         return super()._options() | {"zero_division": self._averaging.zero_division}
 
-    def _rows(self, source: Source) -> State:
-        batch = source.batch(self._settings)
-        plan, tally = batch.plan, source.count(self._settings)[0]
-        if not plan.preds_shape[0]:
-            return tally, *(
-                self._slots[name].empty.to(tally.device) for name in ("classes", "confidences")
-            )
-        if plan.preds_shape[2] != 1:
-            raise ValueError(
-                "ClassificationReport takes one prediction a sample, got preds of shape "
-                f"{tuple(source.preds.shape)}. Flatten them, or use SegmentationReport for masks."
-            )
-        target = decode.targets(batch.target, plan)
-        predicted = decode.predictions(batch, target)
-        scores = batch.preds.to(wide_float(tally.device))
-        if not plan.scores:
-            confidences = [torch.full_like(scores, math.nan)] * 2
-        elif plan.binary:
-            readings = zip(predicted, (scores, scores.sigmoid()), strict=True)
-            confidences = [chance.where(guess == 1, 1 - chance) for guess, chance in readings]
+    def _own_scorings(self) -> dict[str, Scoring]:
+        rows, rules = PredictionRows(self._settings), self._averaging
+        scorings = {"accuracy": Scoring(rows, ShareRight)}
+        for suffix, each in (("", rules), ("_weighted", rules._replace(average="weighted"))):
+            for key, formula in _FORMULAS.items():
+                score = functools.partial(Pooled, formula=formula, rules=each)
+                has_own = self._settings.task == "binary" and key != "f1"
+                stand_in = None if has_own else "accuracy"
+                scorings[key + suffix] = Scoring(
+                    rows, score, by_class=not suffix, ranked_by=stand_in
+                )
+        return scorings
+
+    def _more_rows(self) -> list[Rows]:
+        return [_Confidences(self._settings)]
+
+    def _predictions(self, snapshot: Snapshot) -> Predictions:
+        samples = self._counted(snapshot)
+        assert isinstance(samples, Predictions)
+        return samples
+
+    def _matrix_of(self, samples: Predictions, once: Tensor) -> Tensor:
+        return samples.matrix(once)
+
+    def _targets(self, snapshot: Snapshot) -> Tensor:
+        return self._predictions(snapshot).target
+
+    def _labelling(self, snapshot: Snapshot) -> Labelling:
+        target, words = self._targets(snapshot), self._conventions(snapshot)
+        if self._settings.task == "multiclass":
+            samples = target[target >= 0].bincount(minlength=len(self._row_names))
         else:
-            confidences = [scores.amax(1, keepdim=True), top_probability(scores)]
-            tally = tally.clone()
-            tally[OUTSIDE_UNIT] = (decode.outside_unit(scores).any(1, True) & (target >= 0)).sum()
-        classes = torch.cat([target, predicted[0], predicted[-1]], 2).int()
-        return tally, classes, torch.cat(confidences, 2).clamp(0, 1)
-
-    def _samples(self, rows: State, logits: Vote) -> "_Predictions":
-        classes, confidences = rows
-        return _Predictions(
-            classes[..., 0].long(),
-            by_vote(logits, classes[..., 1], classes[..., 2]).long(),
-            by_vote(logits, confidences[..., 0], confidences[..., 1]),
-            self._form.classes,
-            self._averaging,
-        )
-
-    def _check_rows(self, rows: State) -> None:
-        classes, confidences = rows
-        codes = self._form.classes if self._settings.task == "multiclass" else 2
-        require(((classes >= NAN) & (classes < codes)).all(), "a class is out of range")
-        require(not ((confidences < 0) | (confidences > 1)).any(), "a confidence is out of range")
-
-    def _convention(self) -> str:
-        return "" if self._settings.task == "binary" else "Classes weigh the same, unless weighted."
+            samples = (target == 1).sum(0)
+        words += ["Classes weigh the same, unless weighted."] * (self._settings.task != "binary")
+        return Labelling(self._unit, self._row_names, {"samples": samples}, words)
 
     def _name(self, code: int, label: int) -> str:
         if code < 0:
@@ -142,10 +143,11 @@ class ClassificationReport(Report):
         return self.class_names[label] if code else f"not {self.class_names[label]}"
 
     def _all_mistakes(self) -> Iterator[Mistake]:
-        samples, names, _ = self._snapshot()
-        assert isinstance(samples, _Predictions)
+        snapshot = self._snapshot()
+        samples, names = self._predictions(snapshot), snapshot.names
+        confidences = snapshot.scores.samples(_Confidences(self._settings)).terms[:, 0]
         wrong = samples.counted & ~samples.right
-        columns = samples.targets[wrong], samples.predicted[wrong], samples.confidence[wrong]
+        columns = samples.target[wrong], samples.predicted[wrong], confidences[wrong]
         found = zip(wrong.nonzero().tolist(), *(column.tolist() for column in columns), strict=True)
         for (row, label), target, predicted, confidence in found:
             sides = self._name(target, label), self._name(predicted, label)
@@ -165,65 +167,33 @@ class ClassificationReport(Report):
         return [Confusion(*pair, n) for pair, n in pairs.most_common(positive_int("count", count))]
 
 
-class _Predictions(Samples):
-    """Codes and confidences are (N, 1) for one class a sample, and (N, C) for C labels."""
+class _Confidences(Rows):
+    """For each sample and label, the chance that the model gives its prediction, by reading."""
 
-    def __init__(
-        self, targets: Tensor, predicted: Tensor, confidence: Tensor, classes: int, rules: Averaging
-    ) -> None:
-        self.targets, self.predicted, self.confidence = targets, predicted, confidence
-        self._classes, self._rules = classes, rules
-        self._binary = targets.shape[1] == classes
-        self.counted = targets >= 0
-        self.right = self.counted & (targets == predicted)
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._labels = 1 if settings.task == "multiclass" else settings.classes or 1
+        self.empty = {"confidences": no_rows(self._labels, 2, dtype=torch.float64)}
 
-    @functools.cached_property
-    def _outcomes(self) -> Tensor:
-        """(N, 4 x labels): 1 under each label's outcome. Made once for all runs of resamples."""
-        positive, negative, right = self.targets == 1, self.targets == 0, self.right
-        marks = [positive & right, negative & (self.predicted == 1), positive & ~right]
-        marks.append(negative & right)
-        return torch.cat(marks, 1).to(self.confidence.dtype)
+    def measure(self, source: Source) -> State:
+        batch = source.batch(self._settings)
+        plan, scores = batch.plan, batch.preds.to(wide_float(source.preds.device))
+        flags = scores.new_zeros(FLAGS, dtype=torch.int64)
+        if not plan.scores or not len(scores):
+            return flags, scores.new_full((len(scores), self._labels, 2), math.nan)
+        target = decode.targets(batch.target, plan)
+        if plan.binary:
+            readings = zip(
+                decode.predictions(batch, target), (scores, scores.sigmoid()), strict=True
+            )
+            confidences = [chance.where(guess == 1, 1 - chance) for guess, chance in readings]
+        else:
+            confidences = [scores.amax(1, keepdim=True), top_probability(scores)]
+            flags[OUTSIDE_UNIT] = (decode.outside_unit(scores).any(1, True) & (target >= 0)).sum()
+        return flags, torch.cat(confidences, 2).clamp(0, 1)
 
-    @functools.cached_property
-    def _right_and_counted(self) -> Tensor:
-        return torch.stack([self.right.sum(1), self.counted.sum(1)], 1).to(self.confidence.dtype)
+    def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Terms:
+        return Terms(sample_weight, by_vote(logits, *rows[0].unbind(2))[:, None])
 
-    def _counts(self, weights: Tensor) -> Counts:
-        target, predicted, counted, right = self.targets, self.predicted, self.counted, self.right
-        if self._binary:
-            return Counts(*(weights @ self._outcomes.to(weights.dtype)).chunk(4, 1))
-        by_sample = weights.T.contiguous()
-
-        def by_class(codes: Tensor, kept: Tensor) -> Tensor:
-            sums = by_sample.new_zeros(self._classes + 1, len(weights))
-            return sums.index_add_(0, codes.where(kept, self._classes)[:, 0], by_sample)[:-1].T
-
-        tp, fn = by_class(target, right), by_class(target, counted & ~right)
-        fp = by_class(predicted, counted & ~right & (predicted >= 0))
-        return Counts(tp, fp, fn, (tp + fn).sum(1, keepdim=True) - tp - fp - fn)
-
-    def scores(self, weights: Tensor) -> Scores:
-        counts, rules = self._counts(weights), self._rules
-        right, total = (weights @ self._right_and_counted.to(weights.dtype)).unbind(1)
-        by_class = {key: rules.scores(formula, counts) for key, formula in _FORMULAS.items()}
-        overall = {"accuracy": right / total}
-        for suffix, each in (("", rules), ("_weighted", rules._replace(average="weighted"))):
-            for key, formula in _FORMULAS.items():
-                overall[key + suffix] = each.value(formula, counts, None, by_class[key])
-        return Scores(overall, by_class)
-
-    def each(self, key: str, label: int | None) -> Tensor:
-        if label is None:
-            return self.right.sum(1).double() / self.counted.sum(1)
-        column, code = (label, 1) if self._binary else (0, label)
-        involved = self.counted & ((self.targets == code) | (self.predicted == code))
-        return self.right.double().where(involved, math.nan)[:, column]
-
-    def pooled(self) -> Counts:
-        counts = self._counts(self.confidence.new_ones(1, len(self.targets)))
-        return Counts(*(count[0] for count in counts))
-
-    def support(self) -> dict[str, Tensor]:
-        counts = self.pooled()
-        return {"samples": counts.tp + counts.fn}
+    def possible(self, rows: State) -> bool:
+        return not ((rows[0] < 0) | (rows[0] > 1)).any()

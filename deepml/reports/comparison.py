@@ -3,19 +3,23 @@
 import dataclasses
 import math
 
+import numpy as np
 import torch
 
-from deepml.reports.bootstrap import Resampling
+from deepml._per_sample.base import Score
+from deepml._stats import differences
+from deepml._stats.differences import Difference
+from deepml._stats.intervals import Kind, Method
 from deepml.reports.names import Id
-from deepml.reports.report import Report
-from deepml.reports.snapshot import Snapshot, pick
+from deepml.reports.runs import Reports, Runs
+from deepml.reports.snapshot import Asked
 
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
     """`regressions` has (id, change in its score) of each sample that got worse, largest first.
 
-    An image's score is its Dice for a Dice key, its accuracy for `pixel_accuracy`, else its IoU.
+    A sample's score is the one that `worst` ranks it by.
     """
 
     key: str
@@ -25,9 +29,17 @@ class Comparison:
     p_value: float
     level: float
     regressions: list[tuple[Id, float]] = dataclasses.field(repr=False)
+    higher_is_better: bool | None = dataclasses.field(default=True, repr=False)
 
     def __str__(self) -> str:
-        verdict = "b is better" if self.low > 0 else "a is better" if self.high < 0 else "undecided"
+        if not differences.significant(self.p_value, self.level):
+            verdict = "undecided"
+        elif self.higher_is_better is None:
+            verdict = "b is higher" if self.difference > 0 else "a is higher"
+        else:
+            verdict = (
+                "b is better" if (self.difference > 0) == self.higher_is_better else "a is better"
+            )
         return (
             f"{self.key}: b - a = {self.difference:+.4f}, {self.level * 100:g}% interval "
             f"[{self.low:+.4f}, {self.high:+.4f}], p = {self.p_value:.2g}: {verdict}"
@@ -35,8 +47,8 @@ class Comparison:
 
 
 def compare(
-    a: Report,
-    b: Report,
+    a: Reports,
+    b: Reports,
     key: str,
     *,
     of_class: int | str | None = None,
@@ -44,58 +56,83 @@ def compare(
     resamples: int = 2000,
     seed: int = 0,
 ) -> Comparison:
-    """Score `key` of b minus that of a, with both scored on the same resamples.
+    """Score `key` of b minus that of a, by a paired permutation test.
 
-    The result has `difference`, `low`, `high`, the two-sided `p_value`, and `regressions`.
+    The result has `difference`, `low`, `high`, the two-sided `p_value`, and `regressions`. Either
+    side may be a list of reports, one a training seed. Their mean is then compared, and the
+    interval and the p-value cover the seeds too.
 
     >>> from deepml.reports import ClassificationReport
     >>> a, b, target = ClassificationReport(), ClassificationReport(), torch.ones(40).long()
     >>> a.update(torch.arange(40) >= 10, target)
     >>> b.update(torch.arange(40) != 20, target)
     >>> result = compare(a, b, "accuracy")
-    >>> round(result.difference, 3), result.p_value < 0.05, result.regressions
-    (0.225, True, [(20, -1.0)])
+    >>> round(result.difference, 3), round(result.p_value, 4), result.regressions
+    (0.225, 0.0117, [(20, -1.0)])
     """
-    _check_settings(a, b)
-    first, second, label = a._snapshot(), b._snapshot(), a._label(of_class)
-    _check_samples(first, second)
-
-    def differences(resampling: Resampling | None) -> list[torch.Tensor]:
-        pairs = zip(first.scores(resampling), second.scores(resampling), strict=True)
-        return [pick(after, key, label) - pick(before, key, label) for before, after in pairs]
-
-    resampling = Resampling(level, resamples, seed)
-    (given,), resampled = differences(None), differences(resampling)
-    draws = torch.cat([given[:0], *resampled])
-    valid, tail = int((~draws.isnan()).sum()), int(min((draws <= 0).sum(), (draws >= 0).sum()))
-    p_value = min(1.0, 2 * (tail + 1) / (valid + 1)) if valid else math.nan
-    changes = (second.samples.each(key, label) - first.samples.each(key, label)).tolist()
-    worse = [pair for pair in zip(first.names.ids, changes, strict=True) if pair[1] < 0]
-    difference, low, high = resampling.interval(given[0], resampled).tolist()
-    return Comparison(key, difference, low, high, p_value, level, sorted(worse, key=lambda p: p[1]))
+    asked, first, second = Asked(level, resamples, seed), Runs(a, "a"), Runs(b, "b")
+    first.check_alike(second, [key], same_cuts=True)
+    if reason := first.other_samples(second):
+        raise ValueError(reason)
+    label, higher_is_better = first.label(of_class), first.higher_is_better(key)
+    found = paired(first, second, key, label, asked)
+    with np.errstate(invalid="ignore"):
+        changes = second.each(key, label) - first.each(key, label)
+    gains = -changes if higher_is_better is False else changes
+    rows = gains.argsort(kind="stable")[: (gains < 0).sum()]
+    worse = [(first.names.ids[row], changes[row].item()) for row in rows]
+    return Comparison(key, *found, level, worse, higher_is_better)
 
 
-def _check_settings(a: Report, b: Report) -> None:
-    if not (isinstance(a, Report) and isinstance(b, Report)) or a._kind != b._kind:
-        raise ValueError(f"Cannot compare a {type(a).__name__} with a {type(b).__name__}.")
-    second = b._options()
-    for name, value in a._options().items():
-        # One model may give logits and the other probabilities. As text, NaN equals NaN.
-        if name != "from_logits" and repr(value) != repr(second[name]):
-            raise ValueError(f"The reports differ in {name}: {value} and {second[name]}.")
+def paired(a: Runs, b: Runs, key: str, label: int | None, asked: Asked) -> Difference:
+    traits, resampling = a.traits(key, label, b), a.snapshots[0].resampling(asked)
+    scorers = a.scorers(key, label), b.scorers(key, label)
+    if len(a.snapshots) > 1 or len(b.snapshots) > 1:
+        return differences.paired_runs(*scorers, traits, resampling, asked.level)
+
+    (first,), (second,) = a.snapshots, b.snapshots
+    if first.spoiled or second.spoiled:
+        return Difference(*[math.nan] * 4)
+    left, right = first.scores[key].beside(second.scores[key])
+    differs = _differs(left.evidence(label), right.evidence(label))
+    if not differs.any() and _is_one_model(a, b, key, label, asked):
+        return Difference(0.0, 0.0, 0.0, 1.0)
+    p_value = _mcnemar(left, right, label) if traits.kind == Kind.PROPORTION else None
+    if p_value is None:
+        joined = dataclasses.replace(left, samples=left.samples.joined(right.samples))
+        p_value = differences.permutation_p(first.scorer(joined, label), differs, resampling)
+    return differences.paired(
+        scorers[0][0], scorers[1][0], traits, resampling, asked.level, p_value
+    )
 
 
-def _check_samples(a: Snapshot, b: Snapshot) -> None:
-    ids = a.names.ids
-    for side, own, other in (("a", ids, set(b.names.ids)), ("b", b.names.ids, set(ids))):
-        if extra := [each for each in own if each not in other]:
-            raise ValueError(
-                f"The reports differ in ids: {len(extra)} are only in {side}, such as {extra[:3]}."
-            )
-    if a.names.groups != b.names.groups:
-        raise ValueError("The reports differ in their groups. Give both the same ones.")
-    if differing := (a.samples.targets != b.samples.targets).any(1).nonzero()[:, 0].tolist():
-        raise ValueError(
-            f"The reports differ in the targets of {len(differing)} samples, such as "
-            f"{[ids[row] for row in differing[:3]]}. Without ids, both need the same order."
-        )
+def _differs(first: torch.Tensor, second: torch.Tensor) -> np.ndarray:
+    unlike = (first != second) & ~(first.isnan() & second.isnan())
+    return (unlike.flatten(1).any(1) if unlike.ndim > 1 else unlike).numpy()
+
+
+def _mcnemar(a: Score, b: Score, label: int | None) -> float | None:
+    """None unless both proportions are of the same samples, which two precisions seldom are."""
+    before, after = a.each(label), b.each(label)
+    if before.isnan().all() or not before.isnan().equal(after.isnan()):
+        return None
+    if (weight := a.samples.sample_weight) is not None and not weight.any():
+        return None
+    return differences.sign_p(int((after > before).sum()), int((after < before).sum()))
+
+
+def _is_one_model(a: Runs, b: Runs, key: str, label: int | None, asked: Asked) -> bool:
+    """Whether agreeing on every sample cannot be luck.
+
+    It can where neither model makes a mistake, and where all that is known is right or wrong.
+    """
+    (first,), (second,) = a.snapshots, b.snapshots
+    found = first.estimate(key, label, asked)
+    if found.method() not in (Method.EXACT, Method.JACKKNIFE, Method.BOOTSTRAP):
+        return False
+    if found.value in (found.traits.lowest, found.traits.highest):
+        return False
+    if not first.scores[key].ties_by_luck:
+        return True
+    confidences = [side.scores.rows["confidences"] for side in (first, second)]
+    return torch.equal(*confidences)

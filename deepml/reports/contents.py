@@ -1,74 +1,113 @@
-"""What a report says, as plain values and in words."""
+"""What a report says, as plain values."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from deepml._batch.options import Settings
-from deepml._engine.averaging import Averaging
-from deepml.reports.bootstrap import Interval, Resampling
-from deepml.reports.snapshot import Snapshot
+import numpy as np
+from torch import Tensor
 
-_FEW = 30
+from deepml._per_sample.base import Score
+from deepml._stats.intervals import Estimate, Method
+from deepml._stats.resampling import Array
+from deepml.reports import words
+from deepml.reports.rendering.formats import visible
+from deepml.reports.snapshot import Asked, Interval, Snapshot
 
 
-def of(
-    snapshot: Snapshot, resampling: Resampling, row_names: Sequence[str], words: str
-) -> dict[str, Any]:
-    (given,), resampled = snapshot.scores(), list(snapshot.scores(resampling))
-    columns: dict[str, Sequence[Any]] = {"class": row_names}
-    for key, value in given.by_class.items():
-        ends = resampling.interval(value[0], [scores.by_class[key] for scores in resampled])
-        columns |= zip((key, f"{key}_low", f"{key}_high"), ends.tolist(), strict=True)
-    columns |= {key: count.long().tolist() for key, count in snapshot.samples.support().items()}
-    summary = {}
-    for key, value in given.overall.items():
-        ends = resampling.interval(value[0], [scores.overall[key] for scores in resampled])
-        summary[key] = Interval(*ends.tolist())._asdict()
+class Labelling(NamedTuple):
+    """What a kind of report adds to its scores."""
+
+    sample: str  # What a sample is called.
+    classes: Sequence[str]
+    counts: Mapping[str, Tensor]  # The table's columns of counts, each (classes,).
+    conventions: list[str]
+
+
+def summarised(snapshot: Snapshot, labelling: Labelling, asked: Asked) -> dict[str, Any]:
+    columns: dict[str, Sequence[Any]] = {"class": labelling.classes}
+    summary, estimates, notes = {}, {}, list(labelling.conventions)
+    for key in snapshot.scores.scorings:
+        found = estimates[key] = snapshot.estimate_all(key, len(labelling.classes), asked)
+        ends = np.vstack([found.value, found.interval(asked.level)])
+        summary[key] = Interval(*ends[:, 0].tolist())._asdict()
+        if snapshot.has_classes(key):
+            columns |= zip((key, f"{key}_low", f"{key}_high"), ends[:, 1:].tolist(), strict=True)
+        score = snapshot.scores[key]
+        if score.by_case and snapshot.scores.scorings[key].by_class:
+            summary[key] |= _spread(score.each(None).numpy(), snapshot)
+            labels = range(len(labelling.classes) * snapshot.has_classes(key))
+            for each in [_spread(score.each(label).numpy(), snapshot) for label in labels]:
+                for name, value in each.items():
+                    columns[f"{key}_{name}"] = [*columns.get(f"{key}_{name}", ()), value]
+        if (one_sided := score.one_sided()) is not None:
+            columns[f"{key}_one_sided"] = one_sided.sum(0).tolist()
+            summary[key]["one_sided"] = int(one_sided.sum())
+            notes += _one_sided_in_words(key, score, one_sided)
+    columns |= {key: count.long().tolist() for key, count in labelling.counts.items()}
     rows = zip(*columns.values(), strict=True)
     return {
         "classes": [dict(zip(columns, row, strict=True)) for row in rows],
         "summary": summary,
-        "convention": words,
+        "convention": " ".join([*notes, *_intervals_in_words(snapshot, labelling, estimates)]),
         "samples": len(snapshot.names.ids),
-        "level": resampling.level,
+        "level": asked.level,
+        "methods": {key: words.METHODS[Method(e.method()[0])] for key, e in estimates.items()},
     }
 
 
-def in_words(
+def cases(
     snapshot: Snapshot,
-    resampling: Resampling,
-    settings: Settings,
-    averaging: Averaging,
-    unit: str,
-    convention: str,
-) -> str:
-    absent, groups = averaging.absent, snapshot.names.groups
-    words = [f"Counts are pooled over {len(snapshot.names.ids):,} {unit}s."]
-    if settings.task != "multiclass":
-        cuts = f"{settings.thresholds[0]:g}" if len(settings.thresholds) == 1 else "its own cut"
-        words.append(f"A label is positive at a probability above {cuts}.")
-    if settings.task != "binary":
-        fate = "is left out of the mean" if math.isnan(absent) else f"scores {absent:g}"
-        words.append(f"A class in neither targets nor predictions {fate}.")
-    if averaging.skips_background:
-        words.append("Class 0 is not averaged.")
-    if settings.ignore:
-        words.append(f"Targets of {', '.join(map(str, settings.ignore))} are ignored.")
-    units = len(set(groups or snapshot.names.ids))
-    drawn = f"{units:,} groups" if groups else f"{unit}s"
-    words += [
-        convention,
-        f"Intervals are percentiles of {resampling.resamples:,} resamples of the {drawn}.",
-    ]
-    support = snapshot.samples.support()[f"{unit}s"]
-    if units < _FEW:
-        words.append(f"With fewer than {_FEW} to draw from, they are too narrow.")
-    elif rare := int(((support > 0) & (support < _FEW)).sum()):
-        words.append(
-            f"They are unreliable for the {rare} of the classes with under {_FEW} "
-            f"{unit}s, and for means over many such classes."
-        )
+    classes: Sequence[str],
+    keys: Sequence[str],
+    counts: Sequence[Mapping[str, Tensor]],
+) -> Iterator[dict[str, Any]]:
+    """`counts` has each class's columns, each (N,)."""
+    names, scores = snapshot.names, snapshot.scores
+    overall = {
+        key: scores[key].each(None).tolist() for key in keys if not snapshot.has_classes(key)
+    }
+    tables = []
+    for label, counted in enumerate(counts):
+        table = {name: count.long().tolist() for name, count in counted.items()}
+        for key in keys:
+            table[key] = overall[key] if key in overall else scores[key].each(label).tolist()
+        tables.append(table)
+    for row, name in enumerate(names.ids):
+        sample = {"id": name, "group": None if names.groups is None else names.groups[row]}
+        for named, table in zip(classes, tables, strict=True):
+            yield sample | {"class": named} | {key: column[row] for key, column in table.items()}
+
+
+def _spread(values: Array, snapshot: Snapshot) -> dict[str, float]:
+    """Of the cases themselves, each counted once."""
+    values = values[:0] if snapshot.spoiled else values[~np.isnan(values)]
+    with np.errstate(invalid="ignore"):
+        q1, median, q3 = np.percentile(values, [25, 50, 75]) if len(values) else [math.nan] * 3
+        sd = values.std(ddof=1) if len(values) > 1 else math.nan
+    return {"sd": float(sd), "median": float(median), "q1": float(q1), "q3": float(q3)}
+
+
+def _one_sided_in_words(key: str, score: Score, one_sided: Tensor) -> list[str]:
+    if not (count := int(one_sided.sum())):
+        return []
+    left_out = all(
+        score.each(label)[marks].isnan().all() for label, marks in enumerate(one_sided.T)
+    )
+    verb = "leaves out" if left_out else "counts as a miss"
+    found = "1 case" if count == 1 else f"{count:,} cases"
+    return [f"{visible(key)} {verb} {found} of a class in one mask only."]
+
+
+def _intervals_in_words(
+    snapshot: Snapshot, labelling: Labelling, estimates: Mapping[str, Estimate]
+) -> list[str]:
     if snapshot.spoiled:
-        words.append("The model gave NaN scores, so there are no values.")
-    return " ".join(word for word in words if word)
+        return ["The model gave NaN scores, so there are no values."]
+    count = snapshot.resampling(Asked()).units
+    unit = labelling.sample if snapshot.names.groups is None else "group"
+    found = words.methods({key: [each] for key, each in estimates.items()}, unit)
+    if snapshot.names.groups is not None:
+        found.insert(0, f"The {labelling.sample}s form {count:,} group{'s' * (count != 1)}.")
+    by_class = labelling.counts[f"{labelling.sample}s"].tolist()
+    return found + words.cautions(count, unit, by_class, labelling.sample)

@@ -4,13 +4,17 @@ A stored format: each batch is a line of JSON in a uint8 tensor, [samples, rank,
 """
 
 import collections
+import dataclasses
+import functools
 import json
 import os
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from deepml._batch.arguments import as_list
@@ -19,12 +23,25 @@ from deepml._batch.samples import SampleInfo
 Id = int | str
 
 
-class Names(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Names:
     """Sorted by id, so that no result depends on the order of arrival."""
 
     ids: list[Id]
     groups: list[Id] | None
-    rows: list[int]  # Where each sample is in the state.
+    rows: NDArray[np.int64] | None  # Where each sample is in the state, if elsewhere.
+
+    @functools.cached_property
+    def distinct_groups(self) -> list[Id]:
+        return sorted(set(self.groups or ()), key=sort_key)
+
+    @functools.cached_property
+    def unit_of_sample(self) -> NDArray[np.int64]:
+        """Each sample's place among the groups, or without groups its own."""
+        if self.groups is None:
+            return np.arange(len(self.ids))
+        places = {group: place for place, group in enumerate(self.distinct_groups)}
+        return np.array([places[group] for group in self.groups])
 
 
 class Seen:
@@ -43,14 +60,12 @@ class Seen:
         ids = _checked("ids", labels.positions if by_position else labels.ids, samples)
         groups = _checked("groups", labels.groups, samples)
         if not samples:
-            return torch.zeros(0, dtype=torch.uint8, device="cpu")
+            return _line(0, ids, groups)
         self._catch_up(chunks)
         if self._given not in (None, (ids is not None, groups is not None)):
             raise _inconsistent()
         _refuse_duplicates(ids or [], self._ids)
-        rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-        line = json.dumps([samples, rank, ids, groups], separators=(",", ":")) + "\n"
-        return torch.frombuffer(bytearray(line, "ascii"), dtype=torch.uint8)
+        return _line(samples, ids, groups)
 
     def _catch_up(self, chunks: list[Tensor]) -> None:
         if chunks is not self._chunks or len(chunks) < self._read:
@@ -101,13 +116,62 @@ def decode(text: Tensor) -> Names:
     lines = _lines(text)
     if len({(ids is None, groups is None) for _, _, ids, groups in lines}) > 1:
         raise _inconsistent()
-    ids: list[Id] = [each for line in lines for each in line[2] or ()] or _positions(lines)
+    ids: list[Id] = [each for line in lines for each in line[2] or ()]
     groups = [each for line in lines for each in line[3] or ()]
-    _refuse_duplicates(ids, set())
-    rows = sorted(range(len(ids)), key=lambda row: sort_key(ids[row]))
-    return Names(
-        [ids[row] for row in rows], [groups[row] for row in rows] if groups else None, rows
+    if ids:
+        _refuse_duplicates(ids, set())
+        keys: list[Any] = ids if len(set(map(type, ids))) == 1 else list(map(sort_key, ids))
+        rows = np.array(sorted(range(len(ids)), key=keys.__getitem__))
+        ids = [ids[row] for row in rows.tolist()]
+    else:
+        rows = _by_position(lines)
+        ids = list(range(len(rows)))
+    in_order = (rows == np.arange(len(rows))).all()
+    groups = [groups[row] for row in rows.tolist()] if groups else []
+    return Names(ids, groups or None, None if in_order else rows)
+
+
+def encode(ids: list[Id], groups: list[Id] | None) -> Tensor:
+    return _line(len(ids), ids, groups)
+
+
+def _line(samples: int, ids: list[Id] | None, groups: list[Id] | None) -> Tensor:
+    if not samples:
+        return torch.zeros(0, dtype=torch.uint8, device="cpu")
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    line = json.dumps([samples, rank, ids, groups], separators=(",", ":")) + "\n"
+    return torch.frombuffer(bytearray(line, "ascii"), dtype=torch.uint8)
+
+
+def places(names: Names, wanted: Any) -> list[int]:
+    """Of the wanted ids, in rising order."""
+    wanted = as_list(wanted)
+    if any(isinstance(each, bool) for each in wanted):
+        raise ValueError("Give the ids of the samples to keep, not a mask of True and False.")
+    ids = _checked("ids", wanted, len(wanted)) or []
+    place = {each: at for at, each in enumerate(names.ids)}
+    if unknown := [each for each in ids if each not in place]:
+        raise ValueError(
+            f"The report lacks {len(unknown)} of these ids, such as {unknown[:3]}. Its own look "
+            f"like {names.ids[:3]}."
+        )
+    return sorted({place[each] for each in ids})
+
+
+def refuse_clashes(own: Sequence[Tensor], other: Sequence[Tensor]) -> None:
+    """Raise unless the chunks of two reports can be one report's."""
+    first, second = (
+        [line for chunk in chunks for line in _lines(chunk)] for chunks in (own, other)
     )
+    if len({(ids is None, groups is None) for _, _, ids, groups in first + second}) > 1:
+        raise ValueError("Cannot merge: both reports need ids or neither, and the same for groups.")
+    seen = {each for line in first for each in line[2] or ()}
+    if twice := [each for line in second for each in line[2] or () if each in seen]:
+        raise ValueError(
+            f"Duplicate id {twice[0]!r}: both reports hold {len(twice)} of the same ids, and each "
+            "sample counts once. A Trainer numbers the samples of each fold from 0, unless "
+            "predict returns Output(..., ids=...)."
+        )
 
 
 def most_letters(samples: int) -> int:
@@ -129,12 +193,12 @@ def check(text: Tensor, samples: int) -> None:
     decode(text)
 
 
-def _positions(lines: list[Any]) -> list[Id]:
-    """Processes are taken to have had the samples in turn, as `EvalSampler` deals them."""
+def _by_position(lines: list[Any]) -> NDArray[np.int64]:
+    """The rows, if processes had the samples in turn, as `EvalSampler` deals them."""
     seen: collections.Counter[int] = collections.Counter()
-    turns = []
+    turns, ranks = [np.arange(0)], [np.arange(0)]
     for samples, rank, _, _ in lines:
-        turns += [(seen[rank] + index, rank) for index in range(samples)]
+        turns.append(np.arange(seen[rank], seen[rank] + samples))
+        ranks.append(np.full(samples, rank))
         seen[rank] += samples
-    places = {turn: place for place, turn in enumerate(sorted(turns))}
-    return [places[turn] for turn in turns]
+    return np.lexsort([np.concatenate(ranks), np.concatenate(turns)])

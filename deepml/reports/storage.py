@@ -1,6 +1,7 @@
 """A saved report: an .npz of plain arrays, one of them a JSON header."""
 
 import contextlib
+import hashlib
 import json
 import math
 import zipfile
@@ -14,15 +15,26 @@ from torch import Tensor
 
 from deepml._files import check_version, replacing
 
-_FORMAT, _VERSION = "deepml report", 1
+_FORMAT, _VERSION = "deepml report", 2
 _MAX_HEADER_BYTES = 2**27
 
 
-def write(path: Path, kind: str, options: dict[str, Any], state: dict[str, Tensor]) -> None:
-    header = {"format": _FORMAT, "version": _VERSION, "kind": kind, "options": options}
+def write(path: Path, kind: str, described: dict[str, Any], state: dict[str, Tensor]) -> None:
+    """`described` has the "options", the "metrics", and whether the report is "weighted"."""
     arrays: dict[str, Any] = {name: part.cpu().numpy() for name, part in state.items()}
+    digests = {name: _digest(array) for name, array in arrays.items()}
+    digests["header"] = _digest(_described(described))
+    header = {"format": _FORMAT, "version": _VERSION, "kind": kind, **described, "digests": digests}
     with replacing(path) as file:
         np.savez_compressed(file, header=np.array(json.dumps(header)), **arrays)
+
+
+def _described(header: dict[str, Any]) -> Any:
+    return np.array(json.dumps([header[name] for name in ("options", "metrics", "weighted")]))
+
+
+def _digest(array: Any) -> str:
+    return hashlib.sha256(np.ascontiguousarray(array).data).hexdigest()[:16]
 
 
 class Saved:
@@ -34,6 +46,22 @@ class Saved:
         require(math.prod(shape) * dtype.itemsize <= _MAX_HEADER_BYTES, "the header is too long")
         self.header = json.loads(self._array("header").item())
         require(self.header["format"] == _FORMAT, "it has another format")
+        self.has_digests = self.header["version"] != 1
+        if not self.has_digests:
+            self.header |= {"metrics": {}, "weighted": False}
+
+    def __contains__(self, name: str) -> bool:
+        return f"{name}.npy" in self._archive.namelist()
+
+    def check_header(self) -> None:
+        self._check_digest("header", _described(self.header))
+        options = self.header["options"]
+        # The names are in the file, so they limit what its number of classes can cost.
+        require(len(options.get("class_names", ())) >= options.get("num_classes", 0), "names lack")
+
+    def _check_digest(self, name: str, array: Any) -> None:
+        if self.has_digests:
+            require(_digest(array) == self.header["digests"][name], f"{name} was altered")
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self._declared(name)[0]
@@ -43,7 +71,9 @@ class Saved:
         require(found == shape, f"{name} has the shape {found}, not {shape}")
         wanted = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
         require(np.can_cast(stored_as, wanted), f"{name} holds {stored_as}")
-        return torch.from_numpy(self._array(name).astype(wanted, order="C", copy=False))
+        array = self._array(name)
+        self._check_digest(name, array)
+        return torch.from_numpy(array.astype(wanted, order="C", copy=False))
 
     def _declared(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any]]:
         with self._archive.open(f"{name}.npy") as member:
@@ -65,11 +95,18 @@ def opened(path: Path, kind: str) -> Iterator[Saved]:
         with _blaming(path):
             saved = Saved(zipfile.ZipFile(file))
             version, found = saved.header["version"], saved.header["kind"]
-        check_version(path, version, _VERSION)
+        if version != 1:
+            check_version(path, version, _VERSION)
         if found != kind:
             raise ValueError(f"{path} holds a {found} report, not a {kind} report.")
         with _blaming(path):
+            saved.check_header()
             yield saved
+
+
+def kind_of(path: Path) -> str:
+    with path.open("rb") as file, _blaming(path):
+        return Saved(zipfile.ZipFile(file)).header["kind"]
 
 
 def require(condition: Any, otherwise: str) -> None:
@@ -77,9 +114,24 @@ def require(condition: Any, otherwise: str) -> None:
         raise ValueError(otherwise)
 
 
+class _CallersError(ValueError):
+    pass
+
+
+@contextlib.contextmanager
+def unblamed() -> Iterator[None]:
+    """For steps inside `opened` that fail by what the caller has asked."""
+    try:
+        yield
+    except ValueError as error:
+        raise _CallersError(*error.args) from None
+
+
 @contextlib.contextmanager
 def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
+    except _CallersError as error:
+        raise ValueError(*error.args) from None
     except Exception as error:
         raise ValueError(f"{path} is damaged or is not a deepml report.") from error

@@ -67,7 +67,16 @@ def to_latex(page: Page) -> str:
         cells = _aligned(_written(grid, _for_latex, r"\textbf{{{}}}"))
         header, *rows = (" & ".join(row) + r" \\" for row in cells)
         begin = r"\begin{tabular}{l" + "r" * (len(cells[0]) - 1) + "}"
-        lines = [begin, r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}"]
+        lines = [
+            begin,
+            r"\hline",
+            header,
+            r"\hline",
+            *rows,
+            r"\hline",
+            r"\end{tabular}",
+            r"\medskip",
+        ]
         blocks.append("\n".join(lines))
     note = textwrap.fill(
         _for_latex(page.note), _NOTE_WIDTH, break_long_words=False, break_on_hyphens=False

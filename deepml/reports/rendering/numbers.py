@@ -15,3 +15,7 @@ def number(value: float, digits: int = 4) -> str:
 
 def span(low: float, high: float, digits: int = 4, missing: str = "n/a") -> str:
     return missing if math.isnan(low) else f"[{low:.{digits}f}, {high:.{digits}f}]"
+
+
+def p_value(value: float) -> str:
+    return "<0.001" if value < 0.001 else number(value, 3)

@@ -8,14 +8,17 @@ from deepml.reports.rendering.numbers import number, span, title
 
 Contents = dict[str, Any]
 
+_ONLY_IN_THE_CSV = "low", "high", "sd", "median", "q1", "q3"
+
 
 def page(contents: Contents) -> Page:
     """Only the first score shows its interval for each class. The CSV and the dict have all."""
     rows, interval = _class_rows(contents), f"{contents['level'] * 100:g}% interval"
-    keys = [key for key in rows[0] if not key.endswith(("_low", "_high"))]
+    extras = {f"{key}_{name}" for key in contents["summary"] for name in _ONLY_IN_THE_CSV}
+    keys = [key for key in rows[0] if key not in extras]
     keys.insert(2, f"{keys[1]}_low")
-    header = [interval if key.endswith("_low") else title(key) for key in keys]
-    classes = [header, *([_cell(row, key) for key in keys] for row in rows)]
+    header = [interval if at == 2 else title(key) for at, key in enumerate(keys)]
+    classes = [header, *([_cell(row, key, at == 2) for at, key in enumerate(keys)] for row in rows)]
     summary = [
         [key, number(ends["value"]), span(ends["low"], ends["high"])]
         for key, ends in contents["summary"].items()
@@ -35,14 +38,14 @@ def _class_rows(contents: Contents) -> list[dict[str, Any]]:
         return rows
     mean: dict[str, Any] = dict.fromkeys(rows[0], "") | {"class": "mean"}
     for key in mean.keys() & contents["summary"].keys():
-        ends = key, f"{key}_low", f"{key}_high"
-        mean |= dict(zip(ends, contents["summary"][key].values(), strict=True))
+        for name, value in contents["summary"][key].items():
+            mean[key if name == "value" else f"{key}_{name}"] = "" if name == "one_sided" else value
     return [*rows, mean]
 
 
-def _cell(row: dict[str, Any], key: str) -> str:
+def _cell(row: dict[str, Any], key: str, is_interval: bool) -> str:
     value = row[key]
-    if key.endswith("_low"):
+    if is_interval:
         return span(value, row[key.removesuffix("low") + "high"])
     if isinstance(value, str):
         return value

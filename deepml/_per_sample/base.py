@@ -1,0 +1,187 @@
+"""The three steps from a batch to an error bar.
+
+`Rows` says what is kept of each sample. `Samples` holds all that was kept, read as logits or as
+probabilities. A `Score` is one metric's formula on them. Metrics that read a batch alike name the
+same rows, so a report keeps those once.
+"""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from deepml._batch.options import Settings
+from deepml._batch.tally import Vote
+from deepml._engine.averaging import Averaging
+from deepml._engine.source import Source
+from deepml._engine.state import State
+from deepml._per_sample.sums import Weights
+from deepml._stats.intervals import Traits
+from deepml._stats.resampling import Array
+
+S = TypeVar("S", bound="Samples")
+T = TypeVar("T", bound="Score")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Samples:
+    """Every field that is a tensor has one row a sample."""
+
+    sample_weight: Tensor | None
+
+    def joined(self: S, other: S) -> S:
+        """These samples, then the other's."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        rows = {name: part for name, part in fields.items() if isinstance(part, Tensor)}
+        both = {name: torch.cat([part, getattr(other, name)]) for name, part in rows.items()}
+        return dataclasses.replace(self, **both)
+
+
+class Rows(ABC):
+    # A tensor of no samples for each state. The names spell every option that the rows depend on,
+    # and are a stored format.
+    empty: dict[str, Tensor]
+    from_logits: bool | None = None
+    # Whether the rows of a volume's slices add up to those of the volume.
+    adds_up = False
+
+    @abstractmethod
+    def measure(self, source: Source) -> State:
+        """A tensor that starts with the batch's flags, then the rows for each name."""
+
+    @abstractmethod
+    def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Samples: ...
+
+    def reading(self) -> Hashable:
+        """Rows that are equal in this give the same samples."""
+        return *self.empty, self.from_logits
+
+    def possible(self, rows: State) -> bool:
+        """Whether some batch could have given these."""
+        return True
+
+
+class Values(NamedTuple):
+    overall: Tensor  # (R,)
+    by_class: Tensor | None  # (R, C)
+
+
+class Basis(NamedTuple):
+    """What intervals need to know of a score, overall and for each class."""
+
+    overall: Traits
+    by_class: Traits | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Score(ABC):
+    """A `label` is a class's place, or None for the score over all classes."""
+
+    samples: Samples
+
+    by_case = False  # Whether it is a mean of the samples' own scores.
+
+    @property
+    def of_one_sample(self) -> bool:
+        """Whether `each` gives this very score, and not just a sample's part in it."""
+        return True
+
+    @property
+    def ties_by_luck(self) -> bool:
+        """Whether it reads so little of a sample that two models may well agree on all."""
+        return False
+
+    @abstractmethod
+    def under(self, weights: Weights) -> Values:
+        """With each sample counted as often as each row of weights says."""
+
+    @abstractmethod
+    def basis(self, unit_of_sample: Array) -> Basis: ...
+
+    @abstractmethod
+    def each(self, label: int | None) -> Tensor:
+        """(N,): how each sample fares, in the score's direction. NaN where it takes no part."""
+
+    @abstractmethod
+    def evidence(self, label: int | None) -> Tensor:
+        """(N, ...): all that the score reads of each sample."""
+
+    def one_under(self, weights: Weights, label: int | None) -> Tensor:
+        overall, by_class = self.under(weights)
+        # A view of one class would keep all classes alive.
+        return overall if label is None or by_class is None else by_class[:, label].clone()
+
+    def beside(self: T, other: T) -> tuple[T, T]:
+        """Two models' scores, in a form in which their samples may trade places."""
+        return self, other
+
+    def one_sided(self) -> Tensor | None:
+        """(N, C): where a class is in one mask only, if the score treats those cases apart."""
+        return None
+
+
+class Scoring(NamedTuple):
+    """How a report scores one key."""
+
+    rows: Rows
+    score: Callable[..., Score]  # of the samples
+    vector: bool = False  # Whether `compute` gives each class's value and not their mean.
+    by_class: bool = True  # False hides the classes' values.
+    ranked_by: str | None = None  # The key that stands in for one sample's score over all classes.
+
+
+class Frame(NamedTuple):
+    """What a report asks of the metrics in it."""
+
+    report: str
+    key: str
+    settings: Settings | None = None  # None for regression, which has the two fields below.
+    outputs: int = 0
+    missing: tuple[float, ...] = ()
+
+    @property
+    def masks(self) -> bool:
+        return self.settings is not None and self.settings.per_image
+
+    def check_outputs(self, outputs: int, missing: Sequence[float]) -> None:
+        if self.settings is not None:
+            raise ValueError("It scores real values. Put it into a RegressionReport.")
+        if outputs != self.outputs:
+            raise ValueError(f"It has num_outputs={outputs}, but the report has {self.outputs}.")
+        if repr(tuple(missing)) != repr(self.missing):  # As text, NaN equals NaN.
+            raise ValueError(_other_void(missing, self.missing))
+
+    def agreed(self, settings: Settings) -> Settings:
+        """A metric's settings, with what it leaves open taken from the report's."""
+        own = self.settings
+        if own is None:
+            raise ValueError(f"It scores classes, and a {self.report} has none.")
+        task, classes = settings.task or own.task, settings.classes or own.classes
+        task = "binary" if (task, classes) == ("multilabel", 1) else task
+        if (task, classes) != (own.task, own.classes):
+            raise ValueError(
+                f"It is {task} with num_classes={classes}, but the report is {own.task} with "
+                f"num_classes={own.classes}. Give both the same num_classes and is_multiclass."
+            )
+        if settings.ignore != own.ignore:
+            raise ValueError(_other_void(settings.ignore, own.ignore))
+        return settings._replace(task=task, classes=classes, per_image=own.per_image)
+
+
+def _other_void(given: Sequence[float], own: Sequence[float]) -> str:
+    return (
+        f"It has ignore_index={list(given) or None}, but the report has {list(own) or None}. Give "
+        "both the same."
+    )
+
+
+def mean_rules(rules: Averaging) -> Averaging:
+    """A report needs one value also of a metric that gives a value a class."""
+    return rules._replace(average=rules.average or "macro")
+
+
+def no_rows(*shape: int, dtype: torch.dtype) -> Tensor:
+    return torch.zeros(0, *shape, dtype=dtype, device="cpu")

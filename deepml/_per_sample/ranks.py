@@ -1,0 +1,196 @@
+"""Scores of a ranking. Each class is sorted once, and a resample only weighs its levels anew."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepml._batch.options import Settings
+from deepml._batch.tally import BAD, Vote
+from deepml._engine.averaging import Averaging
+from deepml._engine.source import Source
+from deepml._engine.state import State
+from deepml._kernels import rows as scored
+from deepml._kernels.ranks.levels import Levels
+from deepml._per_sample import support
+from deepml._per_sample.base import Basis, Frame, Rows, Samples, Score, Values, no_rows
+from deepml._per_sample.sums import Histogram, Weights
+from deepml._stats.intervals import Kind, Traits
+from deepml._stats.resampling import Array
+
+# Resamples are scored about this many cells at a time, which stay in a CPU's cache.
+_CELLS_AT_ONCE = 2**19
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ranking(Samples):
+    """On the CPU. Each is (N, C)."""
+
+    scores: Tensor
+    positive: Tensor
+    negative: Tensor
+
+
+class ScoreRows(Rows):
+    def __init__(
+        self, frame: Frame, settings: Settings, order: Callable[[Tensor, bool], Tensor]
+    ) -> None:
+        """`order` turns (N, C) scores, and whether they are logits, into what is ranked."""
+        self._settings, self._order = frame.agreed(settings), order
+        if frame.masks:
+            raise ValueError(
+                "It ranks pixels, so a report would have to keep and resample every pixel's score. "
+                "Use it beside the report, in a MetricSet."
+            )
+        self.from_logits, classes = settings.from_logits, settings.classes or 1
+        labels = 1 if settings.task == "multiclass" else classes
+        self.empty = {
+            "scores": no_rows(classes, dtype=torch.float64),
+            "targets": no_rows(labels, dtype=torch.int32),
+        }
+
+    def reading(self) -> Hashable:
+        return super().reading(), self._order
+
+    def measure(self, source: Source) -> State:
+        flags, rows = source.rows(self._settings)
+        target = rows.target.int().reshape(len(rows.scores), self.empty["targets"].shape[1])
+        return flags, rows.scores.clone(), target
+
+    def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Ranking:
+        found = scored.Rows(*(part.cpu() for part in rows))
+        positive = found.positive()
+        order = torch.cat([self._order(piece.scores, bool(logits)) for piece in found.pieces()])
+        weight = None if sample_weight is None else sample_weight.cpu().double()
+        order = order if order.is_floating_point() else order.double()
+        return Ranking(weight, order, positive, ~positive & (found.target >= 0))
+
+    def possible(self, rows: State) -> bool:
+        return bool(((rows[1] >= BAD) & (rows[1] < max(2, rows[0].shape[1]))).all())
+
+
+class _Ladder:
+    """One class's entries (N, K), each placed among the distinct scores of its positives."""
+
+    def __init__(
+        self, scores: Tensor, positive: Tensor, negative: Tensor, sample_weight: Tensor | None
+    ) -> None:
+        falling = scores.neg().contiguous()
+        steps = torch.from_numpy(np.unique(falling[positive].numpy()))
+        self._steps = count = max(1, len(steps))
+        above = torch.searchsorted(steps, falling)
+        tied = torch.searchsorted(steps, falling, right=True) > above
+        # Positives on each step; negatives on it; negatives just above it, or below all steps.
+        cells = above + count * torch.where(positive, 0, 2 - tied.long())
+        self._cells = cells.where(positive | negative, 3 * count + 1)
+        self._histogram = Histogram(self._cells, 3 * count + 1, sample_weight)
+
+    def levels(self, weights: Weights) -> Levels:
+        counts = self._histogram.under(weights).split([self._steps] * 3 + [1], 1)
+        positives, tied, above, below = counts
+        fp = (tied + above).cumsum_(1)
+        return Levels(positives, tied, positives.cumsum(1), fp, fp[:, -1:] + below)
+
+    def areas(self, weights: Weights, area: Callable[[Levels], Tensor]) -> Tensor:
+        """(area | positives, R)"""
+        runs = map(self.levels, weights.split(max(1, _CELLS_AT_ONCE // self._histogram.size)))
+        return torch.cat([torch.stack([area(run), run.tp[:, -1]]) for run in runs], 1)
+
+    def placements(self) -> Tensor:
+        """(N, K): the share of the other side that each entry is rightly ranked against."""
+        positives, tied, tp, fp, negatives = (
+            part[0] for part in self.levels(torch.ones(1, len(self._cells)).double())
+        )
+        beaten = 1 - (fp - tied / 2) / negatives
+        ahead = torch.cat([tp - positives / 2, tp - positives, tp[-1:]]) / tp[-1]
+        return torch.cat([beaten, ahead, tp.new_full((1,), math.nan)])[self._cells]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ranked(Score):
+    samples: Ranking
+    area: Callable[[Levels], Tensor]
+    rules: Averaging
+    kind: Kind = Kind.COUNTED
+    # Whether a few positives or a few negatives leave the score's error as unsure as they are few.
+    two_samples: bool = True
+
+    @property
+    def of_one_sample(self) -> bool:
+        return False
+
+    @functools.cached_property
+    def _sides(self) -> list[tuple[Tensor, ...]]:
+        """(scores, positive, negative) of each ranking."""
+        samples = self.samples
+        if self.rules.average == "micro":
+            marks = samples.positive, samples.negative
+            return [(samples.scores, *(self.rules.only_averaged(mark, False) for mark in marks))]
+        parts = samples.scores, samples.positive, samples.negative
+        return list(zip(*(part.split(1, 1) for part in parts), strict=True))
+
+    @functools.cached_property
+    def _ladders(self) -> dict[int, _Ladder]:
+        return {}
+
+    def _ladder(self, label: int) -> _Ladder:
+        if label not in self._ladders:
+            scores, positive, negative = self._sides[label]
+            self._ladders[label] = _Ladder(scores, positive, negative, self.samples.sample_weight)
+        return self._ladders[label]
+
+    def under(self, weights: Weights) -> Values:
+        weights = weights.cpu().double() if isinstance(weights, Tensor) else weights
+        each = [self._ladder(at).areas(weights, self.area) for at in range(len(self._sides))]
+        areas, positives = torch.stack(each, 2)
+        overall = self.rules.mean(areas, positives)
+        return Values(overall, None if self.rules.average == "micro" else areas)
+
+    def one_under(self, weights: Weights, label: int | None) -> Tensor:
+        if label is None:
+            return self.under(weights).overall
+        return self._ladder(label).areas(weights, self.area)[0]
+
+    def basis(self, unit_of_sample: Array) -> Basis:
+        weight = self.samples.sample_weight
+
+        def units(marks: Tensor) -> int:
+            found = marks.any(1) if weight is None else marks.any(1) & (weight > 0)
+            return int(np.count_nonzero(np.bincount(unit_of_sample[found.numpy()])))
+
+        def traits(count: Array) -> Traits:
+            return Traits(self.kind, 0, 1, count, count - 1 if self.two_samples else math.inf)
+
+        counts = np.array([min(units(yes), units(no)) for _, yes, no in self._sides])
+        if self.rules.average == "micro":
+            return Basis(traits(counts), None)
+        averaged = self.rules.only_averaged(torch.from_numpy(counts), 0).numpy()
+        present = averaged[averaged > 0] if averaged.any() else averaged
+        whole = support.of_a_mean(present) if self.rules.average == "macro" else present.sum()
+        return Basis(traits(np.array([whole])), traits(counts))
+
+    def each(self, label: int | None) -> Tensor:
+        labels = range(len(self._sides)) if label is None else [label]
+        return torch.cat([self._ladder(at).placements() for at in labels], 1).nanmean(1)
+
+    def evidence(self, label: int | None) -> Tensor:
+        return self.samples.scores if label is None else self.samples.scores[:, label]
+
+    def beside(self, other: "Ranked") -> tuple["Ranked", "Ranked"]:
+        """Two models' scores may be on different scales, but their ranks are on one."""
+        return self.of_ranks(), other.of_ranks()
+
+    def of_ranks(self) -> "Ranked":
+        from scipy.stats import rankdata
+
+        ranks = []
+        for scores, positive, negative in self._sides:
+            counted, found = (positive | negative).numpy(), np.zeros(scores.shape)
+            found[counted] = rankdata(scores.numpy()[counted])
+            ranks.append(torch.from_numpy(found))
+        samples = dataclasses.replace(self.samples, scores=torch.cat(ranks, 1))
+        return dataclasses.replace(self, samples=samples)

@@ -1,0 +1,84 @@
+"""Weighted sums over samples. Leaving a few samples out costs only as much as those few."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from deepml._stats.resampling import LeftOut
+
+# Float (R, N), one weight a sample in each row, or rows of ones with a few zeros.
+Weights = Tensor | LeftOut
+
+_ROUNDING = 1e-12
+
+
+class Sums:
+    """Sums float values (N, ...) to (R, ...)."""
+
+    def __init__(self, values: Tensor, sample_weight: Tensor | None) -> None:
+        self._shape = values.shape[1:]
+        self._values = values.reshape(len(values), math.prod(self._shape))
+        if sample_weight is not None:
+            weight = sample_weight[:, None]
+            self._values = (self._values * weight).where(weight > 0, 0)
+
+    @functools.cached_property
+    def _total(self) -> Tensor:
+        return self._values.sum(0)
+
+    def under(self, weights: Weights) -> Tensor:
+        if isinstance(weights, Tensor):
+            sums = weights @ self._values
+        else:
+            left = self._values.new_zeros(weights.rows, self._values.shape[1])
+            left.index_add_(0, torch.from_numpy(weights.row), self._values[weights.sample])
+            sums = _rest(self._total, left)
+        return sums.reshape(len(sums), *self._shape)
+
+
+class Histogram:
+    """Counts int64 cells (N, K) to (R, size). Cells equal to `size` are dropped.
+
+    An entry counts as 1, or as its `amount`.
+    """
+
+    def __init__(
+        self, cells: Tensor, size: int, sample_weight: Tensor | None, amount: Tensor | None = None
+    ) -> None:
+        self._cells, self.size = cells, size
+        if sample_weight is not None:
+            amount = sample_weight[:, None] * (1 if amount is None else amount)
+        self._amount = None if amount is None else amount.expand_as(cells)
+
+    @functools.cached_property
+    def _total(self) -> Tensor:
+        return self.under(self._cells.new_ones(1, len(self._cells), dtype=torch.float64))
+
+    def under(self, weights: Weights) -> Tensor:
+        if isinstance(weights, Tensor):
+            counts = weights.new_zeros(len(weights), self.size + 1)
+            for at, cells in enumerate(self._cells.unbind(1)):
+                amount = weights if self._amount is None else weights * self._amount[:, at]
+                counts.scatter_add_(1, cells.expand_as(weights), amount)
+            return counts[:, :-1]
+        rows, cells = torch.from_numpy(weights.row)[:, None], self._cells[weights.sample]
+        left = self._total.new_zeros(weights.rows, self.size + 1)
+        if self._amount is None:  # Whole numbers, so nothing is rounded.
+            left[:, :-1] = self._total
+            return left.index_put_((rows, cells), left.new_full((), -1), accumulate=True)[:, :-1]
+        left.index_put_((rows, cells), self._amount[weights.sample], accumulate=True)
+        return _rest(self._total, left[:, :-1])
+
+
+def sums_for_a_mean(values: Tensor, sample_weight: Tensor | None) -> Sums:
+    """Sums (N, ...) to (R, total | count, ...), leaving out NaN."""
+    scored = ~values.isnan()
+    return Sums(torch.stack([values.where(scored, 0), scored.to(values.dtype)], 1), sample_weight)
+
+
+def _rest(total: Tensor, left_out: Tensor) -> Tensor:
+    """What is left of a class whose only samples are left out must be 0, to the bit."""
+    rest = total - left_out
+    return rest.masked_fill_(rest.abs() <= _ROUNDING * total.abs(), 0)

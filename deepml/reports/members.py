@@ -1,0 +1,130 @@
+"""The metrics in a report: which it takes, what it keeps for them, and how a file names them."""
+
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import deepml.metrics
+from deepml._engine import metric as ours
+from deepml._per_sample.base import Frame, Rows, Scoring
+from deepml._per_sample.reportable import Reportable, arguments_of, scores_alike, scoring_of
+
+Metrics = Mapping[str, Any]
+Description = dict[str, Any]
+
+# Each model may have its own operating point, and its own kind of output.
+_FREE_TO_DIFFER = "threshold", "from_logits"
+# A report has checked these against its own, or has no use for them.
+_SETTLED = "num_classes", "is_multiclass", "num_outputs", "ignore_index"
+_ENDINGS = "_low", "_high", "_sd", "_median", "_q1", "_q3", "_one_sided"
+
+
+def checked(metrics: Metrics | None, taken: Collection[str]) -> dict[str, Reportable]:
+    """`taken` holds the names of the report's own scores and columns."""
+    if metrics is not None and not hasattr(metrics, "items"):
+        raise TypeError(
+            f"metrics must be a dict of names and metrics, got {type(metrics).__name__}."
+        )
+    given = {} if metrics is None else dict(metrics.items())
+    for key in given:
+        if not isinstance(key, str):
+            raise TypeError(f"A metric's name must be a string, got {key!r}.")
+    columns = {*taken, *(name + ending for name in (*taken, *given) for ending in _ENDINGS)}
+    for key, metric in given.items():
+        if key in columns:
+            raise ValueError(
+                f"The report has a score or column named {key!r}. Choose another name."
+            )
+        if not (isinstance(metric, Reportable) and ours.is_all_ours(metric)):
+            kind = (
+                "a class and no instance"
+                if isinstance(metric, type)
+                else f"a {type(metric).__name__}"
+            )
+            raise ValueError(
+                f"Metric {key!r} cannot go into a report, being {kind}. A report takes the deepml "
+                "metrics that give a score. For one of your own, subclass ConfusionMetric or "
+                "AdditiveMetric, and leave update and compute as they are."
+            )
+    return given
+
+
+def scoring(metric: Reportable, frame: Frame) -> Scoring:
+    try:
+        return scoring_of(metric, frame)
+    except ValueError as error:
+        raise ValueError(f"Metric {frame.key!r} cannot go into this report. {error}") from None
+
+
+def distinct_rows(scorings: Mapping[str, Scoring], more: list[Rows]) -> list[Rows]:
+    rows = [each.rows for each in scorings.values()]
+    by_names: dict[tuple[str, ...], Rows] = {}
+    for each in (rows[0], *more, *rows[1:]):
+        by_names.setdefault(tuple(each.empty), each)
+    return list(by_names.values())
+
+
+def described(metric: Reportable) -> Description:
+    """A stored format. "options" is None if JSON cannot hold them."""
+    kind, given = type(metric), arguments_of(metric)
+    options = (
+        None
+        if given is None
+        else dict(zip(_defaults(kind), given.positional, strict=False)) | given.named
+    )
+    built_in = options is not None and vars(deepml.metrics).get(kind.__name__) is kind
+    return {"class": kind.__name__, "built_in": built_in, "options": options}
+
+
+def rebuilt(saved: Mapping[str, Description]) -> dict[str, Reportable]:
+    """Those of a file's metrics that are built in."""
+    built_in = {key: each for key, each in saved.items() if each["built_in"]}
+    kinds = {key: vars(deepml.metrics)[each["class"]] for key, each in built_in.items()}
+    if not all(issubclass(kind, Reportable) for kind in kinds.values()):
+        raise ValueError(f"{saved} names something that is no metric.")
+    return {key: kind(**built_in[key]["options"]) for key, kind in kinds.items()}
+
+
+def loaded(saved: Mapping[str, Description], built_in: Metrics, given: Metrics) -> Metrics:
+    """A file's metrics in their order, and after them any new ones."""
+    for key, description in saved.items():
+        if key not in given and key not in built_in:
+            raise ValueError(
+                f"The report holds {key!r}, of your own class {description['class']}. Pass "
+                f"metrics={{{key!r}: {description['class']}(...)}}, with the options that it had."
+            )
+        if key in given and (found := _difference(description, given[key])):
+            raise ValueError(f"The saved metric {key!r} and the given one differ: {found}.")
+    metrics = {**built_in, **given}
+    return {key: metrics[key] for key in (*saved, *given)}
+
+
+def unlike(first: Reportable, second: Reportable) -> str | None:
+    """In words, what keeps two metrics from giving the same score."""
+    found = _difference(described(first), second)
+    return found or (None if scores_alike(first, second) else "their own parameters")
+
+
+def _difference(first: Description, metric: Reportable) -> str | None:
+    second, defaults = described(metric), _defaults(type(metric))
+    if first["class"] != second["class"]:
+        return f"{first['class']} and {second['class']}"
+    if first["options"] is None or second["options"] is None:
+        return None
+    options, others = (defaults | each["options"] for each in (first, second))
+    for name in sorted(options.keys() & others.keys() - {*_FREE_TO_DIFFER, *_SETTLED}):
+        values = options[name], others[name]
+        if values[0] != values[1] and repr(values[0]) != repr(values[1]):  # As text, NaN is NaN.
+            return f"{name}={values[0]} and {name}={values[1]}"
+    return None
+
+
+def _defaults(kind: type) -> dict[str, Any]:
+    """Of the constructor's parameters in their order, and then of those in its bases'."""
+    found: dict[str, Any] = {}
+    for base in kind.__mro__:
+        if issubclass(base, Reportable) and "__init__" in vars(base):
+            _, *parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+            named = (p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
+            found |= {p.name: p.default for p in named if p.name not in found}
+    return found

@@ -1,0 +1,126 @@
+"""The report on real-valued predictions. Its rows are each sample's errors for each output."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deepml._batch.arguments import as_list, positive_int
+from deepml._batch.options import parse_missing, spell
+from deepml._batch.tally import FLAGS
+from deepml._engine import faults
+from deepml._engine.source import Source
+from deepml._per_sample import errors
+from deepml._per_sample.base import Frame, Scoring
+from deepml.metrics import MeanAbsoluteError, R2Score, RootMeanSquaredError
+from deepml.reports import members
+from deepml.reports.contents import Labelling
+from deepml.reports.members import Metrics
+from deepml.reports.report import Report
+from deepml.reports.snapshot import Snapshot
+
+_OWN: dict[str, Any] = {"mae": MeanAbsoluteError, "rmse": RootMeanSquaredError, "r2": R2Score}
+
+
+class RegressionReport(Report):
+    """MAE, RMSE and R2 for each output, with intervals. Print it for the table.
+
+    Takes two tensors of one shape, (N, ...) or (N, num_outputs, ...). `of_class` picks an output,
+    by its number or its name. `MeanSquaredError` describes `ignore_index`.
+
+    Args:
+        metrics: More scores by name: regression metrics, and your own `AdditiveMetric`s.
+        sample_weights: Whether `update` takes a `sample_weight`, which weighs every score.
+
+    >>> report = RegressionReport()
+    >>> report.update([1.0, 2.0, 7.0], [1.0, 3.0, 5.0], ids=["a", "b", "c"])
+    >>> report.compute()["mae"]
+    tensor(1.)
+    >>> report.worst(1)
+    [('c', 2.0)]
+    """
+
+    _kind, _unit, _main_key = "regression", "sample", "mae"
+    _case_keys = tuple(_OWN)
+    _columns = "entries", "samples"
+    _bad_values = faults.TARGETS_NOT_FINITE
+
+    higher_is_better = None
+
+    def __init__(
+        self,
+        num_outputs: int = 1,
+        *,
+        output_names: Sequence[str] | None = None,
+        ignore_index: float | Sequence[float] | None = None,
+        metrics: Metrics | None = None,
+        sample_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(sample_weights=sample_weights, **kwargs)
+        self.num_outputs = outputs = positive_int("num_outputs", num_outputs)
+        self._missing = parse_missing(ignore_index)
+        R2Score(outputs)  # It refuses more outputs than a state may hold.
+        names = range(outputs) if output_names is None else as_list(output_names)
+        if len(names) != outputs:
+            raise ValueError(f"Got {len(names)} output_names for num_outputs={outputs}.")
+        self.output_names = self._row_names = tuple(map(str, names))
+        voids = "".join(f"_ignore{spell(value)}" for value in self._missing)
+        self._declare(f"flags_outputs{outputs}{voids}", FLAGS)
+        self._keep(metrics)
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "num_outputs": self.num_outputs,
+            "output_names": list(self.output_names),
+            "ignore_index": list(self._missing),
+        }
+
+    def _frame(self, key: str) -> Frame:
+        return Frame(type(self).__name__, key, None, self.num_outputs, tuple(self._missing))
+
+    def _own_scorings(self) -> dict[str, Scoring]:
+        made = {
+            key: kind(self.num_outputs, ignore_index=self._missing) for key, kind in _OWN.items()
+        }
+        scorings = {key: members.scoring(metric, self._frame(key)) for key, metric in made.items()}
+        # R2 reads the batch for all three, since it is the strictest about shapes.
+        return {key: each._replace(rows=scorings["r2"].rows) for key, each in scorings.items()}
+
+    def _higher_is_better(self, key: str) -> bool | None:
+        return _OWN[key].higher_is_better if key in _OWN else super()._higher_is_better(key)
+
+    def _tally_of_batch(self, source: Source) -> Tensor:
+        flags = source.preds.new_zeros(FLAGS, dtype=torch.int64)
+        return faults.with_weights(flags, self._weights(source))
+
+    def _tally_of_rows(self, flags: Tensor, rows: Mapping[str, Tensor]) -> Tensor:
+        return flags
+
+    def _terms(self, snapshot: Snapshot) -> Tensor:
+        """(N, terms, outputs)"""
+        return next(iter(snapshot.scores.rows.values()))[:, 0]
+
+    def _targets(self, snapshot: Snapshot) -> Tensor:
+        terms = self._terms(snapshot)
+        # Two sums of one target differ by rounding, in proportion to its spread.
+        spread = (terms[:, errors.TARGET_DEVIATIONS] / terms[:, errors.ENTRIES].clamp(min=1)).sqrt()
+        mean = terms[:, errors.TARGET_MEAN]
+        return torch.cat(
+            [mean.abs() + spread, mean * (mean.abs() > spread), terms[:, errors.ENTRIES]], 1
+        )
+
+    def _case_counts(self, snapshot: Snapshot, label: int) -> Mapping[str, Tensor]:
+        return {"entries": self._terms(snapshot)[:, errors.ENTRIES, label]}
+
+    def _labelling(self, snapshot: Snapshot) -> Labelling:
+        entries = self._terms(snapshot)[:, errors.ENTRIES]
+        weighted = "weighted " * self._weighted
+        words = [f"Errors are pooled over {len(entries):,} {weighted}samples."]
+        if self.num_outputs > 1:
+            words.append("Each output is scored on its own, and then all weigh the same.")
+        if self._missing:
+            words.append(f"Targets of {', '.join(f'{v:g}' for v in self._missing)} are ignored.")
+        counts = {"entries": entries.sum(0), "samples": (entries > 0).sum(0)}
+        return Labelling(self._unit, self._row_names, counts, words)

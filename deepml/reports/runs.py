@@ -1,0 +1,107 @@
+"""One model's reports, one a training seed, and what they must share with another model's."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from deepml._batch.arguments import one_of
+from deepml._stats.intervals import Estimate, Traits
+from deepml._stats.resampling import Array, Scorer
+from deepml._stats.seeds import measure_runs
+from deepml.reports import members
+from deepml.reports.report import Examined, Report, examined
+from deepml.reports.snapshot import SAMPLE_WEIGHT, Asked
+
+Reports = Report | Sequence[Report]
+
+
+class Runs:
+    def __init__(self, reports: Reports, name: str) -> None:
+        listed: list[Any] = list(reports) if isinstance(reports, list | tuple) else [reports]
+        if not listed:
+            raise ValueError(f"Cannot compare {name}, which is an empty list. Give its reports.")
+        for report in listed:
+            if not isinstance(report, Report):
+                raise ValueError(f"Cannot compare {name}: a {type(report).__name__} is no report.")
+        self._reports = first, *others = [examined(report) for report in listed]
+        self.snapshots = [report.snapshot for report in self._reports]
+        self.name, self.names, self.sample = name, first.snapshot.names, first.sample
+        self.label, self.higher_is_better = first.label, first.higher_is_better
+        for other in others:
+            _check_options(first, other, same_cuts=False)
+            if reason := _other_samples(first, other, ("one", "another")):
+                raise ValueError(
+                    f"The list for {name} is read as one model's seeds on one test set. {reason} "
+                    "Pool folds with merge_state."
+                )
+
+    def check_alike(self, other: "Runs", keys: Sequence[str], same_cuts: bool) -> None:
+        """Raise unless the keys mean the same in all reports."""
+        first = self._reports[0]
+        _check_options(first, other._reports[0], same_cuts)
+        for runs, key in itertools.product((self, other), keys):
+            for report in runs._reports:
+                one_of(f"A score of {runs.name}", key, tuple(report.snapshot.scores.scorings))
+                if key in first.metrics and (
+                    unlike := members.unlike(first.metrics[key], report.metrics[key])
+                ):
+                    raise ValueError(f"The reports differ in the metric {key!r}: {unlike}.")
+
+    def other_samples(self, other: "Runs") -> str | None:
+        """Why the two cannot be paired, if they cannot."""
+        return _other_samples(self._reports[0], other._reports[0], (self.name, other.name))
+
+    def scorers(self, key: str, label: int | None) -> list[Scorer]:
+        return [each.scorer(each.scores[key], label) for each in self.snapshots]
+
+    def traits(self, key: str, label: int | None, *others: "Runs") -> Traits:
+        """Of these runs and the others' together: the most that any of them rests on."""
+        snapshots = [snapshot for runs in (self, *others) for snapshot in runs.snapshots]
+        return max((each.traits(key, label) for each in snapshots), key=lambda t: t.support[0])
+
+    def estimate(self, key: str, label: int | None, asked: Asked) -> Estimate:
+        resampling = self.snapshots[0].resampling(asked)
+        return measure_runs(self.scorers(key, label), self.traits(key, label), resampling)
+
+    def each(self, key: str, label: int | None) -> Array:
+        return np.mean([snapshot.each(key, label) for snapshot in self.snapshots], 0)
+
+
+def _check_options(a: Examined, b: Examined, same_cuts: bool) -> None:
+    if a.kind != b.kind:
+        raise ValueError(f"Cannot compare a {a.name} with a {b.name}.")
+    # One model may give logits and the other probabilities.
+    free = ["from_logits", *["threshold"] * (not same_cuts)]
+    for name, value in a.options.items():
+        if name not in free and repr(value) != repr(b.options[name]):  # As text, NaN equals NaN.
+            raise ValueError(f"The reports differ in {name}: {value} and {b.options[name]}.")
+
+
+def _other_samples(left: Examined, right: Examined, sides: tuple[str, str]) -> str | None:
+    a, b = left.snapshot, right.snapshot
+    ids = a.names.ids
+    if ids != b.names.ids:
+        for side, own, other in zip(sides, (ids, b.names.ids), (b.names.ids, ids), strict=True):
+            shared = set(other)
+            if extra := [each for each in own if each not in shared]:
+                return (
+                    f"The reports differ in ids: {len(extra)} are only in {side}, such as "
+                    f"{extra[:3]}."
+                )
+    if a.names.groups != b.names.groups:
+        return "The reports differ in their groups. Give both the same ones."
+    first, second = left.targets, right.targets
+    same = first.isclose(second, 1e-6, 1e-12) if first.is_floating_point() else first == second
+    if differing := (~same).any(1).nonzero()[:, 0].tolist():
+        return (
+            f"The reports differ in the targets of {len(differing)} samples, such as "
+            f"{[ids[row] for row in differing[:3]]}. Without ids, both need the same order."
+        )
+    if left.options["sample_weights"] and not torch.allclose(
+        a.scores.rows[SAMPLE_WEIGHT], b.scores.rows[SAMPLE_WEIGHT], 1e-6, 0
+    ):
+        return "The reports differ in their sample weights. Give both the same ones."
+    return None
