@@ -154,6 +154,18 @@ def test_the_verdict_follows_the_scores_direction():
     assert result.regressions == [(9, 0.5)]
 
 
+@pytest.mark.filterwarnings("error")
+def test_an_infinite_error_decides_nothing():
+    result = compare(errors([1, math.inf, 2]), errors([1, 2, 3]), "mae")
+    assert (result.difference, math.isnan(result.p_value)) == (-math.inf, True)
+
+
+def test_tiny_errors_keep_their_digits():
+    a, b = errors([1e-6, 2e-6, 3e-6]), errors([2e-6, 3e-6, 7e-6])
+    assert "2.00e-06" in str(a)
+    assert "b - a = +2.00e-06" in str(compare(a, b, "mae"))
+
+
 def test_members_under_one_key_must_be_one_metric():
     a, b = (
         fed(ClassificationReport(metrics={"it": m.FBetaScore(beta=beta)}), ([1, 0], [1, 1]))

@@ -7,11 +7,11 @@ import public_api
 import pytest
 import torch
 import toy
-from own_metrics import Tversky
+from own_metrics import MeanRelativeError, Tversky
 from registry import CASES, assert_right, fed
 
 from deepml.metrics import IoU, MeanSquaredError
-from deepml.reports import ClassificationReport, SegmentationReport
+from deepml.reports import ClassificationReport, RegressionReport, SegmentationReport
 
 STORED = Path(__file__).parent / "stored"
 
@@ -98,6 +98,25 @@ def test_stored_classification_report():
     report = ClassificationReport.load(STORED / "classification_report_1.npz")
     assert report.compute()["f1"] == 1 / 2
     assert report.mistakes() == [(2, "ham", "spam", 0.875), (1, "spam", "ham", 0.75)]
+
+
+def test_stored_reports_with_metrics():
+    masks = SegmentationReport.load(STORED / "segmentation_report_2.npz", {"own": Tversky(0.25)})
+    # Of preds [[1, 1, 1, 1], [1, 0, 0, 0]] against [[1, 0, 0, 0], [1, 0, 0, 0]], weighing 1 and 3.
+    wanted = {"iou": 4 / 7, "case_dice": (2 / 5 + 3) / 4, "own": (4 / 7 + 3) / 4}
+    assert {key: masks.compute()[key] for key in wanted} == pytest.approx(wanted)
+
+    labels = ClassificationReport.load(STORED / "classification_report_2.npz")
+    # Of probabilities [0.75, 0.25, 0.5] against [1, 1, 0].
+    wanted = {"auroc": 1 / 2, "lax": 1, "brier": 14 / 48, "ece": 1 / 2}
+    assert {key: labels.compute()[key] for key in wanted} == pytest.approx(wanted)
+
+    metrics = {"own": MeanRelativeError()}
+    values = RegressionReport.load(STORED / "regression_report_2.npz", metrics)
+    # Of [1, 2, 7] against [1, 4, 4].
+    wanted = {"mae": 5 / 3, "r2": 1 - 13 / 6, "mse": 13 / 3, "own": 5 / 12}
+    assert {key: values.compute()[key] for key in wanted} == pytest.approx(wanted)
+    assert values.output_names == ("age",)
 
 
 @pytest.fixture

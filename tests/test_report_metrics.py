@@ -192,6 +192,13 @@ def test_a_class_has_its_own_value_and_interval():
         report.interval("accuracy", of_class=1)
 
 
+def test_auroc_ranks_samples_by_the_pairs_that_they_win():
+    scores, target = [0.9, 0.8, 0.5, 0.5, 0.6, 0.1], [1, 1, 1, 0, 0, 0]
+    report = fed(ClassificationReport(metrics={"auroc": m.AUROC()}), (scores, target))
+    wanted = {2: 1.5 / 3, 4: 2 / 3, 3: 2.5 / 3, 0: 1, 1: 1, 5: 1}
+    assert dict(report.worst(key="auroc")) == pytest.approx(wanted)
+
+
 def test_a_file_asks_for_the_users_own_classes(tmp_path):
     path = tmp_path / "report"
     fed(

@@ -143,7 +143,7 @@ class Pooled(_OfCounts):
         if not (shape.is_proportion and self._countable(unit_of_sample)):
             return Basis(overall, None if rules.average == "micro" else by_class)
         unweighted = dataclasses.replace(samples, sample_weight=None)
-        counts = torch.cat(unweighted.counts(torch.ones(1, len(unit_of_sample)).double()))
+        counts = torch.cat(unweighted.counts(torch.from_numpy(np.ones((1, len(unit_of_sample))))))
         trials = counts[list(shape.outcomes)].sum(0)
         if not math.isnan(rules.absent):
             trials = trials * (counts[:3].sum(0) > 0)  # An absent class's score is not measured.

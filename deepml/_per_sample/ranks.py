@@ -73,17 +73,27 @@ class ScoreRows(Rows):
         return bool(((rows[1] >= BAD) & (rows[1] < max(2, rows[0].shape[1]))).all())
 
 
+Sides = tuple[Tensor, ...]  # scores, positive, negative
+
+
 class _Ladder:
     """One class's entries (N, K), each placed among the distinct scores of its positives."""
 
-    def __init__(
-        self, scores: Tensor, positive: Tensor, negative: Tensor, sample_weight: Tensor | None
-    ) -> None:
+    def __init__(self, sides: Sides, sample_weight: Tensor | None, of_roc: bool) -> None:
+        scores, positive, negative = sides
         falling = scores.neg().contiguous()
         steps = torch.from_numpy(np.unique(falling[positive].numpy()))
-        self._steps = count = max(1, len(steps))
         above = torch.searchsorted(steps, falling)
         tied = torch.searchsorted(steps, falling, right=True) > above
+        count = len(steps)
+        if of_roc:
+            # Steps with no negative between or on them are one stretch of the curve.
+            starts = torch.zeros(count + 1, dtype=torch.int64, device="cpu")
+            for places in ([0, count], above[negative], above[negative & tied] + 1):
+                starts[places] = 1
+            merged = starts.cumsum(0) - 1
+            above, count = merged[above], int(merged[-1])
+        self._steps = count = max(1, count)
         # Positives on each step; negatives on it; negatives just above it, or below all steps.
         cells = above + count * torch.where(positive, 0, 2 - tied.long())
         self._cells = cells.where(positive | negative, 3 * count + 1)
@@ -103,7 +113,8 @@ class _Ladder:
     def placements(self) -> Tensor:
         """(N, K): the share of the other side that each entry is rightly ranked against."""
         positives, tied, tp, fp, negatives = (
-            part[0] for part in self.levels(torch.ones(1, len(self._cells)).double())
+            part[0]
+            for part in self.levels(self._cells.new_ones(1, len(self._cells), dtype=torch.float64))
         )
         beaten = 1 - (fp - tied / 2) / negatives
         ahead = torch.cat([tp - positives / 2, tp - positives, tp[-1:]]) / tp[-1]
@@ -116,16 +127,15 @@ class Ranked(Score):
     area: Callable[[Levels], Tensor]
     rules: Averaging
     kind: Kind = Kind.COUNTED
-    # Whether a few positives or a few negatives leave the score's error as unsure as they are few.
-    two_samples: bool = True
+    # Whether the ROC curve tells it. Its error is then as unsure as the smaller side is small.
+    of_roc: bool = True
 
     @property
     def of_one_sample(self) -> bool:
         return False
 
     @functools.cached_property
-    def _sides(self) -> list[tuple[Tensor, ...]]:
-        """(scores, positive, negative) of each ranking."""
+    def _sides(self) -> list[Sides]:
         samples = self.samples
         if self.rules.average == "micro":
             marks = samples.positive, samples.negative
@@ -139,8 +149,9 @@ class Ranked(Score):
 
     def _ladder(self, label: int) -> _Ladder:
         if label not in self._ladders:
-            scores, positive, negative = self._sides[label]
-            self._ladders[label] = _Ladder(scores, positive, negative, self.samples.sample_weight)
+            self._ladders[label] = _Ladder(
+                self._sides[label], self.samples.sample_weight, self.of_roc
+            )
         return self._ladders[label]
 
     def under(self, weights: Weights) -> Values:
@@ -163,7 +174,7 @@ class Ranked(Score):
             return int(np.count_nonzero(np.bincount(unit_of_sample[found.numpy()])))
 
         def traits(count: Array) -> Traits:
-            return Traits(self.kind, 0, 1, count, count - 1 if self.two_samples else math.inf)
+            return Traits(self.kind, 0, 1, count, count - 1 if self.of_roc else math.inf)
 
         counts = np.array([min(units(yes), units(no)) for _, yes, no in self._sides])
         if self.rules.average == "micro":

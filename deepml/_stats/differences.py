@@ -30,6 +30,7 @@ def _alpha(level: float) -> float:
     return round(1 - level, 15)  # 1 - 0.95 is a little above 0.05.
 
 
+@np.errstate(invalid="ignore")
 def permutation_p(joined: Scorer, differs: Array, resampling: Resampling) -> float:
     """The share of swaps, within units, that part the two models at least as far as they are.
 
@@ -82,6 +83,7 @@ def paired_runs(
     return _agreeing(float(found.value[0]), *_ends(found, level), p_value, level, found.traits)
 
 
+@np.errstate(invalid="ignore")
 def unpaired(a: Estimate, b: Estimate, level: float) -> Difference:
     """The difference on independent samples, from each side's own interval (Zou and Donner)."""
     value = float(b.value[0] - a.value[0])
@@ -104,7 +106,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 def _measure_gap(a: Scorer, b: Scorer, traits: Traits, resampling: Resampling) -> Estimate:
     def gap(weights: Array | LeftOut) -> Array:
         first, second = a(weights), b(weights)
-        rounding = abs(second - first) <= ROUNDING * abs(first)
+        rounding = abs(second - first) < ROUNDING * abs(first)
         return np.where(rounding, 0, second - first)
 
     span = traits.highest - traits.lowest

@@ -167,6 +167,7 @@ def _bent(half: Array, below: Array, above: Array) -> Array:
     return np.where((slope > 0) & (slope < np.inf), bent, half)
 
 
+@np.errstate(invalid="ignore")  # A score may be infinite.
 def measure(scorer: Scorer, traits: Traits, resampling: Resampling) -> Estimate:
     """Score the samples as given, and again as often as the kinds of these scores need."""
     value = scorer(resampling.as_given())[0]

@@ -81,7 +81,12 @@ class _MeanLoss(Reportable):
         def formula(sums: Tensor) -> Values:
             return Values(self._of_mean(sums[:, 0, 0] / sums[:, 1, 0]), None)
 
-        rows = TermRows(f"{self._rule}_loss_terms", (2, 2, 1), read, self._from_logits)
+        rows = TermRows(
+            f"{self._rule}_loss_terms_{self._settings.spelled()}",
+            (2, 2, 1),
+            read,
+            self._from_logits,
+        )
         # A Brier score reaches 1, or 2 with more than two classes.
         highest = (
             math.inf

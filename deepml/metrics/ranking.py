@@ -62,7 +62,7 @@ class _RankingMetric(Reportable):
     plot_legend_name = "Class"
 
     # How its error bar is found.
-    _kind, _two_samples = Kind.COUNTED, True
+    _kind, _of_roc = Kind.COUNTED, True
 
     def __init__(
         self,
@@ -133,7 +133,7 @@ class _RankingMetric(Reportable):
     def _scoring(self, frame: Frame) -> Scoring:
         rules = mean_rules(self._averaging)
         score = functools.partial(
-            Ranked, area=self._area, rules=rules, kind=self._kind, two_samples=self._two_samples
+            Ranked, area=self._area, rules=rules, kind=self._kind, of_roc=self._of_roc
         )
         rows = ScoreRows(frame, self._settings, self._order)
         return Scoring(rows, score, self._averaging.average is None)
@@ -266,7 +266,7 @@ class MeanAveragePrecision(_RankingMetric):
     tensor(0.1000, dtype=torch.float64)
     """
 
-    _two_samples = False
+    _of_roc = False
 
     def _area(self, ranked: Levels) -> Tensor:
         return levels.average_precision(ranked)

@@ -11,6 +11,7 @@ from deepml._stats import differences
 from deepml._stats.differences import Difference
 from deepml._stats.intervals import Kind, Method
 from deepml.reports.names import Id
+from deepml.reports.rendering import numbers
 from deepml.reports.runs import Reports, Runs
 from deepml.reports.snapshot import Asked
 
@@ -40,9 +41,10 @@ class Comparison:
             verdict = (
                 "b is better" if (self.difference > 0) == self.higher_is_better else "a is better"
             )
+        shown = numbers.form(None, self.difference, self.low, self.high)
         return (
-            f"{self.key}: b - a = {self.difference:+.4f}, {self.level * 100:g}% interval "
-            f"[{self.low:+.4f}, {self.high:+.4f}], p = {self.p_value:.2g}: {verdict}"
+            f"{self.key}: b - a = {self.difference:+{shown}}, {self.level * 100:g}% interval "
+            f"[{self.low:+{shown}}, {self.high:+{shown}}], p = {self.p_value:.2g}: {verdict}"
         )
 
 

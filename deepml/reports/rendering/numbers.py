@@ -9,12 +9,20 @@ def title(key: str) -> str:
     return _TITLES.get(key, key)
 
 
-def number(value: float, digits: int = 4) -> str:
-    return "n/a" if math.isnan(value) else f"{value:.{digits}f}"
+def number(value: float, digits: int | None = None) -> str:
+    return "n/a" if math.isnan(value) else format(value, form(digits, value))
 
 
-def span(low: float, high: float, digits: int = 4, missing: str = "n/a") -> str:
-    return missing if math.isnan(low) else f"[{low:.{digits}f}, {high:.{digits}f}]"
+def span(low: float, high: float, digits: int | None = None, missing: str = "n/a") -> str:
+    shown = form(digits, low, high)
+    return missing if math.isnan(low) else f"[{low:{shown}}, {high:{shown}}]"
+
+
+def form(digits: int | None, *values: float) -> str:
+    """Without `digits`, four decimals, unless those would hide the numbers, as of tiny errors."""
+    if digits is None and 0 < max(map(abs, values)) < 1e-3:
+        return ".2e"
+    return f".{4 if digits is None else digits}f"
 
 
 def p_value(value: float) -> str:
