@@ -62,7 +62,7 @@ def _read_rows(rows: Array, found: Array) -> None:
             for j in range(len(block)):
                 score = np.int32(_float_bits(block[j])).view(np.float32)
                 part += _exp(min(max(score, -_LARGEST), _LARGEST) - top)
-            total += part
+            total += np.float64(part)
         # A NaN sorts to the end that its sign says.
         found[at, 0], found[at, 1] = lowest, np.nan if np.isnan(lowest) else highest
         found[at, 2] = total
