@@ -5,11 +5,12 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests", "recipes", "triton", "wheel"]
+nox.options.sessions = ["lint", "types", "tests", "recipes", "peers", "triton", "wheel"]
 nox.options.reuse_venv = "yes"
 
 ROOT = Path(__file__).parent
 TESTING = "pytest", "hypothesis", "scikit-learn"
+SURFACE_PEERS = "surface-distance", "monai"
 
 
 def install(session, *packages):
@@ -35,6 +36,15 @@ def recipes(session):
     """Run the scripts of docs/recipes.md in Lightning, transformers and Accelerate."""
     install(session, "--editable", ".[plot]", *TESTING, "lightning", "transformers", "accelerate")
     session.run("pytest", "tests/recipes/test_recipes.py")
+
+
+@nox.session
+def peers(session):
+    """Compare the surface metrics with surface-distance, MONAI and MedPy."""
+    install(session, "--editable", ".[fast,plot]", *TESTING, *SURFACE_PEERS)
+    install(session, "--no-deps", "medpy")  # Its metrics do without the large SimpleITK.
+    session.run("python", "-c", "import surface_distance, monai.metrics, medpy.metric.binary")
+    session.run("pytest", "tests/test_surface_peers.py")
 
 
 @nox.session
@@ -78,5 +88,6 @@ def wheel(session):
 def benchmarks(session):
     """Print the tables of docs/performance.md. Try `-- --help`."""
     install(session, "--editable", ".[fast,plot]", "scikit-learn", "lightning")
+    install(session, *SURFACE_PEERS, "nibabel")
     install(session, "torcheval", "pytorch-ignite", *["triton"] * ("cuda" in session.posargs))
     session.run("python", "-m", "benchmarks", *session.posargs)

@@ -3,7 +3,7 @@ import platform
 
 import torch
 
-from benchmarks import chart, costs, counting, likelihood, reports, selection, training
+from benchmarks import chart, costs, counting, likelihood, reports, selection, surfaces, training
 
 ON_THE_CPU = {
     "costs": costs,
@@ -16,8 +16,13 @@ ON_THE_CPU = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Print the tables of docs/performance.md.")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--only", choices=["counting", *ON_THE_CPU], help="run one part")
+    parser.add_argument(
+        "--only", choices=["counting", *ON_THE_CPU, "surfaces"], help="run one part"
+    )
     parser.add_argument("--chart", metavar="PNG", help="also draw the counting table")
+    parser.add_argument(
+        "--scans", nargs=2, metavar="NIFTI", help="a prediction and its truth, for surfaces"
+    )
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA device")
@@ -32,3 +37,5 @@ if __name__ == "__main__":
     for name, part in ON_THE_CPU.items():
         if options.only == name or (options.only is None and options.device == "cpu"):
             part.run()
+    if options.only == "surfaces" or (options.only is None and options.device == "cpu"):
+        surfaces.run(options.scans)

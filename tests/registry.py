@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import by_definition
 import numpy as np
 import sklearn.metrics as sk
 import torch
@@ -25,6 +26,7 @@ class Case(NamedTuple):
     data: Callable  # (samples, numpy generator) -> (preds, target)
     oracle: Callable  # (preds, target) as arrays -> value
     exact: bool = True  # Whether batching must leave every bit as it is.
+    on_host: bool = False  # Whether it reads the values on the host, wherever they are.
 
 
 def tensors(*arrays):
@@ -162,12 +164,47 @@ def sensitivity_at_75(target, preds):
     return np.nan if target.all() else tpr[fpr <= 0.25].max()
 
 
+def of_masks(preds, target):
+    """For each class, the pairs of masks of the samples in which it occurs."""
+    if preds.shape == target.shape:
+        sides = [(preds[:, 0] > 0, target[:, 0] == 1)]
+    else:
+        guess = np.where(target == VOID, VOID, preds.argmax(1))
+        sides = [(guess == label, target == label) for label in range(1, preds.shape[1])]
+    return [[pair for pair in zip(*side, strict=True) if np.any(pair)] for side in sides]
+
+
+def on_surfaces(score, spacing, convention, missed=None):
+    def of_case(guess, truth):
+        if guess.any() and truth.any():
+            return score(by_definition.Surfaces(guess, truth, spacing, convention))
+        return np.linalg.norm(np.multiply(truth.shape, spacing)) if missed is None else missed
+
+    return lambda *batch: np.nanmean(
+        [np.mean([of_case(*pair) for pair in pairs]) for pairs in of_masks(*batch)]
+    )
+
+
+def lesion_dice(preds, target):
+    pairs = zip(preds[:, 0] > 0, target[:, 0] == 1, strict=True)
+    return np.mean([by_definition.lesion_wise(*pair, (1, 1), 0, 1)[0] for pair in pairs])
+
+
+def lesion_f1(preds, target):
+    scores = []
+    for pairs in filter(None, of_masks(preds, target)):
+        tp, fp, fn = np.sum([by_definition.lesion_counts(*pair, 0.5).pop() for pair in pairs], 0)
+        scores.append(2 * tp / (2 * tp + fp + fn))
+    return np.mean(scores)
+
+
 def wide(score, **options):
     return lambda preds, target: score(target.astype("f8"), preds.astype("f8"), **options)
 
 
 void = {"ignore_index": VOID}
 macro = {"average": "macro"}
+OnHost = partial(Case, exact=False, on_host=True)
 CASES = {
     "accuracy": Case(partial(m.Accuracy, **void), multiclass, on_labels(sk.accuracy_score)),
     "binary_accuracy": Case(m.BinaryAccuracy, binary, on_signs(sk.accuracy_score)),
@@ -184,6 +221,25 @@ CASES = {
         partial(m.DiceCoefficient, 4, **void), volumes, on_labels(sk.f1_score, **macro)
     ),
     "boundary_iou": Case(partial(m.BoundaryIoU, 4, **void), masks, boundary_iou),
+    "hd95": OnHost(
+        partial(m.HausdorffDistance, 4, percentile=95, spacing=(0.7, 1.3), **void),
+        masks,
+        on_surfaces(lambda surfaces: surfaces.hausdorff(95), (0.7, 1.3), "deepmind"),
+    ),
+    "assd_3d": OnHost(
+        partial(m.AverageSurfaceDistance, 4, convention="monai", **void),
+        volumes,
+        on_surfaces(lambda surfaces: surfaces.average(), (1, 1, 1), "monai"),
+    ),
+    "binary_surface_dice": OnHost(
+        partial(m.SurfaceDice, tolerance=0.5),
+        binary_masks,
+        on_surfaces(lambda surfaces: surfaces.dice(0.5), (1, 1), "deepmind", missed=0),
+    ),
+    "lesion_dice": OnHost(
+        partial(m.LesionWise, dilation=0, min_volume=1), binary_masks, lesion_dice
+    ),
+    "lesion_f1": OnHost(partial(m.LesionF1, 4, **void), masks, lesion_f1),
     "precision": Case(
         partial(m.Precision, 4, **void), multiclass, on_labels(sk.precision_score, **macro)
     ),

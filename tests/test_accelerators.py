@@ -32,7 +32,7 @@ MORE = {
     "binary boundary": (m.BoundaryIoU, "binary_iou"),
     "missing values": (functools.partial(m.R2Score, ignore_index=[0, np.nan]), "r2"),
 }
-ALL = {name: (case.make, name) for name, case in CASES.items()} | MORE
+ALL = {name: (case.make, name) for name, case in CASES.items() if not case.on_host} | MORE
 
 
 @functools.cache

@@ -36,7 +36,7 @@ def test_counts_as_a_plain_loop_does(batch):
 def test_right_value_without_a_wait(name):
     metric, batch = CASES[name].make().cuda(), on_gpu(data(name))
     metric.clone().update(*batch)  # Compiling may wait.
-    torch.cuda.set_sync_debug_mode("error")
+    torch.cuda.set_sync_debug_mode("default" if CASES[name].on_host else "error")
     try:
         value = metric(*batch)
     finally:

@@ -61,6 +61,16 @@ def test_ctrl_c_during_a_fused_kernel_arrives(metric, interrupted, monkeypatch):
     assert metric.compute() == isinstance(metric, m.MeanSquaredError)
 
 
+def test_ctrl_c_at_any_point_of_the_mask_kernels_arrives(interrupted):
+    members = {"hd95": m.HausdorffDistance(percentile=95), "lesions": m.LesionWise(dilation=1)}
+    metrics, preds = m.MetricSet(members), torch.rand(1, 20, 40, 64) < 0.3
+    target = torch.zeros_like(preds)
+    target[:, :5, :5, :5] = True
+    first = metrics(preds, target)
+    assert all(interrupted(lambda: metrics.update(preds, target), n * 5e-5) for n in range(1, 150))
+    torch.testing.assert_close(metrics.compute(), first)
+
+
 def test_ctrl_c_tears_no_state(interrupted, tmp_path):
     members = {"mse": m.MeanSquaredError(), "report": SegmentationReport(), "auc": m.AUROC()}
     metrics, batch = m.MetricSet(members), (torch.tensor([[[1.0, 0]]]), torch.tensor([[[0, 1]]]))

@@ -124,6 +124,8 @@ def test_a_refused_batch_loses_nothing(name, kernel):
 
 def test_the_host_never_waits(name):
     """A meta tensor has no values, so any operation that reads one raises."""
+    if CASES[name].on_host:
+        pytest.skip("documented to read its masks on the host")
     metric, batch = CASES[name].make(), [part.to("meta") for part in data(name)]
     metric.update(*batch)
     assert headline(metric(*batch)).is_meta

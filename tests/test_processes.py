@@ -57,7 +57,7 @@ class Job:
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
-    parts = "metrics fit frozen outputs tokens refusals own_wrapper own_loss sorting resume"
+    parts = "metrics fit frozen outputs scans tokens refusals own_wrapper own_loss sorting resume"
     return Job(tmp_path_factory.mktemp("two"), 1, 2, *parts.split())
 
 
@@ -66,7 +66,9 @@ def job(request, tmp_path_factory):
     if request.param == "2 processes":
         return request.getfixturevalue("two")
     shape = (1, 3) if request.param == "3 processes" else (2, 1)
-    return Job(tmp_path_factory.mktemp("job"), *shape, "fit", "frozen", "outputs", "tokens")
+    return Job(
+        tmp_path_factory.mktemp("job"), *shape, "fit", "frozen", "outputs", "scans", "tokens"
+    )
 
 
 @pytest.mark.parametrize(("train", "val"), torchrun_job.SIZES)
@@ -111,6 +113,10 @@ def test_an_outputs_loss_logs_and_names_count_each_sample_once(job):
         for worst, convention in reports:
             assert sorted(worst) == sorted(hits)
             assert "6 groups" in convention
+
+
+def test_each_scan_counts_once_with_its_own_spacing(job):
+    assert all(rank["scans"]["train_hd"] == rank["scans"]["val_hd"] == [4] for rank in job.ranks)
 
 
 def test_a_callback_on_one_process_stops_all_after_the_checkpoint(job):

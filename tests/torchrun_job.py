@@ -110,6 +110,22 @@ def outputs(folder):
     return trainer.fit(toy.records(shuffle=True), toy.records(), 9, **options), reports
 
 
+def scans(folder):
+    """Scan n is off by one voxel of n + 1 mm. No number of processes divides the seven."""
+    rows = [
+        {"x": torch.tensor([[9.0, -9]]), "y": torch.tensor([[0, 1]]), "mm": (9.0, n + 1.0)}
+        for n in range(7)
+    ]
+
+    def predict(model, batch):
+        preds = model(batch["x"])
+        return Output(preds, batch["y"], loss=preds.mean(), spacing=batch["mm"])
+
+    loader, trainer = data.DataLoader(rows, 2), toy.trainer(nn.PReLU(), lr=0, predict=predict)
+    metrics = {"hd": m.HausdorffDistance()}
+    return trainer.fit(loader, loader, metrics=metrics)
+
+
 def tokens(folder):
     trainer = toy.trainer(predict=toy.by_tokens, gradient_accumulation_steps=9)
     history = trainer.fit(data.DataLoader(toy.sentences(12), 2))

@@ -21,6 +21,12 @@ def positive_float(name: str, value: Any) -> float:
     return float(value)
 
 
+def at_least_zero(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__") or not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be a finite number of 0 or more, got {value!r}.")
+    return float(value)
+
+
 def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}.")

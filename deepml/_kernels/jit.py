@@ -12,12 +12,18 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wra
 
 
 def part(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Only compiled code calls it, and leaving out its wrapper shortens the first compilation."""
+    """Only compiled code calls it, and leaving out its wrapper shortens the first compilation.
+
+    A loop's cache does not notice edits to a part in another file: delete `__pycache__` after one.
+    """
     return numba.njit(function, no_cpython_wrapper=True, fastmath=False, **_OPTIONS)
 
 
 def loop(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Python calls it. Its float sums may be reordered, which lets them vectorise."""
+    """Python calls it. Its float sums may be reordered, which lets them vectorise.
+
+    It must return no array: numba runs Python code to hand one over, and Ctrl-C there can crash.
+    """
     try:
         return numba.njit(function, cache=True, fastmath={"reassoc"}, **_OPTIONS)
     except RuntimeError:  # Neither the package's folder nor the user's cache is writable.

@@ -19,6 +19,7 @@ from deepml.metrics.classification import (
     TopKAccuracy,
 )
 from deepml.metrics.confusion import ConfusionMetric
+from deepml.metrics.lesions import LesionF1, LesionWise
 from deepml.metrics.likelihood import BrierScore, LogLoss, Perplexity
 from deepml.metrics.metric_set import MetricSet
 from deepml.metrics.ranking import AUROC, MeanAveragePrecision, SensitivityAtSpecificity
@@ -29,11 +30,13 @@ from deepml.metrics.regression import (
     RootMeanSquaredError,
 )
 from deepml.metrics.segmentation import BoundaryIoU, DiceCoefficient, IoU, PixelAccuracy
+from deepml.metrics.surface import AverageSurfaceDistance, HausdorffDistance, SurfaceDice
 
 __all__ = [
     "AUROC",
     "Accuracy",
     "AdditiveMetric",
+    "AverageSurfaceDistance",
     "BalancedAccuracy",
     "BinaryAccuracy",
     "BoundaryIoU",
@@ -46,7 +49,10 @@ __all__ = [
     "DiceCoefficient",
     "F1Score",
     "FBetaScore",
+    "HausdorffDistance",
     "IoU",
+    "LesionF1",
+    "LesionWise",
     "LogLoss",
     "MatthewsCorrCoef",
     "MeanAbsoluteError",
@@ -61,6 +67,7 @@ __all__ = [
     "RootMeanSquaredError",
     "SensitivityAtSpecificity",
     "Specificity",
+    "SurfaceDice",
     "TopKAccuracy",
     "active_kernel",
 ]

@@ -1,0 +1,1 @@
+"""Scores that count each connected part of a mask for itself."""

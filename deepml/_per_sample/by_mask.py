@@ -1,0 +1,198 @@
+"""The base of the metrics that look at the shape of each class's mask, sample by sample."""
+
+import hashlib
+import math
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from deepml._batch.arguments import one_of
+from deepml._batch.devices import moved
+from deepml._batch.geometry import Spacing, for_axes, image_size, parse_spacing
+from deepml._batch.options import Settings
+from deepml._batch.shapes import make_plan
+from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, Vote, by_vote
+from deepml._engine import faults
+from deepml._engine.averaging import Averaging
+from deepml._engine.metric import built_in
+from deepml._engine.source import Source
+from deepml._engine.state import State
+from deepml._extras import require
+from deepml._per_sample.base import Frame, Score, Scoring, mean_rules
+from deepml._per_sample.reportable import Reportable
+from deepml._per_sample.terms import ByCase, TermRows, Terms
+
+if TYPE_CHECKING:
+    from deepml._kernels.masks.reading import Sample
+
+
+class MaskMetric(Reportable):
+    """Each sample gives a few terms for each class. Their sums are the state."""
+
+    plot_lower_bound: float | None = 0.0
+    plot_legend_name: str | None = "Class"
+
+    # Each term, with its value for a sample that has no voxels.
+    _blank_terms: ClassVar[dict[str, float]]
+
+    def __init__(
+        self, settings: Settings, averaging: Averaging, spacing: Spacing, **kwargs: Any
+    ) -> None:
+        self._require_numba()  # Now, and not after an epoch of training.
+        super().__init__(**kwargs)
+        self._settings, self._from_logits = settings, settings.from_logits
+        self._averaging, self._spacing = averaging, parse_spacing(spacing)
+        self._with_background = settings.task == "multiclass" and not averaging.skips_background
+        self.num_classes = settings.classes or 1
+
+    def _declare_terms(self, formula: str, *options: Any) -> None:
+        """Declare the state, under a name that tells apart all options which it depends on."""
+        listed = repr((*options, self._spacing, self._with_background, self._averaging.absent))
+        digest, spelled = hashlib.sha256(listed.encode()).hexdigest()[:16], self._settings.spelled()
+        self._terms_name = f"{formula}_{spelled}_{digest}"
+        self._terms_shape = 2, len(self._blank_terms), self.num_classes
+        self._declare(f"flags_{spelled}", FLAGS)
+        self._declare(self._terms_name, *self._terms_shape, dtype=torch.float64)
+
+    @abstractmethod
+    def _terms(self, sample: "Sample") -> NDArray[np.float64]:
+        """(term, class)"""
+
+    def _summable(self, rows: Tensor) -> Tensor:
+        """Terms (..., term, class) in the form in which samples add up."""
+        return rows
+
+    @abstractmethod
+    def _of_sums(self, sums: Tensor) -> Tensor:
+        """(..., term, class) -> the metric's value."""
+
+    @abstractmethod
+    def _in_report(self, samples: Terms) -> Score: ...
+
+    @built_in
+    def update(
+        self, preds: Any, target: Any, *, spacing: Any = None, sample_weight: Any = None
+    ) -> None:
+        """Add a batch. If it is refused, the state stays as it was.
+
+        Args:
+            spacing: (N, axes): each sample's voxel size, in the order of the array's axes.
+            sample_weight: A finite weight of 0 or more for each sample. Needs a metric that was
+                made with `sample_weights=True`.
+        """
+        self._add(self._source(preds, target, spacing=spacing, sample_weight=sample_weight))
+
+    def _source(
+        self, preds: Any, target: Any, *, spacing: Any = None, sample_weight: Any = None
+    ) -> Source:
+        return self._source_with(preds, target, spacing=spacing, sample_weight=sample_weight)
+
+    def _measure(self, source: Source) -> State:
+        weights, (flags, rows) = self._weights(source), self._by_sample(source)
+        rows = self._summable(rows)
+        if weights is not None:
+            each = weights.cpu().view(-1, 1, 1, 1)
+            rows = (rows * each).masked_fill(each == 0, 0)
+        return faults.with_weights(flags, weights), moved(rows.sum(0), flags.device)
+
+    def _value(self, state: State, logits: Vote) -> Tensor:
+        return self._of_sums(by_vote(logits, *state[1]))
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        frame.agreed(self._settings)
+        if not frame.masks:
+            raise ValueError("It scores masks. Put it into a SegmentationReport.")
+
+        def read(source: Source) -> State:
+            flags, rows = self._by_sample(source)
+            return flags, moved(rows, flags.device)
+
+        rows = TermRows(self._terms_name, self._terms_shape, read, self._from_logits, adds_up=False)
+        return Scoring(rows, self._in_report, self._averaging.average is None)
+
+    def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
+        """The flags, and on the host each sample's terms, as (sample, reading, term, class)."""
+        preds, target = source.preds, source.target
+        plan = make_plan(self._settings, preds.shape, preds.dtype, target.shape, target.dtype)
+        if not preds.numel():
+            rows = np.empty((len(preds), *self._terms_shape))
+            rows[:] = [[value] for value in self._blank_terms.values()]
+            return preds.new_zeros(FLAGS, dtype=torch.int64), torch.from_numpy(rows)
+        size = image_size(plan, preds.shape, target.shape, type(self).__name__)
+        if (given := source.info.spacing) is None:
+            spacings = (for_axes(self._spacing, size),) * len(preds)
+        else:
+            spacings = tuple(for_axes(parse_spacing(row), size) for row in given.tolist())
+
+        how = self._settings, size, spacings, self._with_background
+        if (key := (_read, how)) not in source.memo:
+            self._require_numba()  # The metric may have been pickled elsewhere.
+            source.memo[key] = _read(source, *how)
+        flags, readings = source.memo[key]
+        rows = np.array([[self._terms(sample) for sample in samples] for samples in readings])
+        return flags, torch.from_numpy(rows[[0, -1]]).transpose(0, 1).contiguous()
+
+    def _require_numba(self) -> None:
+        require("numba", f"{type(self).__name__} belongs to the extra `fast`, and")
+
+
+class MeanOfCases(MaskMetric):
+    """A case is one class in one sample. Its score is NaN if it is left out."""
+
+    _blank_terms: ClassVar = {"score": np.nan, "in one mask only": 0}
+
+    def __init__(
+        self, settings: Settings, averaging: Averaging, spacing: Spacing, **kwargs: Any
+    ) -> None:
+        one_of("average", averaging.average, ("macro", None))
+        super().__init__(settings, averaging, spacing, **kwargs)
+
+    @abstractmethod
+    def _scores(self, sample: "Sample") -> dict[int, float]:
+        """For each class that is in either mask."""
+
+    def _terms(self, sample: "Sample") -> NDArray[np.float64]:
+        terms = np.zeros((2, self.num_classes))
+        terms[0] = self._averaging.absent
+        terms[0, sample.unscored] = np.nan
+        for label, score in self._scores(sample).items():
+            prediction, truth = sample.pairs[label]
+            terms[:, label] = score, prediction.empty or truth.empty
+        return terms
+
+    def _summable(self, rows: Tensor) -> Tensor:
+        """The score, and 1 if there is one."""
+        scored = ~rows[..., 0, :].isnan()
+        return torch.stack([rows[..., 0, :].where(scored, 0), scored], -2)
+
+    def _of_sums(self, sums: Tensor) -> Tensor:
+        total, cases = sums.unbind(-2)
+        return self._averaging.mean(total / cases, cases)
+
+    def _in_report(self, samples: Terms) -> Score:
+        return ByCase(samples, mean_rules(self._averaging), (0, self.plot_upper_bound or math.inf))
+
+
+def _read(
+    source: Source,
+    settings: Settings,
+    size: tuple[int, ...],
+    spacings: tuple[tuple[float, ...], ...],
+    with_background: bool,
+) -> tuple[Tensor, list[list["Sample"]]]:
+    """The flags, and the samples under each reading that the stream's vote can still choose."""
+    from deepml._kernels.masks.reading import read
+
+    batch = source.batch(settings)
+    if batch.plan.binary and batch.plan.scores:
+        flags = source.count(settings)[0][:FLAGS]
+        undecided = settings.from_logits is None and not flags[OUTSIDE_UNIT]
+        return flags, read(batch, size, spacings, (0, 1) if undecided else (1,), False)[1]
+    found, readings = read(batch, size, spacings, (0,), with_background)
+    flags = torch.tensor(found, device=source.preds.device)
+    faults.refuse_bad_values(batch, flags)
+    return flags, readings

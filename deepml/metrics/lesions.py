@@ -1,0 +1,174 @@
+"""Scores in which each lesion counts the same, whatever its size."""
+
+import functools
+import math
+import operator
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from deepml._batch.arguments import at_least_zero, one_of, positive_float
+from deepml._batch.geometry import Spacing
+from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
+from deepml._engine.averaging import Average, Averaging, Counts, f_beta
+from deepml._per_sample.base import Score, Values, mean_rules
+from deepml._per_sample.by_mask import MaskMetric, MeanOfCases
+from deepml._per_sample.terms import Summed, Terms
+
+if TYPE_CHECKING:
+    from deepml._kernels.masks.reading import Sample
+
+__all__ = ["LesionF1", "LesionWise"]
+
+# What BraTS gives a region without lesions, and a lesion that is missed or false.
+_BEST = {"dice": 1.0, "hd95": 0.0}
+_WORST = {"dice": 0.0, "hd95": 374.0}
+
+
+class LesionWise(MeanOfCases):
+    """The mean Dice or HD95 over lesions, by the rule of BraTS 2023.
+
+    Parts of the truth whose dilations touch are one lesion. It is scored against all predicted
+    components that reach into its dilation. A lesion that none reaches, and a component that
+    reaches no lesion, score a Dice of 0 and an HD95 of 374.
+
+    Args:
+        score: "dice" or "hd95".
+        dilation: How many times the truth is dilated, with the 18-neighbourhood.
+        min_volume: Lesions of at most this volume, in the units of `spacing`, are left out, along
+            with the components that reach them.
+        absent: What a class scores that is in neither mask. None is the rule's Dice of 1 and HD95
+            of 0. `HausdorffDistance` describes the shapes and the other arguments.
+
+    >>> import torch
+    >>> target = torch.zeros(1, 32, 32, dtype=torch.int64)
+    >>> target[:, :10, :10] = 1
+    >>> preds = target.clone()
+    >>> preds[:, 30, 30] = 1  # One false pixel costs as much as a whole lesion.
+    >>> LesionWise()(preds, target), LesionWise(score="hd95")(preds, target)
+    (tensor(0.5000), tensor(187.))
+    """
+
+    plot_upper_bound: float | None = 1.0
+
+    def __init__(
+        self,
+        num_classes: int = 1,
+        is_multiclass: bool | None = None,
+        *,
+        score: Literal["dice", "hd95"] = "dice",
+        dilation: int = 3,
+        min_volume: float = 50,
+        spacing: Spacing = 1.0,
+        threshold: Threshold = 0.5,
+        from_logits: bool | None = None,
+        ignore_index: IgnoreIndex = None,
+        average: Literal["macro"] | None = "macro",
+        include_background: bool = False,
+        absent: float | None = None,
+        sample_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        one_of("score", score, ("dice", "hd95"))
+        if isinstance(dilation, bool) or not hasattr(dilation, "__index__") or dilation < 0:
+            raise ValueError(f"dilation must be an integer of 0 or more, got {dilation!r}.")
+        settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
+        absent = _BEST[score] if absent is None else absent
+        averaging = Averaging.parse(settings, average, include_background, absent)
+        super().__init__(settings, averaging, spacing, sample_weights=sample_weights, **kwargs)
+        self._score = score
+        self._rule = operator.index(dilation), at_least_zero("min_volume", min_volume)
+        self._declare_terms(f"lesion_{score}", *self._rule)
+        if score == "hd95":  # torchmetrics refuses an assignment to these.
+            self.__dict__.update(higher_is_better=False, plot_upper_bound=None)
+
+    def _scores(self, sample: "Sample") -> dict[int, float]:
+        from deepml._kernels.lesions import matching
+
+        scores = {}
+        for label, lesions in matching.of_sample(sample, *self._rule).items():
+            found = lesions.dice if self._score == "dice" else lesions.hd95(sample.grid)
+            wrong = lesions.missed + lesions.false_alarms
+            total, count = math.fsum(found) + wrong * _WORST[self._score], len(found) + wrong
+            scores[label] = total / count if count else _BEST[self._score]
+        return scores
+
+
+class LesionF1(MaskMetric):
+    """The F1 score of detection: 2 matches / (2 matches + false alarms + misses).
+
+    A lesion is a connected component, in which voxels that share only a corner are connected too.
+    Predicted and true lesions are matched one to one, the best IoU first. The counts are pooled
+    over the samples.
+
+    Args:
+        match_iou: The least IoU of a match.
+        average: "macro", "micro", "weighted" (by true lesions), or None for one value a class.
+        absent: What a class scores that has no lesion on either side. NaN leaves it out.
+            `HausdorffDistance` describes the shapes and the other arguments.
+
+    >>> import torch
+    >>> target = torch.tensor([[[1, 1, 0, 0, 1, 1]]])
+    >>> LesionF1()(torch.tensor([[[1, 0, 0, 0, 0, 0]]]), target)
+    tensor(0.6667)
+    """
+
+    plot_upper_bound = 1.0
+
+    _blank_terms: ClassVar = {"matches": 0, "false alarms": 0, "misses": 0, "scored": 0}
+
+    def __init__(
+        self,
+        num_classes: int = 1,
+        is_multiclass: bool | None = None,
+        *,
+        match_iou: float = 0.5,
+        spacing: Spacing = 1.0,
+        threshold: Threshold = 0.5,
+        from_logits: bool | None = None,
+        ignore_index: IgnoreIndex = None,
+        average: Average = "macro",
+        include_background: bool = False,
+        absent: float = math.nan,
+        sample_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
+        averaging = Averaging.parse(settings, average, include_background, absent)
+        super().__init__(settings, averaging, spacing, sample_weights=sample_weights, **kwargs)
+        self._match_iou = positive_float("match_iou", match_iou)
+        if self._match_iou > 1:
+            raise ValueError(f"match_iou must be at most 1, got {match_iou!r}.")
+        self._declare_terms("lesion_f1", self._match_iou)
+
+    def _terms(self, sample: "Sample") -> NDArray[np.float64]:
+        from deepml._kernels.lesions import matching
+
+        terms = np.zeros((4, self.num_classes))
+        for label, pair in sample.pairs.items():
+            terms[:3, label] = matching.one_to_one(*pair, sample.grid, self._match_iou)
+        terms[3] = 1
+        terms[3, sample.unscored] = 0
+        return terms
+
+    def _of_sums(self, sums: Tensor) -> Tensor:
+        return _f1(self._averaging, sums).overall
+
+    def _in_report(self, samples: Terms) -> Score:
+        rules = mean_rules(self._averaging)
+        return Summed(samples, functools.partial(_f1, rules), _lesions, bounds=(0, 1), rules=rules)
+
+
+def _f1(rules: Averaging, sums: Tensor) -> Values:
+    # F1 ignores true negatives. In their place, the scored samples tell absent from uncounted.
+    counts = rules.units(Counts(*sums.unbind(-2)))
+    scores = rules.scores(f_beta, counts)
+    overall = rules.mean(scores, counts.tp + counts.fn)
+    return Values(overall, None if rules.average == "micro" else scores)
+
+
+def _lesions(terms: Tensor) -> Tensor:
+    matches, false_alarms, misses, _ = terms.unbind(-2)
+    return 2 * matches + false_alarms + misses
