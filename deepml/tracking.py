@@ -47,7 +47,7 @@ class TensorboardLogger:
         require("tensorboard", "TensorboardLogger")
         # The file is opened on first use, so that other ranks leave none.
         self._writer: Any = None
-        self._last_epochs: dict[str, int] = {}
+        self._last_epochs: dict[str, int] | None = None
 
     @property
     def writer(self) -> Any:
@@ -70,15 +70,23 @@ class TensorboardLogger:
         return self._writer
 
     def log(self, scores: Mapping[str, float], epoch: int) -> None:
-        # A resumed run may go back behind what was logged.
-        repeats = any(self._last_epochs.get(key, 0) >= epoch for key in scores)
-        if epoch > 1 and (repeats or not self._last_epochs):
+        tagged = {_tag(key): score for key, score in scores.items()}
+        if self._last_epochs is None:
+            self._last_epochs = self._logged_before() if epoch > 1 else {}
+        # A purge hides all tags from that step on, the user's too, so it is only for going back.
+        if epoch > 1 and any(self._last_epochs.get(tag, 0) >= epoch for tag in tagged):
             self._purge_from(epoch)
-        self._last_epochs.update(dict.fromkeys(scores, epoch))
-        for key, score in scores.items():
-            phase, _, name = key.partition("_")
-            tag = f"{name}/{phase}" if phase in ("train", "val") else key
+        self._last_epochs.update(dict.fromkeys(tagged, epoch))
+        for tag, score in tagged.items():
             self._opened().add_scalar(tag, score, epoch)
+
+    def _logged_before(self) -> dict[str, int]:
+        """The last step of each tag in the folder."""
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+        events = EventAccumulator(self._opened().get_logdir()).Reload()
+        tags = events.Tags()["scalars"]
+        return {tag: max((each.step for each in events.Scalars(tag)), default=0) for tag in tags}
 
     def _purge_from(self, epoch: int) -> None:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -96,6 +104,11 @@ class TensorboardLogger:
         if self._writer:
             self._writer.close()
             self._writer = None
+
+
+def _tag(key: str) -> str:
+    phase, _, name = key.partition("_")
+    return f"{name}/{phase}" if phase in ("train", "val") else key
 
 
 class _Discarding:

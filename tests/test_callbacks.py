@@ -13,6 +13,7 @@ from torch.optim import swa_utils
 from toy import Scripted
 
 from deepml._warnings import DeepmlWarning
+from deepml.metrics import Accuracy
 from deepml.tracking import TensorboardLogger
 
 
@@ -185,3 +186,41 @@ def test_restore_best_leaves_the_weights_that_earned_the_best_score(tmp_path, wh
     plain = toy.trainer(copy.deepcopy(trainer.model), trainer.criterion)
     for each in (trainer, plain):
         assert each.evaluate(toy.loader(5))["loss"] == trainer.history["val_loss"][1]
+
+
+def test_evaluating_between_steps_leaves_the_epochs_scores_alone():
+    class Peek:
+        def after_step(self, trainer):
+            self.seen = trainer.evaluate(toy.loader(seed=1), metrics)
+
+    metrics, peek, trainer = {"accuracy": Accuracy()}, Peek(), toy.trainer()
+    history = trainer.fit(toy.loader(), metrics=metrics, callbacks=[peek])
+    assert history == toy.trainer().fit(toy.loader(), metrics={"accuracy": Accuracy()})
+    assert peek.seen == trainer.evaluate(toy.loader(seed=1), metrics)
+    assert metrics["accuracy"].compute() == peek.seen["accuracy"]
+
+
+def test_resuming_keeps_what_was_logged_by_step(tmp_path):
+    class BySteps(Watcher):
+        def after_step(self, trainer):
+            self.steps += 1
+            trainer.logger.writer.add_scalar("mine", 0.5, self.steps)
+
+    for epochs in (1, 2):
+        trainer = toy.trainer(logger=TensorboardLogger(tmp_path / "log"))
+        trainer.fit(
+            toy.loader(), epochs=epochs, checkpoint_dir=tmp_path, resume=True, callbacks=[BySteps()]
+        )
+        trainer.logger.close()
+    events = EventAccumulator(str(tmp_path / "log")).Reload()
+    assert [event.step for event in events.Scalars("mine")] == list(range(1, 11))
+
+
+def test_a_new_head_starts_the_average_anew():
+    trainer = toy.trainer(ema_decay=0.9)
+    trainer.fit(toy.loader())
+    trainer.model[-1] = nn.Linear(8, 3)
+    fresh = toy.trainer(copy.deepcopy(trainer.model), ema_decay=0.9)
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), 0.1, momentum=0.5)
+    expected = fresh.fit(toy.loader(), toy.loader())["val_loss"]
+    assert trainer.fit(toy.loader(), toy.loader())["val_loss"][1:] == expected

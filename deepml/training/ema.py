@@ -80,7 +80,10 @@ class Average:
             self._left_as = self._sample() if self.exists else None
 
     def _forget_if_replaced(self) -> None:
-        if self._left_as is not None and not all(map(torch.equal, self._left_as, self._sample())):
+        if self._left_as is None or self._model is None:
+            return
+        same_layers = self._places == list(_places(self._model))
+        if not (same_layers and all(map(torch.equal, self._left_as, self._sample()))):
             self.forget()
 
     def _sample(self) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """The Trainer: epochs, history, and the decisions between them."""
 
 import contextlib
+import copy
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -100,6 +101,7 @@ class Trainer:
         self._folders: Folders = {}
         self._average, self._finite = Average(ema_decay), FiniteWeights()
         self._best_epoch: int | None = None
+        self._training: Phase | None = None
         self._forward()
 
     def fit(
@@ -182,7 +184,11 @@ class Trainer:
     ) -> dict[str, float]:
         """Train, and then validate."""
         done, lr = self._epochs_done(), float(self._stepper.optimizer.param_groups[0]["lr"])
-        scores = {"train": phases["train"].run(forward, self._bar(f"{title} train"), done, learner)}
+        self._training, bar = phases["train"], self._bar(f"{title} train")
+        try:
+            scores = {"train": self._training.run(forward, bar, done, learner)}
+        finally:
+            self._training = None
         self._finite.check(forward, done + 1)
         # Each process has its own BatchNorm statistics, and so a model of its own.
         self._processes.copy_from_first([*forward.buffers(), *self._average.tensors()])
@@ -211,7 +217,13 @@ class Trainer:
 
     def evaluate(self, loader: Iterable[Any], metrics: Metrics = None) -> dict[str, float]:
         """The loss and the metrics over a loader, each sample counted once. No history is kept."""
-        phase, forward = Phase(loader, named_metrics(metrics), self._processes), self._forward()
+        # Called from `after_step`, it must not reset the metrics that are scoring the epoch.
+        busy = set(self._training.metrics.modules()) if self._training else set()
+        free = {
+            key: metric if busy.isdisjoint(metric.modules()) else copy.deepcopy(metric)
+            for key, metric in named_metrics(metrics).items()
+        }
+        phase, forward = Phase(loader, free, self._processes), self._forward()
         self._processes.copy_from_first([*forward.parameters(), *forward.buffers()])
         self._processes.copy_from_first(self._average.tensors())
         with self._average.in_model():
