@@ -60,3 +60,8 @@ def test_other_parameters_neither_merge_nor_share_a_state():
 def test_a_formula_of_the_wrong_form(members, message):
     with pytest.raises((ValueError, TypeError), match=message):
         type("Own", (MeanRelativeError,), members)()([1.0, 2.0], [1.0, 2.0])
+
+
+def test_narrow_integers_do_not_wrap():
+    preds, target = torch.tensor([[10], [20]], dtype=torch.uint8)
+    assert MeanRelativeError()(preds, target) == 1 / 2

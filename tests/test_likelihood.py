@@ -48,7 +48,8 @@ def test_long_rows(dtype, kernel):
         batch = logits[rows].view(-1, 3000), target[rows].view(-1)
         wanted = functional.cross_entropy(batch[0].double(), batch[1])
         assert LogLoss(3000)(*batch) == pytest.approx(wanted.item(), rel=1e-6)
-    assert LogLoss(3000)(torch.eye(2, 3000, dtype=dtype) / 2, [0, 1]) == pytest.approx(math.log(2))
+    halves = (torch.arange(3000) < 2).to(dtype).expand(2, -1) / 2
+    assert LogLoss(3000)(halves, [0, 1]) == pytest.approx(math.log(2))
     logits[0, 0] = math.inf
     assert LogLoss(3000)(logits[:1], [0]) == pytest.approx(0, abs=1e-30)
     for nan in (math.nan, -math.nan):

@@ -115,8 +115,9 @@ def test_names_that_collide():
 def test_a_loss_weighs_by_what_it_divides_by(size, weights):
     preds, target = torch.randn(7, 3, 4), torch.randint(3, (7, 4))
     target[0], target[3, 1:] = -100, -100
+    narrow = target.to(torch.int8)
     losses = {how: nn.CrossEntropyLoss(weights, reduction=how) for how in ("mean", "sum")}
-    values = fed(MetricSet(losses), *zip(preds.split(size), target.split(size), strict=True))
+    values = fed(MetricSet(losses), *zip(preds.split(size), narrow.split(size), strict=True))
     wanted = losses["mean"](preds, target).item()
     assert values.compute() == pytest.approx({"mean": wanted, "sum": wanted})
     assert fed(MetricSet(losses), (preds[:1], target[:1])).compute()["mean"].isnan()

@@ -22,6 +22,9 @@ ONE_HOT_LAST = functional.one_hot(MASK[None, :7, :9])
 SLIPS = {
     "one-hot": (lambda: m.Accuracy(5), EYE.roll(1, 0), EYE, "one-hot or multilabel"),
     "one-hot, classes unknown": (m.Accuracy, EYE.roll(1, 0), EYE.float(), "one-hot"),
+    "one one-hot row": (lambda: m.Accuracy(5), EYE[:1], EYE[1:2], "one-hot"),
+    "a head of zeros": (lambda: m.Perplexity(5), 0.0 * EYE, range(5), "from_logits=True"),
+    "small logits": (lambda: m.CalibrationError(5), EYE / 4 + 0.5, range(5), "do not sum to 1"),
     "one-hot of two": (lambda: m.F1Score(2), EYE[:2, :2], EYE[:2, :2], "one-hot"),
     "one-hot last": (lambda: m.IoU(3), ONE_HOT_LAST, ONE_HOT_LAST, "one-hot"),
     "multilabel": (lambda: m.F1Score(5), EYE.cumsum(0), EYE.cumsum(1), "is_multiclass=False"),

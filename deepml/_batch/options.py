@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     dense: bool = False
     per_image: bool = False
     needs_scores: bool = False
+    needs_chances: bool = False  # Whether the size of a probability matters, beyond its rank.
 
     @property
     def form(self) -> Form:

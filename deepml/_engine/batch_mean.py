@@ -43,6 +43,8 @@ class BatchMean(nn.Module):
         self(preds, target, **info)
 
     def forward(self, preds: Any, target: Any, **info: Any) -> Any:
+        if losses.takes_classes(self.module) and not target.is_floating_point():
+            target = target.long()
         values = dict(scalars("", self.module(preds, target, **info)))
         if not values:
             raise ValueError("Its forward must return a scalar, a vector or a dict of them.")

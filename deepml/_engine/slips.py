@@ -84,6 +84,21 @@ def _threshold_meant_as_a_logit(batch: Batch) -> Verdict:
     return _THRESHOLD.format(0, "everything") if are_logits else None
 
 
+def _logits_read_as_probabilities(batch: Batch) -> Verdict:
+    plan = batch.plan
+    if plan.binary or not plan.settings.needs_chances or plan.settings.from_logits:
+        return False
+    rows = _sample_of_rows(batch.raw_preds, 1)
+    if decode.outside_unit(rows).any() or ((rows.sum(1) - 1).abs() < 0.05).any():
+        return False
+    if rows.numel() < 16:  # A few logits may lie in [0, 1] by chance, and later ones will not.
+        return None
+    return (
+        "The scores all lie in [0, 1] and are read as probabilities, but their rows do not sum to "
+        "1. If they are logits, pass from_logits=True."
+    )
+
+
 def _rows_read_as_labels(batch: Batch) -> Verdict:
     plan, preds, target = batch
     if plan.binary or plan.scores or preds.shape != target.shape or preds.ndim < 2:
@@ -97,8 +112,8 @@ def _rows_read_as_labels(batch: Batch) -> Verdict:
         if not (_is_hard(guess) and _is_hard(truth)):
             return False
         one_hot = (truth.sum(1) == 1).all() and (guess.sum(1) == 1).all()
-        # With more than two classes, rows of nothing but 0 and 1 give it away too.
-        if len(truth) > 1 and (one_hot or plan.classes > 2):
+        # Any two of these signs are enough. One alone is common in small masks.
+        if sum([bool(one_hot), len(truth) > 1, plan.classes > 2]) >= 2:
             return (
                 f"Integer preds and target of shape {tuple(preds.shape)} look like one-hot or "
                 "multilabel rows, but each 0 and 1 is read as a label. Pass the argmax of one-hot "
@@ -165,6 +180,7 @@ def _one_mask_without_a_batch(batch: Batch) -> Verdict:
 
 _OF_VALUES: list[Check] = [
     _threshold_meant_as_a_logit,
+    _logits_read_as_probabilities,
     _rows_read_as_labels,
     _mask_divided_by_255,
     _arguments_swapped,

@@ -66,7 +66,7 @@ class AdditiveMetric(Reportable):
     def measure(self, preds: Tensor, target: Tensor) -> Tensor | Sequence[Tensor]:
         """An (N, ...) tensor for each term. All its entries are summed, in float64.
 
-        Half-precision inputs arrive as float32.
+        Half-precision inputs arrive as float32, and integers as int64.
         """
 
     @abstractmethod
@@ -75,7 +75,7 @@ class AdditiveMetric(Reportable):
 
     def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
         """The flags, and the (N, terms) sums of each sample."""
-        preds, target = (_at_least_float32(part) for part in (source.preds, source.target))
+        preds, target = (_widened(part) for part in (source.preds, source.target))
         if len(preds) != len(target):
             raise ValueError(
                 f"preds and target need the same samples, got the shapes {tuple(preds.shape)} and "
@@ -163,8 +163,11 @@ def _rows(values: Tensor) -> Tensor:
     return values.reshape(len(values), -1)
 
 
-def _at_least_float32(values: Tensor) -> Tensor:
-    return values.float() if values.is_floating_point() and values.element_size() < 4 else values
+def _widened(values: Tensor) -> Tensor:
+    """In a narrow dtype, a difference would wrap or a square overflow."""
+    if values.is_floating_point():
+        return values.float() if values.element_size() < 4 else values
+    return values if values.dtype == torch.bool or values.is_complex() else values.long()
 
 
 def _own_parameters(metric: Metric) -> dict[str, str]:

@@ -58,7 +58,7 @@ class CalibrationError(Reportable):
         super().__init__(sample_weights=sample_weights, **kwargs)
         settings = parse_settings(
             num_classes, is_multiclass, 0.5, from_logits, ignore_index, needs_scores=True
-        )
+        )._replace(needs_chances=True)
         self._settings, self._from_logits = settings, settings.from_logits
         self.num_classes = int(num_classes)
         self._bins = bins = positive_int("bins", bins)

@@ -42,7 +42,7 @@ class _MeanLoss(Reportable):
         super().__init__(sample_weights=sample_weights, **kwargs)
         settings = parse_settings(
             num_classes, is_multiclass, 0.5, from_logits, ignore_index, needs_scores=True
-        )
+        )._replace(needs_chances=True)
         self._settings, self._from_logits = settings, settings.from_logits
         self.num_classes = int(num_classes)
         self._declare(f"entries_{settings.spelled()}", FLAGS + 1)
