@@ -61,6 +61,13 @@ def test_a_value_outside_its_stated_bounds_has_none():
     assert measure(mean(values), SHARE, singly(7)).interval(0.95)[:, 0] == pytest.approx(wanted)
 
 
+def test_two_unlike_distances_give_no_absurd_end():
+    values = [1.0, 60.0]
+    linear = stats.t.interval(0.95, 1, np.mean(values), stats.sem(values))[1]
+    high = measure(mean(values), Traits(Kind.MEASURED, 0), singly(2)).interval(0.95)[1, 0]
+    assert linear < high < 5 * linear
+
+
 def test_blocks_give_the_error_of_all_units():
     values = np.random.default_rng(0).exponential(size=20_000)
     found = measure(mean(values), Traits(Kind.MEASURED), singly(20_000, resamples=1000))

@@ -84,7 +84,7 @@ class _Ladder:
         falling = scores.neg().contiguous()
         steps = torch.from_numpy(np.unique(falling[positive].numpy()))
         above = torch.searchsorted(steps, falling)
-        tied = torch.searchsorted(steps, falling, right=True) > above
+        tied = torch.cat([steps, steps.new_full((1,), math.nan)])[above] == falling
         count = len(steps)
         if of_roc:
             # Steps with no negative between or on them are one stretch of the curve.
@@ -107,7 +107,8 @@ class _Ladder:
 
     def areas(self, weights: Weights, area: Callable[[Levels], Tensor]) -> Tensor:
         """(area | positives, R)"""
-        runs = map(self.levels, weights.split(max(1, _CELLS_AT_ONCE // self._histogram.size)))
+        rows = max(2, _CELLS_AT_ONCE // self._histogram.size)  # A single one would take one thread.
+        runs = map(self.levels, weights.split(rows))
         return torch.cat([torch.stack([area(run), run.tp[:, -1]]) for run in runs], 1)
 
     def placements(self) -> Tensor:

@@ -54,22 +54,25 @@ class Histogram:
 
     @functools.cached_property
     def _total(self) -> Tensor:
-        return self.under(self._cells.new_ones(1, len(self._cells), dtype=torch.float64))
+        return self._counts(self._cells.new_ones(1, len(self._cells), dtype=torch.float64))
+
+    def _counts(self, weights: Tensor) -> Tensor:
+        counts = weights.new_zeros(len(weights), self.size + 1)
+        for at, cells in enumerate(self._cells.unbind(1)):
+            amount = weights if self._amount is None else weights * self._amount[:, at]
+            counts.scatter_add_(1, cells.expand_as(weights), amount)
+        return counts
 
     def under(self, weights: Weights) -> Tensor:
         if isinstance(weights, Tensor):
-            counts = weights.new_zeros(len(weights), self.size + 1)
-            for at, cells in enumerate(self._cells.unbind(1)):
-                amount = weights if self._amount is None else weights * self._amount[:, at]
-                counts.scatter_add_(1, cells.expand_as(weights), amount)
-            return counts[:, :-1]
+            return self._counts(weights)[:, :-1]
         rows, cells = torch.from_numpy(weights.row)[:, None], self._cells[weights.sample]
-        left = self._total.new_zeros(weights.rows, self.size + 1)
         if self._amount is None:  # Whole numbers, so nothing is rounded.
-            left[:, :-1] = self._total
-            return left.index_put_((rows, cells), left.new_full((), -1), accumulate=True)[:, :-1]
+            rest = self._total.expand(weights.rows, -1).clone()
+            return rest.index_put_((rows, cells), rest.new_full((), -1), accumulate=True)[:, :-1]
+        left = self._total.new_zeros(weights.rows, self.size + 1)
         left.index_put_((rows, cells), self._amount[weights.sample], accumulate=True)
-        return _rest(self._total, left[:, :-1])
+        return _rest(self._total, left)[:, :-1]
 
 
 def sums_for_a_mean(values: Tensor, sample_weight: Tensor | None) -> Sums:

@@ -14,6 +14,8 @@ ROUNDING = 1e-12
 # towards the side on which the score has more room. Skew adds at most this share to one side.
 _ASSUMED_SKEW = 3.0
 _MOST_LEAN = 0.5
+# On the log scale, two or three unlike units would put an end at millions of times the score.
+_MOST_BEND = 5
 # At a kink, bias grows as the noise does. A redrawn sample has only root 2 times the noise, so the
 # bootstrap sees 0.4 of the bias on average, and less where the bias is largest.
 _BIAS_AT_A_KINK = 4.0
@@ -164,6 +166,7 @@ def _bent(half: Array, below: Array, above: Array) -> Array:
     slope = 1 / below + 1 / above
     grown = np.expm1(np.minimum(half * slope, 700))
     bent = 1 / (slope / grown + 1 / np.array([below, above]))
+    bent = np.where(np.isinf(below + above), np.minimum(bent, _MOST_BEND * half), bent)
     return np.where((slope > 0) & (slope < np.inf), bent, half)
 
 

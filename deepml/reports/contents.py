@@ -11,7 +11,6 @@ from deepml._per_sample.base import Score
 from deepml._stats.intervals import Estimate, Method
 from deepml._stats.resampling import Array
 from deepml.reports import words
-from deepml.reports.rendering.formats import visible
 from deepml.reports.snapshot import Asked, Interval, Snapshot
 
 
@@ -43,7 +42,7 @@ def summarised(snapshot: Snapshot, labelling: Labelling, asked: Asked) -> dict[s
         if (one_sided := score.one_sided()) is not None:
             columns[f"{key}_one_sided"] = one_sided.sum(0).tolist()
             summary[key]["one_sided"] = int(one_sided.sum())
-            notes += _one_sided_in_words(key, score, one_sided)
+    notes += _one_sided_in_words({key: snapshot.scores[key] for key in summary})
     columns |= {key: count.long().tolist() for key, count in labelling.counts.items()}
     rows = zip(*columns.values(), strict=True)
     return {
@@ -88,15 +87,17 @@ def _spread(values: Array, snapshot: Snapshot) -> dict[str, float]:
     return {"sd": float(sd), "median": float(median), "q1": float(q1), "q3": float(q3)}
 
 
-def _one_sided_in_words(key: str, score: Score, one_sided: Tensor) -> list[str]:
-    if not (count := int(one_sided.sum())):
-        return []
-    left_out = all(
-        score.each(label)[marks].isnan().all() for label, marks in enumerate(one_sided.T)
-    )
-    verb = "leaves out" if left_out else "counts as a miss"
-    found = "1 case" if count == 1 else f"{count:,} cases"
-    return [f"{visible(key)} {verb} {found} of a class in one mask only."]
+def _one_sided_in_words(scores: Mapping[str, Score]) -> list[str]:
+    keys: dict[tuple[int, bool], list[str]] = {}
+    for key, score in scores.items():
+        if (marks := score.one_sided()) is not None and marks.any():
+            left_out = all(score.each(at)[each].isnan().all() for at, each in enumerate(marks.T))
+            keys.setdefault((int(marks.sum()), left_out), []).append(key)
+    return [
+        f"In {count:,} case{'s' * (count != 1)} a class is in one mask only, which "
+        f"{'is left out of' if left_out else 'counts as a miss in'} {words.listed(named)}."
+        for (count, left_out), named in keys.items()
+    ]
 
 
 def _intervals_in_words(
