@@ -19,15 +19,15 @@ def install(session, *packages):
 
 @nox.session
 def demo(session):
-    """Classify and segment handwritten digits, and print a report."""
-    install(session, "--editable", ".[fast,plot]", "scikit-learn")
+    """Classify and segment handwritten digits, and score the masks."""
+    install(session, "--editable", ".[fast,folders,plot]", "scikit-learn")
     session.run("python", "docs/examples/digits.py", *session.posargs)
 
 
 @nox.session
 def tests(session):
     """Run the suite, with the examples in the docs. Further arguments go to pytest."""
-    install(session, "--editable", ".[fast,plot]", *TESTING, "lightning")
+    install(session, "--editable", ".[fast,folders,plot]", *TESTING, "lightning")
     session.run("pytest", *session.posargs)
 
 
@@ -40,11 +40,14 @@ def recipes(session):
 
 @nox.session
 def peers(session):
-    """Compare the surface metrics with surface-distance, MONAI and MedPy."""
-    install(session, "--editable", ".[fast,plot]", *TESTING, *SURFACE_PEERS)
-    install(session, "--no-deps", "medpy")  # Its metrics do without the large SimpleITK.
+    """Compare the surface metrics with surface-distance, MONAI and MedPy, and a protocol too."""
+    install(session, "--editable", ".[fast,folders,plot]", *TESTING, *SURFACE_PEERS, "pyquaternion")
+    install(session, "--no-deps", "medpy", "cityscapesscripts")  # Scoring needs few of theirs.
     session.run("python", "-c", "import surface_distance, monai.metrics, medpy.metric.binary")
-    session.run("pytest", "tests/test_surface_peers.py")
+    session.run(
+        "python", "-c", "import cityscapesscripts.evaluation.evalPixelLevelSemanticLabeling"
+    )
+    session.run("pytest", "tests/test_surface_peers.py", "tests/test_folder_protocols.py")
 
 
 @nox.session
@@ -78,7 +81,7 @@ def wheel(session):
     with tempfile.TemporaryDirectory() as folder:
         session.run("python", "-m", "build", "--outdir", folder, silent=True)
         (built,) = Path(folder).glob("*.whl")
-        for extras in ("", "[fast,plot]"):
+        for extras in ("", "[fast,folders,plot]"):
             install(session, f"{built}{extras}")
             with session.chdir(folder):
                 session.run("python", "-I", str(ROOT / "tests/installed.py"), extras)
@@ -87,7 +90,8 @@ def wheel(session):
 @nox.session
 def benchmarks(session):
     """Print the tables of docs/performance.md. Try `-- --help`."""
-    install(session, "--editable", ".[fast,plot]", "scikit-learn", "lightning")
-    install(session, *SURFACE_PEERS, "nibabel")
+    install(session, "--editable", ".[fast,folders,plot]", "scikit-learn", "lightning")
+    install(session, *SURFACE_PEERS, "pyquaternion")
+    install(session, "--no-deps", "cityscapesscripts")
     install(session, "torcheval", "pytorch-ignite", *["triton"] * ("cuda" in session.posargs))
     session.run("python", "-m", "benchmarks", *session.posargs)

@@ -3,7 +3,17 @@ import platform
 
 import torch
 
-from benchmarks import chart, costs, counting, likelihood, reports, selection, surfaces, training
+from benchmarks import (
+    chart,
+    costs,
+    counting,
+    folders,
+    likelihood,
+    reports,
+    selection,
+    surfaces,
+    training,
+)
 
 ON_THE_CPU = {
     "costs": costs,
@@ -11,6 +21,7 @@ ON_THE_CPU = {
     "likelihood": likelihood,
     "training": training,
     "reports": reports,
+    "folders": folders,
 }
 
 if __name__ == "__main__":

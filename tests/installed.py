@@ -1,8 +1,11 @@
 """`nox -s wheel` runs this against an installed copy. The argument is the installed extras."""
 
+import subprocess
 import sys
 from importlib import resources
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -34,4 +37,9 @@ if __name__ == "__main__":
         except ImportError as error:
             outcome = str(error)
         assert (outcome == "Plotting needs matplotlib: pip install matplotlib") != has_extras
-    print("The installed package trains and evaluates.")
+
+    Path("masks").mkdir(exist_ok=True)
+    np.save("masks/a.npy", masks[0].numpy())
+    command = [Path(sys.executable).with_name("deepml"), "score", "masks", "masks"]
+    assert b"IoU: 1.0000" in subprocess.check_output(command + ["--out", "scores"] * has_extras)
+    print("The installed package trains, evaluates and scores files.")

@@ -53,3 +53,7 @@ def test_the_demo(tmp_path, monkeypatch, capsys):
     assert re.search(rf"^mean +{final_iou}", printed, re.M)
     assert (tmp_path / "history.png").exists()
     assert list(tmp_path.glob("segment/events.*"))
+    # The files score as the tensors did.
+    from_tensors, from_files = (row.split() for row in re.findall(r"^digit 7 .*", printed, re.M))
+    assert from_tensors[2] in from_files
+    assert (tmp_path / "scores/report.html").exists()

@@ -2,8 +2,16 @@
 
 from deepml.reports.classification import ClassificationReport
 from deepml.reports.comparison import compare
+from deepml.reports.folders.scoring import score_folders
 from deepml.reports.regression import RegressionReport
 from deepml.reports.segmentation import SegmentationReport
 from deepml.reports.tables import table
 
-__all__ = ["ClassificationReport", "RegressionReport", "SegmentationReport", "compare", "table"]
+__all__ = [
+    "ClassificationReport",
+    "RegressionReport",
+    "SegmentationReport",
+    "compare",
+    "score_folders",
+    "table",
+]

@@ -1,18 +1,23 @@
-"""The demo: classify scikit-learn's handwritten digits, then find them on a canvas.
+"""The demo: classify scikit-learn's handwritten digits, find them on a canvas, and score the masks.
 
-Run `python docs/examples/digits.py [FOLDER]`. It needs scikit-learn and matplotlib.
+Run `python docs/examples/digits.py [FOLDER]`. It needs scikit-learn, and the extras `plot` and
+`folders`.
 """
 
+import json
+import shlex
 import sys
 import time
 from pathlib import Path
 
 import torch
+from PIL import Image
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from deepml import Trainer
+from deepml.__main__ import main as deepml_command
 from deepml.metrics.classification import Accuracy, TopKAccuracy
 from deepml.metrics.segmentation import DiceCoefficient, IoU, PixelAccuracy
 from deepml.reports import SegmentationReport
@@ -89,7 +94,28 @@ def segment(parts, folder):
 
     report = SegmentationReport(11, class_names=CLASS_NAMES)
     trainer.evaluate(DataLoader(val_set, 128), {"report": report})
+    save_masks(model, val_set, folder)
     return report
+
+
+@torch.no_grad()
+def save_masks(model, val_set, folder):
+    canvas, truth = val_set.tensors
+    preds = model.cpu().eval()(canvas).argmax(1).byte()
+    for name, masks in (("predictions", preds), ("truth", truth)):
+        (folder / name).mkdir(exist_ok=True)
+        for number, mask in enumerate(masks):
+            Image.fromarray(mask.numpy()).save(folder / name / f"canvas_{number:02}.png")
+    labels = {name: value for value, name in enumerate(CLASS_NAMES)}
+    (folder / "dataset.json").write_text(json.dumps({"labels": labels}, indent=2))
+
+
+def score_files(folder):
+    paths = [str(folder / name) for name in ("predictions", "truth", "dataset.json", "scores")]
+    arguments = ["score", paths[0], paths[1], "--labels", paths[2], "--out", paths[3]]
+    print(f"$ deepml {shlex.join(arguments)}", flush=True)
+    if status := deepml_command(arguments):
+        sys.exit(status)
 
 
 if __name__ == "__main__":
@@ -101,3 +127,5 @@ if __name__ == "__main__":
     report = segment(digits(), folder)
     print(f"\nThe curves are in {folder / 'history.png'}, and: tensorboard --logdir {folder}")
     print(f"\n{report}")
+    print("\n3. The same masks as PNG files, scored by the command, without the background")
+    score_files(folder)

@@ -1,0 +1,168 @@
+"""The command line: arguments and printing. A command imports torch only once it runs."""
+
+import argparse
+import contextlib
+import gc
+import io
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="deepml", description="Exact scores, with error bars.")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for add in (_add_score, _add_compare):
+        add(commands)
+    options = vars(parser.parse_args(arguments))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every console can show every name.
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return options.pop("run")(**options)
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (ValueError, OSError, ImportError, MemoryError) as error:
+        _tell(f"deepml: error: {str(error) or 'out of memory. Try --workers 1.'}")
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    _tell(f"deepml: warning: {message}")
+
+
+def _tell(message: str) -> None:
+    """On standard error, clear of a progress bar, and without obeying what a file's name holds."""
+    from tqdm import tqdm
+
+    shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
+    tqdm.write("".join(shown), sys.stderr)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Importing torch makes many objects for good, and searching them for garbage is slow."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _add_score(commands: Any) -> None:
+    parser = commands.add_parser(
+        "score",
+        help="score a folder of masks against the truth",
+        description="Score a folder of predicted masks against a folder of true ones. They may be "
+        "PNG, TIFF, BMP, GIF, NIfTI, NRRD, MHA or .npy, and pair by their paths, less the suffix.",
+    )
+    parser.set_defaults(run=_score)
+    parser.add_argument("preds", metavar="PREDS", help="the folder of predictions")
+    parser.add_argument("truth", metavar="TRUTH", help="the folder of true masks")
+
+    group = parser.add_argument_group("classes (by default, the labels that occur)")
+    add = group.add_mutually_exclusive_group().add_argument
+    add(
+        "--protocol",
+        metavar="NAME",
+        help="a benchmark's rules: voc, cityscapes, ade20k, kits23, brats2023, brats2023-men or "
+        "brats2023-met",
+    )
+    add("--labels", metavar="JSON", help="nnU-Net's dataset.json; colours as #rrggbb work too")
+    add("--classes", metavar="N", type=int, help="the labels 0 to N - 1; 1 is a binary task")
+    group.add_argument(
+        "--ignore", metavar="V", type=int, action="append", help="a void value; may be repeated"
+    )
+
+    add = parser.add_argument_group("scores (always IoU, Dice and case_dice)").add_argument
+    add(
+        "--metrics",
+        metavar="LIST",
+        help="any of hd, hd95, assd, nsd, lesion_dice, lesion_hd95 and lesion_f1, joined by commas",
+    )
+    add("--tolerance", metavar="MM", type=distances, help="of nsd: one, or one for each class")
+
+    add = parser.add_argument_group("pairing").add_argument
+    add("--id-pattern", metavar="REGEX", help="pair files by what this finds in their names")
+    add("--group-pattern", metavar="REGEX", help="finds a case's patient or video, for intervals")
+    add("--missing", choices=["empty"], help="score a truth without a prediction as a miss")
+
+    add = parser.add_argument_group("running").add_argument
+    add("--workers", metavar="N", type=int, help="threads that read files (default: up to 4)")
+    add(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        help="write report.html, classes.csv, cases.csv and report.npz there",
+    )
+    add("--json", action="store_true", help="print JSON in place of the table")
+
+
+def distances(text: str) -> list[float]:
+    """argparse calls a bad value by this function's name."""
+    return [float(part) for part in text.split(",")]
+
+
+def _score(out: Path | None, json: bool, **options: Any) -> int:
+    # Idle threads of torch would otherwise spin, on the cores that read the next files.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    with _without_collecting():
+        from deepml.reports.folders import outputs, page, scoring
+
+    with outputs.staged(out) if out else contextlib.nullcontext() as folder:
+        job = scoring.prepare(**options)
+        report = job.run()
+        contents = report.to_dict()
+        if folder:
+            title = " against ".join(Path(options[s]).resolve().name for s in ("preds", "truth"))
+            outputs.write(folder, job, report, contents, title)
+    print(outputs.to_json(contents) if json else page.to_text(job, contents), flush=True)
+    if out:
+        _tell(f"The page is {out / 'report.html'}")
+    return 0
+
+
+def _add_compare(commands: Any) -> None:
+    parser = commands.add_parser(
+        "compare",
+        help="test whether one model beats another",
+        description="Test whether B beats A on the same cases.",
+    )
+    parser.set_defaults(run=_compare)
+    parser.add_argument(
+        "a", metavar="A.npz", type=Path, help="a report from `score --out` or `save`"
+    )
+    parser.add_argument("b", metavar="B.npz", type=Path, help="another one")
+    parser.add_argument("--key", help="the score to compare (default: iou, f1 or mae)")
+
+
+def _compare(a: Path, b: Path, key: str | None) -> int:
+    with _without_collecting():
+        from deepml import reports
+        from deepml.reports.storage import kind_of
+
+    kinds: dict[str, tuple[Any, str]] = {
+        "segmentation": (reports.SegmentationReport, "iou"),
+        "classification": (reports.ClassificationReport, "f1"),
+        "regression": (reports.RegressionReport, "mae"),
+    }
+    kind, usual_key = kinds.get(kind_of(a), kinds["segmentation"])
+    print(reports.compare(kind.load(a), kind.load(b), key or usual_key), flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,129 @@
+"""A mask's codes -> the classes or regions that a report takes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from deepml.reports.folders.labels import Labels
+from deepml.reports.folders.masks import COLOUR, Array, Mask, MaskError, Runs, spelled
+
+# What the foreground of a binary mask is saved as.
+WHITES = 1, 255, 65535
+
+_GIVE_COLOURS = 'Give each class its colour in a file for --labels, as in "road": "#804080".'
+
+
+class Decoder:
+    """Its arrays are (channel, ...): one channel of classes, or one of 0 and 1 for each region."""
+
+    def __init__(self, labels: Labels) -> None:
+        self.labels = labels
+        known, classes = labels.known, 2 if labels.regions else len(labels.names)
+        self._known = known | set(labels.void)
+        self.has_colours = max(self._known) >= COLOUR
+        self._white = next((w for w in WHITES if known == {0, w}), None)
+        self._class_of = {value: n for n, values in enumerate(labels.values) for value in values}
+
+        # The report keeps the files' own void where it can, and so equals one that is fed by hand.
+        self.void = tuple(value for value in labels.void if value < COLOUR)
+        clashes = any(
+            0 <= value < classes and (labels.regions or self._class_of.get(value) != value)
+            for value in self.void
+        )
+        needs_void = labels.void or labels.others_are_void or 0 not in known
+        if clashes or (needs_void and not self.void):
+            self.void = (max(255, classes),)
+        ends = classes - 1, *self.void[:1]
+        self._dtype = np.uint8 if min(ends) >= 0 and max(ends) < 256 else np.int64
+
+    def decode(self, mask: Mask, is_truth: bool) -> Array:
+        codes = np.ascontiguousarray(mask.codes)
+        if self._is_decoded(mask):
+            return codes[None]
+        runs = Runs(codes)
+        present = runs.present()
+        values = self._values(mask, present, is_truth)
+        channels = []
+        for row in self._rows(values, is_truth):
+            table = np.zeros(present[-1] + 1, self._dtype)
+            table[present] = row
+            as_it_is = row == present.tolist() and codes.dtype == self._dtype
+            channels.append(codes if as_it_is else runs.filled(table.take(runs.heads)))
+        return channels[0][None] if len(channels) == 1 else np.stack(channels)
+
+    def empty(self, like: Array) -> Array:
+        """The prediction of nothing: background, and a miss where there is none."""
+        background = self.labels.regions or self.labels.has_background
+        return np.full_like(like, 0 if background else self._rows([0], False)[0][0])
+
+    def _is_decoded(self, mask: Mask) -> bool:
+        """Whether each code up to the largest is its own class, which is quick to see."""
+        if self.has_colours or not mask.numbers or mask.codes.dtype != self._dtype:
+            return False
+        codes = list(range(int(mask.codes.max()) + 1))
+        are_labels = mask.numbers[0][codes].tolist() == codes and self._known.issuperset(codes)
+        return are_labels and self._rows(codes, True) == self._rows(codes, False) == [codes]
+
+    def _rows(self, values: list[int], is_truth: bool) -> list[list[int]]:
+        labels, void = self.labels, self.void[0] if self.void else 0
+        if not labels.regions:
+            return [[void if v in labels.void else self._class_of.get(v, void) for v in values]]
+        return [
+            [void * is_truth if v in labels.void else int(v in region) for v in values]
+            for region in labels.values
+        ]
+
+    def _values(self, mask: Mask, present: Array, is_truth: bool) -> list[int]:
+        """The label of each code that is present, by the first reading in which all are known."""
+        readings = list(self._readings(mask, present, is_truth))
+        if not readings:
+            raise MaskError(f"is a colour mask. {_GIVE_COLOURS}")
+        for values in readings:
+            if self._known.issuperset(values):
+                return values
+        if self.labels.others_are_void:
+            return readings[0]
+        raise MaskError(self._unknown(min(readings, key=lambda v: len(set(v) - self._known))))
+
+    def _readings(self, mask: Mask, present: Array, is_truth: bool) -> Iterator[list[int]]:
+        if self.has_colours:
+            yield mask.colours[present].tolist()
+        for numbers in mask.numbers:
+            values = numbers[present].tolist()
+            white = max(values)
+            # Nobody predicts the void of a binary task.
+            is_void = white in self.labels.void and (is_truth or not self.labels.regions)
+            if self._white and white in WHITES and set(values) <= {0, white} and not is_void:
+                values = [self._white if value else 0 for value in values]
+            yield values
+
+    def _unknown(self, values: list[int]) -> str:
+        unknown = sorted(set(values) - self._known)
+        listed = ", ".join(map(spelled, unknown[:5])) + ", ..." * (len(unknown) > 5)
+        if unknown[0] >= COLOUR:
+            return (
+                f"has the unknown colour {listed}. {_GIVE_COLOURS} Outlines must not be smoothed."
+            )
+        if self._white and len(unknown) > 2:
+            return soft_greys(unknown)
+        if self._white and unknown[0] in WHITES:
+            unknown = [max(values)]
+        return (
+            f"has the unknown label {listed}. Choose --classes, --labels or a --protocol that has "
+            f"it, or if it marks void, pass --ignore {unknown[-1]}."
+        )
+
+
+def soft_greys(values: list[int]) -> str:
+    return (
+        f"holds soft values or unknown labels, such as {values[len(values) // 2]}, but the task is "
+        "binary. Apply a threshold before saving, or give the classes with --classes or --labels."
+    )
+
+
+def label_sets(mask: Mask) -> list[frozenset[int]]:
+    """The labels in a mask, under each way to read it."""
+    if not mask.numbers:
+        raise MaskError(f"is a colour mask. {_GIVE_COLOURS}")
+    present = Runs(mask.codes.ravel("K")).present()
+    return [frozenset(numbers[present].tolist()) for numbers in mask.numbers]

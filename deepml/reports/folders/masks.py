@@ -1,0 +1,164 @@
+"""What a file holds, whatever its format: a small code for each voxel, and what each code means."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+MOST_VOXELS = 10**9
+MOST_LABELS = 4096
+# As a label, the colour 0xRRGGBB is this much larger, so that no number is taken for it.
+COLOUR = 2**60
+
+# Less than 1/255, so that a mask which was divided by 255 does not round to nothing.
+_ROUNDING = 1e-3
+_GREY = 0x010101
+_BYTES = np.arange(256)
+
+
+class MaskError(ValueError):
+    """The message goes on from the file's name."""
+
+
+@contextlib.contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MaskError as error:
+        raise ValueError(f"{path} {error}") from error.__cause__
+
+
+class Mask(NamedTuple):
+    codes: Array
+    numbers: list[Array]  # Each code's label: one table for each way to read it, likeliest first.
+    colours: Array
+    has_palette: bool = False
+    spacing: tuple[float, ...] | None = None  # In mm, along each axis of the codes.
+    affine: Array | None = None  # From three indices to mm rightward, forward and upward.
+
+
+def spelled(label: int) -> str:
+    return f"#{label - COLOUR:06x}" if label >= COLOUR else str(label)
+
+
+def spelled_size(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def check_size(shape: Sequence[int]) -> None:
+    if math.prod(map(int, shape)) > MOST_VOXELS:
+        raise MaskError(
+            f"claims a size of {spelled_size(shape)}, and the limit is {MOST_VOXELS:,} voxels. If "
+            "its header is right, cut it into parts."
+        )
+
+
+def of_numbers(array: Array, slope: float = 1.0, intercept: float = 0.0) -> Mask:
+    """A voxel's label is slope * value + intercept."""
+    if array.dtype.kind not in "biuf" or array.ndim < 2 or not array.size:
+        raise MaskError(
+            f"holds {array.dtype} of shape {array.shape}. Save a 2D or 3D array of labels."
+        )
+    scaled = (slope, intercept) != (1, 0)
+    if not scaled and _fits_a_byte(array):
+        codes, labels = array.astype(np.uint8, copy=False), _BYTES
+    else:
+        # nibabel stretches floats over an integer type's range, which moves each by half a step.
+        slack = max(_ROUNDING, abs(slope) / 2 + 1e-5) if abs(slope) < 0.25 else _ROUNDING
+        codes, values = _coded(array)
+        labels = _whole(values.astype(np.float64) * slope + intercept, slack)
+    greys = np.where((labels >= 0) & (labels < 256), labels * _GREY + COLOUR, labels)
+    return Mask(codes, [labels], greys)
+
+
+def of_palette(indices: Array, palette: Array) -> Mask:
+    """The indices are the labels. But GIF, and tools that shrink a PNG, keep greys in a palette."""
+    colours = np.zeros(256, np.int64)
+    colours[: len(palette)] = _packed(palette[:256])
+    numbers = [_BYTES]
+    if (colours == colours % 256 * _GREY).all():
+        used = Runs(indices).present()
+        if len(set(colours[used])) == len(used):
+            numbers.insert(0, colours % 256)
+    return Mask(indices.astype(np.uint8, copy=False), numbers, colours + COLOUR, has_palette=True)
+
+
+def of_channels(array: Array) -> Mask:
+    """The last axis is grey or RGB, with or without alpha."""
+    if array.shape[-1] in (2, 4):
+        array, alpha = array[..., :-1], array[..., -1]
+        if (alpha != (np.iinfo(alpha.dtype).max if alpha.dtype.kind in "iu" else 1)).any():
+            raise MaskError("is partly transparent. Save the labels alone, without alpha.")
+    if all(np.array_equal(array[..., 0], other) for other in np.moveaxis(array, -1, 0)[1:]):
+        return of_numbers(array[..., 0])
+    if array.shape[-1] != 3 or not _fits_a_byte(array):
+        raise MaskError(
+            f"has {array.shape[-1]} channels of {array.dtype}. Save one label for each voxel, "
+            "such as the argmax."
+        )
+    codes, colours = _coded(_packed(array))
+    return Mask(codes, [], colours.astype(np.int64) + COLOUR)
+
+
+def _fits_a_byte(array: Array) -> bool:
+    if array.dtype in (np.bool_, np.uint8):
+        return True
+    return bool(array.dtype.kind != "f" and array.min() >= 0 and array.max() < 256)
+
+
+def _packed(rgb: Array) -> Array:
+    red, green, blue = (channel.astype(np.int32) for channel in np.moveaxis(rgb, -1, 0))
+    return red << 16 | green << 8 | blue
+
+
+def _coded(array: Array) -> tuple[Array, Array]:
+    """(codes, the distinct values)"""
+    is_turned = array.flags.f_contiguous
+    runs = Runs(array.T if is_turned else array)
+    values = np.unique(runs.heads)
+    if len(values) > MOST_LABELS:
+        _whole(values, _ROUNDING)
+        raise MaskError(
+            f"holds {len(values):,} different values, and the limit is {MOST_LABELS:,}. If it is "
+            "an image and no mask, move it out of the folder."
+        )
+    codes = runs.filled(values.searchsorted(runs.heads).astype(np.min_scalar_type(len(values) - 1)))
+    return codes.T if is_turned else codes, values
+
+
+def _whole(values: Array, slack: float) -> Array:
+    if (wild := values[~(np.abs(values.astype(np.float64)) < 2**53)]).size:
+        raise MaskError(f"holds {wild[0]:g}, which is no label. Replace it by a label or the void.")
+    errors = np.abs(values - values.round())
+    if errors.max() > slack:
+        raise MaskError(
+            f"holds soft values, such as {values[errors.argmax()]:.4g}. Save whole labels: take "
+            "the argmax or a threshold of scores, and resize masks by the nearest neighbour."
+        )
+    return values.round().astype(np.int64)
+
+
+class Runs:
+    """A mask has long runs of equal voxels, so work on the first of each costs almost nothing."""
+
+    def __init__(self, array: Array) -> None:
+        flat, changes = array.ravel(), np.empty(array.size, bool)
+        changes[0] = True
+        np.not_equal(flat[1:], flat[:-1], out=changes[1:])
+        self._starts, self._shape = np.flatnonzero(changes), array.shape
+        self.heads = flat.take(self._starts)
+
+    def present(self) -> Array:
+        """The codes that occur."""
+        return np.flatnonzero(np.bincount(self.heads))
+
+    def filled(self, heads: Array) -> Array:
+        """The array in which each run has a new value."""
+        lengths = np.diff(self._starts, append=math.prod(self._shape))
+        return heads.repeat(lengths).reshape(self._shape)

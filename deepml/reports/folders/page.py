@@ -1,0 +1,148 @@
+"""What the command shows of a report: as text, and as one HTML page that needs no other file."""
+
+import collections
+import html
+import math
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any
+
+from deepml.reports.folders import pictures, spread
+from deepml.reports.folders.pictures import Drawn
+from deepml.reports.folders.scoring import Job
+from deepml.reports.rendering import formats, report_page
+from deepml.reports.rendering.numbers import number, span
+from deepml.reports.rendering.report_page import Contents
+from deepml.reports.segmentation import SegmentationReport
+
+_WORST_CASES = 6
+_DISTANCES = "hd", "hd95", "assd", "lesion_hd95"
+_TITLES = {
+    "iou": "IoU",
+    "case_dice": "Dice by case",
+    "hd": "Hausdorff distance",
+    "hd95": "HD95",
+    "assd": "Average surface distance",
+    "nsd": "Surface Dice",
+    "lesion_dice": "Lesion-wise Dice",
+    "lesion_hd95": "Lesion-wise HD95",
+    "lesion_f1": "Lesion F1",
+}
+
+
+def to_text(job: Job, contents: Contents) -> str:
+    headline = [
+        f"{title}: {value}, {interval}" for title, value, interval in _headline(job, contents)
+    ]
+    return "\n".join([*headline, _scope(job), "", formats.to_text(_tables(job, contents))])
+
+
+def to_html(job: Job, report: SegmentationReport, contents: Contents, title: str) -> str:
+    style = resources.files(__package__).joinpath("page.css").read_text("utf-8")
+    cards = (
+        f"<div><span>{name}</span><b>{value}</b><span>{interval}</span></div>"
+        for name, value, interval in _headline(job, contents)
+    )
+    rows, key = report.cases(), job.protocol.headline[0]
+    errors = [*pictures.ERRORS.items(), *[("void", pictures.VOID)] * bool(job.decoder.void)]
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{_text(title)}</title>
+<style>{style}</style>
+<h1>{_text(title)}</h1>
+<p>{_text(_scope(job))}</p>
+<div class="headline">{"".join(cards)}</div>
+<h2>Scores</h2>
+<div class="tables">{formats.to_html(_tables(job, contents))}</div>
+<h2>Spread over cases</h2>
+<p>Each dot is a case. The line is the median, and a box holds the middle half.</p>
+<div class="charts">{"".join(_charts(job, rows))}</div>
+<h2>Worst cases</h2>
+<p>Ranked by {_TITLES[key]}. The errors are drawn as {_legend(errors)}</p>
+<div class="cases">{"".join(_worst_cases(job, report, rows, key))}</div>
+</html>
+"""
+
+
+def _headline(job: Job, contents: Contents) -> Iterator[tuple[str, str, str]]:
+    for key in job.protocol.headline:
+        found = contents["summary"][key]
+        ends = span(found["low"], found["high"])
+        yield _TITLES[key], number(found["value"]), f"{contents['level']:.0%} interval {ends}"
+
+
+def _scope(job: Job) -> str:
+    count, missed = len(job.pairs), sum(pair.pred is None for pair in job.pairs)
+    rules = f", by the rules of {job.protocol_name}" if job.protocol_name else ""
+    misses = f" Without a prediction, and so scored as a miss: {missed:,}." if missed else ""
+    return f"{count:,} case{'s' * (count != 1)}{rules}.{misses}"
+
+
+def _tables(job: Job, contents: Contents) -> formats.Page:
+    """With the headline's scores first. The note below them counts the one-sided cases."""
+
+    def led(values: dict[str, Any], *first: str) -> dict[str, Any]:
+        keys = *first, *job.protocol.headline, *values
+        return {key: values[key] for key in keys if not key.endswith("_one_sided")}
+
+    classes = [led(row, "class") for row in contents["classes"]]
+    return report_page.page(contents | {"classes": classes, "summary": led(contents["summary"])})
+
+
+def _charts(job: Job, rows: list[dict[str, Any]]) -> Iterator[str]:
+    for key in dict.fromkeys([*job.protocol.headline, *job.protocol.metrics, "iou"]):
+        scores: dict[str, list[float]] = {row["class"]: [] for row in rows}
+        for row in rows:
+            if math.isfinite(row.get(key, math.nan)):
+                scores[row["class"]].append(row[key])
+        if scored := [item for item in scores.items() if item[1]]:
+            about = ", on a square-root axis. Lower is better" if key in _DISTANCES else ""
+            chart = spread.chart(scored, is_share=key not in _DISTANCES)
+            yield f"<figure><figcaption><b>{_TITLES[key]}</b>{about}</figcaption>{chart}</figure>"
+
+
+def _worst_cases(
+    job: Job, report: SegmentationReport, rows: list[dict[str, Any]], key: str
+) -> Iterator[str]:
+    worst, pairs = dict(report.worst(_WORST_CASES, key=key)), {pair.id: pair for pair in job.pairs}
+    by_class = collections.defaultdict(list)
+    for row in rows:
+        if row["id"] in worst and not math.isnan(row[key]):
+            by_class[row["id"]].append((row[key], row["class"]))
+    for case in job.cases([pairs[str(name)] for name in worst], "Drawing"):
+        name, drawn = case.pair.id, pictures.draw(case, job.decoder)
+        facts = [f"{_TITLES[key]} {number(worst[name])}"]
+        if len(by_class[name]) > 1:
+            score, label = min(by_class[name])
+            facts.append(f"lowest class: {label} ({number(score)})")
+        if drawn.slice is not None:
+            facts.append(f"slice {drawn.slice}")
+        if case.pair.pred is None:
+            facts.append("no prediction")
+        yield _figure(job, name, " · ".join(facts), drawn)
+
+
+def _figure(job: Job, name: str, facts: str, drawn: Drawn) -> str:
+    views = (
+        f'<div><img alt="{title}" style="aspect-ratio:{drawn.aspect:.4f}" src="{url}">{title}</div>'
+        for title, url in drawn.pictures.items()
+    )
+    names, wide = job.protocol.labels.names, ' class="wide"' * (drawn.aspect > 1.6)
+    legend = _legend([(names[n], pictures.colour_of(n, job.decoder)) for n in drawn.classes])
+    return (
+        f"<figure{wide}><figcaption><b>{_text(name)}</b><br>{_text(facts)}</figcaption>"
+        f'<div class="views">{"".join(views)}</div><p>{legend}</p></figure>'
+    )
+
+
+def _legend(items: list[tuple[str, str]]) -> str:
+    return " ".join(
+        f'<span class="key"><i style="background:{colour}"></i>{_text(name)}</span>'
+        for name, colour in items
+    )
+
+
+def _text(name: str) -> str:
+    return html.escape(formats.visible(name))

@@ -1,0 +1,193 @@
+"""Options -> a job, and a job -> its report."""
+
+import functools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from deepml._batch.arguments import as_list, at_least_zero, one_of, positive_int
+from deepml._batch.options import IgnoreIndex, parse_settings
+from deepml._warnings import warn
+from deepml.metrics import (
+    AverageSurfaceDistance,
+    DiceCoefficient,
+    HausdorffDistance,
+    LesionF1,
+    LesionWise,
+    SurfaceDice,
+)
+from deepml.reports.folders import cases, pairing, survey
+from deepml.reports.folders.ahead import ahead
+from deepml.reports.folders.cases import Case
+from deepml.reports.folders.decoding import Decoder
+from deepml.reports.folders.labels import counted, from_file
+from deepml.reports.folders.pairing import Pair
+from deepml.reports.folders.protocols import PROTOCOLS, Protocol
+from deepml.reports.segmentation import SegmentationReport
+
+PathLike = str | os.PathLike[str]
+_Options = dict[str, Any]
+
+METRICS = "case_dice", "hd", "hd95", "assd", "nsd", "lesion_dice", "lesion_hd95", "lesion_f1"
+_MOST_WORKERS_BY_DEFAULT = 4
+
+
+def score_folders(
+    preds: PathLike,
+    truth: PathLike,
+    *,
+    protocol: str | None = None,
+    labels: PathLike | None = None,
+    classes: int | None = None,
+    ignore: IgnoreIndex = None,
+    metrics: str | Sequence[str] | None = None,
+    tolerance: float | Sequence[float] | None = None,
+    id_pattern: str | None = None,
+    group_pattern: str | None = None,
+    missing: Literal["empty"] | None = None,
+    workers: int | None = None,
+) -> SegmentationReport:
+    """Score a folder of predicted masks against a folder of true ones, as `deepml score` does.
+
+    The report always has `case_dice`. Any format but .npy needs the extra `folders`. Without
+    `protocol`, `labels` or `classes`, the classes are the labels that occur.
+
+    Args:
+        protocol: A benchmark, whose rules set the labels, the pairing and the metrics: "voc",
+            "cityscapes", "ade20k", "kits23", "brats2023", "brats2023-men" or "brats2023-met".
+        labels: The path of a dataset.json, as nnU-Net has it.
+        classes: The labels are those from 0 below this number. 1 is a binary task.
+        ignore: One or several values of the truth whose voxels are left out.
+        metrics: Any of "hd", "hd95", "assd", "nsd", "lesion_dice", "lesion_hd95" and "lesion_f1".
+        tolerance: Of "nsd", in mm: one number, or one for each class.
+        id_pattern: A regular expression that finds a case's id in a file's name. Without it, files
+            pair by their relative paths, less the suffix.
+        group_pattern: One that finds the patient or video in an id, or else in the truth's path.
+        missing: "empty" scores a truth that has no prediction as a miss. Otherwise it is an error.
+        workers: How many threads read ahead.
+
+    >>> import numpy as np, pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as name:
+    ...     preds, truth = pathlib.Path(name, "preds"), pathlib.Path(name, "truth")
+    ...     for folder, mask in (preds, [[0, 1, 1]]), (truth, [[0, 0, 1]]):
+    ...         folder.mkdir()
+    ...         np.save(folder / "case.npy", mask)
+    ...     report = score_folders(preds, truth)
+    >>> report.worst(key="iou")
+    [('case', 0.5)]
+    """
+    return prepare(**locals()).run()
+
+
+class Job(NamedTuple):
+    pairs: list[Pair]
+    protocol: Protocol
+    protocol_name: str | None
+    decoder: Decoder
+    workers: int
+
+    def cases(self, pairs: Sequence[Pair], title: str) -> Iterator[Case]:
+        load = functools.partial(cases.load, self.decoder)
+        return ahead(load, pairs, self.workers, title, "case")
+
+    def run(self) -> SegmentationReport:
+        report, doubts = _empty_report(self.protocol, self.decoder.void), cases.Doubts()
+        for case in self.cases(self.pairs, "Scoring"):
+            doubts.look(case)
+            name, _, _, group = case.pair
+            groups = None if group is None else [group]
+            report.update(case.pred[None], case.truth[None], [name], groups, spacing=[case.spacing])
+        return report
+
+
+def prepare(
+    preds: PathLike,
+    truth: PathLike,
+    *,
+    protocol: str | None,
+    labels: PathLike | None,
+    classes: int | None,
+    ignore: IgnoreIndex,
+    metrics: str | Sequence[str] | None,
+    tolerance: float | Sequence[float] | None,
+    id_pattern: str | None,
+    group_pattern: str | None,
+    missing: Literal["empty"] | None,
+    workers: int | None,
+) -> Job:
+    """Checks the options and pairs the files."""
+    one_of("--missing", missing, ("empty", None))
+    if workers is None:
+        workers = min(_MOST_WORKERS_BY_DEFAULT, os.cpu_count() or 1)
+    workers, void = (
+        positive_int("--workers", workers),
+        parse_settings(1, None, 0.5, None, ignore).ignore,
+    )
+    rules = _with_metrics(_rules(protocol, labels, classes), metrics, tolerance)
+    naming = rules.naming._replace(id_pattern=id_pattern or rules.naming.id_pattern)
+    pairs = pairing.pair(Path(preds), Path(truth), naming, group_pattern, missing == "empty")
+    found = rules.labels
+    if (protocol, labels, classes) == (None, None, None):
+        found = survey.occurring(pairs, void, workers)
+    found = found._replace(void=tuple(dict.fromkeys(found.void + void)))
+    return Job(pairs, rules._replace(labels=found), protocol, Decoder(found), workers)
+
+
+def _rules(protocol: str | None, labels: PathLike | None, classes: int | None) -> Protocol:
+    if sum(option is not None for option in (protocol, labels, classes)) > 1:
+        raise ValueError("Give only one of --protocol, --labels and --classes.")
+    if protocol is not None:
+        one_of("--protocol", protocol, tuple(PROTOCOLS))
+        return PROTOCOLS[protocol]
+    if labels is not None:
+        return Protocol(from_file(Path(labels)), headline=("case_dice",))
+    return Protocol(counted(1 if classes is None else classes), headline=("iou", "case_dice"))
+
+
+def _with_metrics(rules: Protocol, metrics: Any, tolerance: Any) -> Protocol:
+    given = metrics.split(",") if isinstance(metrics, str) else as_list(metrics or ())
+    keys = [key for key in (str(each).strip().lower() for each in given) if key]
+    for key in keys:
+        one_of("Each of --metrics", key, METRICS)
+    rules = rules._replace(metrics=tuple(dict.fromkeys(["case_dice", *rules.metrics, *keys])))
+    if tolerance is not None:
+        if "nsd" not in rules.metrics:
+            warn("--tolerance has no effect without --metrics nsd.")
+        each = tuple(at_least_zero("--tolerance", value) for value in as_list(tolerance))
+        return rules._replace(tolerance=each)
+    if "nsd" in rules.metrics and rules.tolerance is None:
+        raise ValueError("nsd needs --tolerance: the distance in mm that still counts as right.")
+    return rules
+
+
+def _empty_report(rules: Protocol, void: tuple[int, ...]) -> SegmentationReport:
+    labels = rules.labels
+    task: _Options = {
+        "num_classes": len(labels.names),
+        "is_multiclass": not labels.regions,
+        "ignore_index": void,
+    }
+    overlap: _Options = task | {"include_background": labels.averages_background}
+    shape: _Options = task | {"include_background": not labels.has_background}
+    full, no_distance = (1.0, 0.0) if rules.both_empty_is_perfect else (math.nan, math.nan)
+    distance: _Options = shape | {"absent": no_distance, "missed": rules.missed_distance}
+    lesions: _Options = shape | {"dilation": rules.dilation, "min_volume": rules.min_volume}
+    makers = {
+        "case_dice": lambda: DiceCoefficient(**overlap, per_image=True, absent=full),
+        "hd": lambda: HausdorffDistance(**distance),
+        "hd95": lambda: HausdorffDistance(**distance, percentile=95),
+        "assd": lambda: AverageSurfaceDistance(**distance),
+        "nsd": lambda: SurfaceDice(**shape, tolerance=rules.tolerance or (), absent=full),
+        "lesion_dice": lambda: LesionWise(**lesions, score="dice"),
+        "lesion_hd95": lambda: LesionWise(**lesions, score="hd95"),
+        "lesion_f1": lambda: LesionF1(**shape),
+    }
+    return SegmentationReport(
+        **overlap,
+        class_names=labels.names,
+        absent=rules.absent,
+        metrics={key: makers[key]() for key in rules.metrics},
+        sync_on_compute=False,  # Every process that calls this has read all the files.
+    )
