@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-import torchmetrics as stock
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
@@ -39,28 +38,6 @@ def image_memory():
 def ranking_memory():
     """With the report itself."""
     return peak_during(lambda: ranking(10**6).interval("auroc"))
-
-
-def against_bootstrapper():
-    preds, target = inputs.segmentation(64, 21, 128)
-    batches = list(zip(preds.split(8), target.split(8), strict=True))
-
-    def ours():
-        report = SegmentationReport(21, ignore_index=VOID)
-        for batch in batches:
-            report.update(*batch)
-        return report.interval("iou", resamples=200)[1:]
-
-    def theirs():
-        iou = stock.classification.MulticlassJaccardIndex(
-            21, ignore_index=VOID, validate_args=False
-        )
-        wrapper = stock.wrappers.BootStrapper(iou, 200, quantile=torch.tensor([0.025, 0.975]))
-        for batch in batches:
-            wrapper.update(*batch)
-        return wrapper.compute()["quantile"]
-
-    return timed_if_close(ours, theirs)
 
 
 def against_scipy():
@@ -109,14 +86,6 @@ def images():
     ]
 
 
-def bootstrapper():
-    ours, theirs = against_bootstrapper()
-    return [
-        ["IoU of 64x21x128x128 with `resamples=200`, updates included, ms", ms(ours)],
-        ["The same with torchmetrics' BootStrapper, ms", ms(theirs)],
-    ]
-
-
 def rankings():
     ours, theirs = against_scipy()
     a, b = ranking(25_000), ranking(25_000, seed=1)
@@ -133,5 +102,5 @@ def memory():
 
 
 def run():
-    parts = images, bootstrapper, rankings, growth, memory, printing
+    parts = images, rankings, growth, memory, printing
     print_table("Intervals", ["Work", "Cost"], [row for part in parts for row in part()])
