@@ -23,8 +23,8 @@ TOLERANCES = 0, 1, 2.5, 20
 
 def packed(*masks, spacing=(1, 1, 1)):
     grid = Grid.of(masks[-1], spacing)
-    found = packing.scan(masks, grid, with_zero=False)
-    return *(packing.by_class(*words).get(1, EMPTY) for words in found), grid
+    found = packing.pack([packing.Image(mask, False, np.int64) for mask in masks], grid)
+    return *(classes.get(1, EMPTY) for classes in found), grid
 
 
 def unpacked(mask, grid):
@@ -82,7 +82,7 @@ def test_packing_finds_every_label(dtype, with_zero, monkeypatch):
     for shape in SHAPES:
         image = random.choice([0, 0, 0, 1, 2, 255, 300, -1], shape).astype(dtype).T
         grid = Grid.of(image, (1, 1, 1))
-        masks = packing.by_class(*packing.scan([image], grid, with_zero)[0])
+        (masks,) = packing.pack([packing.Image(image, with_zero, np.int64)], grid)
         assert set(masks) == set(image.ravel().tolist()) - (set() if with_zero else {0})
         for label, mask in masks.items():
             assert (np.diff(mask.at) > 0).all()

@@ -190,13 +190,13 @@ def test_lesion_f1_pools_its_counts():
 
 def test_a_set_scans_and_measures_once(monkeypatch):
     calls = []
-    for module, name in ((packing, "scan"), (distances, "between")):
+    for module, name in ((packing, "pack"), (distances, "between")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, f=real: calls.append(f.__name__) or f(*a))
     for holder in (four(3), SegmentationReport(3, metrics=dict(four(3).items()))):
         calls.clear()
         holder.update(*torch.randint(3, (2, 1, 8, 8)))
-        assert calls == ["scan", "scan", "between"]
+        assert calls == ["pack", "between"]
 
 
 def test_a_collection_keeps_options_apart_that_agree_on_its_first_batch():
@@ -229,6 +229,7 @@ def test_the_names_of_the_states_are_a_stored_format():
 def test_threads_change_no_bit(monkeypatch):
     monkeypatch.setattr(distances, "_WORDS_FOR_A_THREAD", 50)
     monkeypatch.setattr(packing, "_VOXELS_FOR_A_THREAD", 50)
+    monkeypatch.setattr(packing, "_WORDS_FOR_A_THREAD", 50)
     batch, values = torch.randint(9, (2, 3, 6, 20, 20)).clamp(max=5) ** 2 // 4, []
     for threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda count=threads: count)

@@ -1,6 +1,6 @@
 """Images of labels -> a mask for each class, in one pass whatever the number of classes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,45 +13,54 @@ from deepml._kernels.masks.words import ALL, NONE, ONE, equal_bits, lowest_bit
 from deepml._kernels.tasks import each
 
 _VOXELS_FOR_A_THREAD = 2**19
-_VOXELS_A_TASK = 2**22
-_WORDS_A_CALL = 2**13
+_VOXELS_A_TASK = 2**23
+_WORDS_FOR_A_THREAD = 2**14
+_WORDS_A_CALL = 2**14
 
 
-class Words(NamedTuple):
+class Image(NamedTuple):
+    voxels: Array  # Of any type: values are equal if their bytes are.
+    with_zero: bool  # Whether the voxels that hold 0 get a mask.
+    classes_of: Callable[[Array], Array]  # Values -> int64. Several may have one class.
+
+
+class _Words(NamedTuple):
     """In ascending order, one for each value that occurs in each stretch of 64 voxels."""
 
-    values: Array
+    classes: Array
     at: Array
     bits: Array
 
 
-def scan(images: Sequence[Array], grid: Grid, with_zero: bool) -> list[Words]:
-    """Values are equal if their bytes are, so any type will do."""
+def pack(images: Sequence[Image], grid: Grid) -> list[dict[int, Mask]]:
+    """For each image, the masks of the classes that occur in it."""
     rows = grid.shape[0] * grid.shape[1]
     step = max(1, _VOXELS_A_TASK // grid.shape[2])
     slabs = [(first, min(first + step, rows)) for first in range(0, rows, step)]
-    tasks = [
-        (flat, grid, *slab, with_zero) for flat in map(grid.flattened, images) for slab in slabs
-    ]
+    flat = [image._replace(voxels=grid.flattened(image.voxels)) for image in images]
+    tasks = [(image, grid, *slab) for image in flat for slab in slabs]
     costs = [(stop - first) * grid.shape[2] / _VOXELS_FOR_A_THREAD for first, stop in slabs]
     found = iter(each(_scan_slab, tasks, costs * len(images)))
+
     by_image = [[words for _ in slabs for words in next(found)] for _ in images]
-    return [Words(*map(np.concatenate, zip(*parts, strict=True))) for parts in by_image]
+    costs = [sum(len(words.at) for words in parts) / _WORDS_FOR_A_THREAD for parts in by_image]
+    return each(_by_class, [(parts,) for parts in by_image], costs)
 
 
-def by_class(classes: Array, at: Array, bits: Array) -> dict[int, Mask]:
-    """The masks of an image's words, given each word's class. Values may share a class."""
+def _by_class(parts: list[_Words]) -> dict[int, Mask]:
+    classes, at, bits = map(np.concatenate, zip(*parts, strict=True))
     lowest = int(classes.min(initial=0))
-    places = np.subtract(classes, lowest, dtype=np.int64)
-    starts, stops = np.zeros((2, int(places.max(initial=0)) + 1), np.int64)
+    classes -= lowest
+    starts, stops = np.zeros((2, int(classes.max(initial=0)) + 1), np.int64)
     new_at, new_bits = np.empty_like(at), np.empty_like(bits)
-    _sort(places, at, bits, starts, stops, new_at, new_bits)
+    _sort(classes, at, bits, starts, stops, new_at, new_bits)
     (found,) = (stops > starts).nonzero()
     bounds = zip(found.tolist(), starts[found].tolist(), stops[found].tolist(), strict=True)
     return {lowest + n: Mask(new_at[a:b], new_bits[a:b]) for n, a, b in bounds}
 
 
-def _scan_slab(voxels: Array, grid: Grid, row: int, stop: int, with_zero: bool) -> list[Words]:
+def _scan_slab(image: Image, grid: Grid, row: int, stop: int) -> list[_Words]:
+    voxels, with_zero, classes_of = image
     # One compilation serves all types of a size, writable or not.
     unsigned = voxels.view(f"u{voxels.itemsize}")
     unsigned.flags.writeable = False
@@ -63,7 +72,9 @@ def _scan_slab(voxels: Array, grid: Grid, row: int, stop: int, with_zero: bool) 
         row, count = _scan_rows(
             unsigned, row, stop, height, width, grid.row, grid.plane, with_zero, values, at, bits
         )
-        found.append(Words(values[:count].view(voxels.dtype), at[:count], bits[:count]))
+        found.append(
+            _Words(classes_of(values[:count].view(voxels.dtype)), at[:count], bits[:count])
+        )
     return found
 
 

@@ -19,10 +19,8 @@ from deepml._kernels.jit import Array
 from deepml._kernels.masks import packing
 from deepml._kernels.masks.grid import Grid
 from deepml._kernels.masks.mask import EMPTY, Mask
-from deepml._kernels.tasks import each
 
 _INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_WORDS_FOR_A_THREAD = 2**14
 
 # One channel of one sample: a mask for each class that occurs, and for VOID, BAD and NAN.
 _Channel = dict[int, Mask]
@@ -44,27 +42,25 @@ def read(
 ) -> tuple[list[int], list[list[Sample]]]:
     """The flags for bad values, and the samples under each reading. `size` is an image's shape."""
     plan = batch.plan
-    target = _images(batch.raw_target, size)
-    grids = [Grid.of(_as_integers(target[0]), spacing) for spacing in spacings]
     with_zero = with_background or 0 in plan.settings.ignore
-    truths = _channels(target, grids[0], with_zero, lambda values: decode.targets(values, plan))
-
-    flags, found = [0] * FLAGS, []
+    images = _images(batch.raw_target, size, with_zero, lambda values: decode.targets(values, plan))
+    count = len(images)
     for reading in readings:
         labels, decoded = _predicted(batch, size, reading)
-        guesses = _channels(_images(labels, size), grids[0], with_background, decoded)
+        images += _images(labels, size, with_background, decoded)
+    grids = [Grid.of(images[0].voxels, spacing) for spacing in spacings]
+    truths, *predictions = _in_groups(packing.pack(images, grids[0]), count)
+
+    flags, found = [0] * FLAGS, []
+    for guesses in predictions:
         for guess, truth in zip(guesses, truths, strict=True):
             void = truth.get(VOID, EMPTY)
             guess.update({code: mask.without(void) for code, mask in guess.items()})
             flags[BAD_PREDS] += guess.get(BAD, EMPTY).size
             flags[NAN_SCORES] += guess.get(NAN, EMPTY).size
-        channels = list(zip(guesses, truths, strict=True))
-        each_has = plan.target_shape[1]
+        by_sample = _in_groups(list(zip(guesses, truths, strict=True)), plan.target_shape[1])
         found.append(
-            [
-                _sample(channels[each_has * n : each_has * (n + 1)], grid, plan, with_background)
-                for n, grid in enumerate(grids)
-            ]
+            [_sample(*one, plan, with_background) for one in zip(by_sample, grids, strict=True)]
         )
     flags[BAD_TARGETS] = sum(truth.get(BAD, EMPTY).size for truth in truths)
     # Masks of 0.0 and 1.0 read the same either way, and then one memo serves both readings.
@@ -73,6 +69,10 @@ def read(
         for a, b in zip(found[0], found[-1], strict=True)
     ]
     return flags, found
+
+
+def _in_groups(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _predicted(
@@ -89,34 +89,20 @@ def _predicted(
     return scores > cuts.view(-1, *[1] * len(size)), Tensor.long
 
 
-def _images(values: Tensor, size: tuple[int, ...]) -> list[Tensor]:
+def _images(
+    values: Tensor, size: tuple[int, ...], with_zero: bool, decoded: Callable[[Tensor], Tensor]
+) -> list[packing.Image]:
     """Sample by sample and channel by channel, each in the layout that it came in."""
-    samples = values.cpu().reshape(len(values), -1, *size)
-    return [image for sample in samples for image in sample]
+    dtype, width = values.dtype, values.element_size()
 
+    def classes_of(found: Array) -> Array:
+        return decoded(torch.from_numpy(found).view(dtype)).numpy()
 
-def _as_integers(image: Tensor) -> Array:
-    """NumPy lacks some of torch's types."""
-    return image.view(_INTEGER_OF_SIZE[image.element_size()]).numpy()
-
-
-def _channels(
-    images: list[Tensor], grid: Grid, with_zero: bool, decoded: Callable[[Tensor], Tensor]
-) -> list[_Channel]:
-    found = packing.scan([_as_integers(image) for image in images], grid, with_zero)
-    values = [words.values for words in found]
-    if values[0].itemsize == 1:  # Then a table is quicker.
-        table = _codes(np.arange(256, dtype=np.uint8), images[0].dtype, decoded)
-        parts = [table.take(part) for part in values]
-    else:
-        codes = _codes(np.concatenate(values), images[0].dtype, decoded)
-        parts = np.split(codes, np.cumsum([len(part) for part in values])[:-1])
-    tasks = [(part, words.at, words.bits) for part, words in zip(parts, found, strict=True)]
-    return each(packing.by_class, tasks, [len(part) / _WORDS_FOR_A_THREAD for part in parts])
-
-
-def _codes(values: Array, dtype: torch.dtype, decoded: Callable[[Tensor], Tensor]) -> Array:
-    return decoded(torch.from_numpy(values).view(dtype)).numpy()
+    # For single bytes, a table is quicker.
+    lookup = classes_of(np.arange(256, dtype=np.uint8)).take if width == 1 else classes_of
+    # NumPy lacks some of torch's types, so it sees them as integers.
+    samples = values.cpu().reshape(len(values), -1, *size).view(_INTEGER_OF_SIZE[width]).numpy()
+    return [packing.Image(image, with_zero, lookup) for sample in samples for image in sample]
 
 
 def _sample(
