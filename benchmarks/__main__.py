@@ -9,13 +9,17 @@ from benchmarks import (
     counting,
     folders,
     likelihood,
+    operations,
     reports,
     selection,
     surfaces,
     training,
+    upsampled,
 )
 
 ON_THE_CPU = {
+    "upsampled": upsampled,
+    "operations": operations,
     "costs": costs,
     "selection": selection,
     "likelihood": likelihood,

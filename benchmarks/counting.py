@@ -166,7 +166,7 @@ def measure(work, device, kernels):
 
     updates = {name: entry.update for name, entry in contenders.items()}
     updates["read"] = lambda: (preds.sum(), target.sum())
-    return medians(updates, around=lambda name: kernel(name if name in kernels else ""))
+    return medians(updates, 7, around=lambda name: kernel(name if name in kernels else ""))
 
 
 def run(device, only=""):

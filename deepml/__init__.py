@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from deepml import _released
 
-__all__ = ["Output", "Trainer"]
+__all__ = ["Output", "Trainer", "Upsampled"]
 
 _SUBMODULES = "distributed", "metrics", "plotting", "reports", "tracking"
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from deepml import metrics as metrics
     from deepml import reports as reports
     from deepml import tracking as tracking
+    from deepml._batch.upsampled import Upsampled
     from deepml.training.output import Output
     from deepml.training.trainer import Trainer
 else:
@@ -22,6 +23,8 @@ else:
     def __getattr__(name: str) -> Any:
         if name in _SUBMODULES:
             return importlib.import_module(f"deepml.{name}")
+        if name == "Upsampled":
+            return importlib.import_module("deepml.metrics").Upsampled
         if name in __all__:
             return getattr(importlib.import_module(f"deepml.training.{name.lower()}"), name)
         if name == "training":

@@ -17,7 +17,7 @@ _INTERRUPTED = 130
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="deepml", description="Exact scores, with error bars.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for add in (_add_score, _add_compare):
+    for add in (_add_score, _add_compare, _add_check):
         add(commands)
     options = vars(parser.parse_args(arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -162,6 +162,26 @@ def _compare(a: Path, b: Path, key: str | None) -> int:
     kind, usual_key = kinds.get(kind_of(a), kinds["segmentation"])
     print(reports.compare(kind.load(a), kind.load(b), key or usual_key), flush=True)
     return 0
+
+
+def _add_check(commands: Any) -> None:
+    parser = commands.add_parser(
+        "check",
+        help="test and time the metrics on a device",
+        description="Compare a device's counts and values with the CPU's, check that the host "
+        "never waits for it, and time it. Exits with 1 if a check fails.",
+    )
+    parser.set_defaults(run=_check)
+    parser.add_argument("--device", help="such as cuda:1, mps or cpu (default: a GPU, if any)")
+
+
+def _check(device: str | None) -> int:
+    from deepml._check.run import Check
+
+    check = Check(device)
+    for line in check.lines():
+        print(line, flush=True)
+    return 1 if check.failures else 0
 
 
 if __name__ == "__main__":

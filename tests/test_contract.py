@@ -28,7 +28,8 @@ def halves(name):
 def test_the_registry_has_every_metric():
     exported = {name for module in (m, reports) for name in module.__all__ if name[0].isupper()}
     covered = {type(case.make()).__name__ for case in CASES.values()}
-    assert exported - covered == {"AdditiveMetric", "ConfusionMetric", "Counts", "MetricSet"}
+    others = {"AdditiveMetric", "ConfusionMetric", "Counts", "MetricSet", "Upsampled"}
+    assert exported - covered == others
 
 
 @every

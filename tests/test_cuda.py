@@ -7,6 +7,7 @@ from batches import batches, counted_by_hand
 from hypothesis import given, settings
 from registry import CASES, assert_right, data, fed, headline
 
+from deepml.__main__ import main
 from deepml._batch.tensors import Batch
 from deepml._kernels import counts as kernels
 from deepml.metrics import Accuracy, IoU
@@ -75,3 +76,7 @@ def test_the_trainer_matches_the_cpu(precision, tmp_path):
         options = {"checkpoint_dir": tmp_path, "resume": True}
         history = trainer.fit(toy.loader(), toy.loader(), epochs, {"a": Accuracy()}, **options)
     assert history["val_loss"] == pytest.approx(wanted["val_loss"], rel=0.05)
+
+
+def test_the_command_passes(capsys):
+    assert main(["check", "--device", "cuda"]) == 0, capsys.readouterr().out

@@ -14,9 +14,11 @@ from hypothesis import given, settings
 from torch.utils.data import DataLoader
 
 import deepml
+from deepml._batch.options import parse_settings
+from deepml._engine.source import Source
 from deepml._kernels import threads
+from deepml._kernels.counts import clean_rows, portable
 from deepml._kernels.counts import numba as cpu
-from deepml._kernels.counts import portable
 from deepml.metrics import F1Score, IoU, TopKAccuracy, active_kernel
 
 
@@ -46,6 +48,34 @@ def test_small_pieces_change_no_count(batch, monkeypatch):
 @given(batch=batches())
 def test_the_portable_kernel_counts_alike_off_the_host(batch, as_on_an_accelerator):
     assert portable.count(batch).equal(cpu.count(batch))
+
+
+@pytest.mark.parametrize("layout", ["totals", "top k", "matrix", "margins"])
+@pytest.mark.parametrize("ties", [False, True])
+@pytest.mark.parametrize("ignore", [None, (1, -100)])
+def test_the_short_cut_for_clean_rows_counts_as_a_plain_loop_does(layout, ties, ignore):
+    classes = 300 if layout == "margins" else 7
+    options = parse_settings(
+        None if layout in ("totals", "top k") else classes,
+        True,
+        ignore_index=ignore,
+        infers_classes=True,
+    )._replace(top_k=3 if layout == "top k" else 1)
+    preds, target = torch.randn(60, classes), torch.randint(7, (60,), dtype=torch.int16)
+    target[::9] = -100 if ignore else 0
+    batch = Source(preds.round() if ties else preds, target).batch(options)
+    assert clean_rows.count(batch).equal(counted_by_hand(batch))
+    batch.raw_preds[target == 3, 5] = torch.nan
+    assert clean_rows.count(batch) is None
+
+
+@pytest.mark.parametrize("ignore", [65535, 2**31, -(2**31), 2**40])
+def test_a_distant_void_is_no_other_label(ignore, kernel):
+    metric = IoU(2, ignore_index=ignore)
+    assert metric([0, 1, 1], [0, 1, ignore]) == 1
+    for label in (ignore - 1, ignore + 1, ignore + 2**32, 2**32 + 1):
+        with pytest.raises(ValueError, match=f"target holds {label}"):
+            metric.update([0, 1], [0, label])
 
 
 def large_batch(classes=5, side=513):

@@ -58,6 +58,7 @@ class Job:
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     parts = "metrics fit frozen outputs scans tokens refusals own_wrapper own_loss sorting resume"
+    parts += " upsampled"
     return Job(tmp_path_factory.mktemp("two"), 1, 2, *parts.split())
 
 
@@ -162,6 +163,12 @@ def test_a_users_own_wrapper_reduces_once_a_step(two):
     assert [rank["own_wrapper"] for rank in two.ranks] == [2, 2]
     saved = torch.load(two.folder / "wrapped/last.pt")["model"]
     assert saved.keys() == toy.network(toy.batch_norm()).state_dict().keys()
+
+
+def test_padding_is_cut_from_upsampled_logits(two):
+    for history, samples, unpadded in (rank["upsampled"] for rank in two.ranks):
+        assert history["train_loss"] == pytest.approx([unpadded["loss"]], rel=1e-6)
+        assert samples == 4
 
 
 @pytest.mark.parametrize("part", ["own_loss", "sorting"])

@@ -3,11 +3,12 @@
 import os
 
 import pytest
+import torch
 from batches import batches, counted_by_hand
 from hypothesis import given, settings
 from registry import CASES, assert_right, data
 
-from deepml.metrics import active_kernel
+from deepml.metrics import ConfusionMatrix, active_kernel
 
 triton = pytest.importorskip("triton")
 
@@ -33,6 +34,17 @@ def test_metrics_use_it_without_the_portable_kernel(name, monkeypatch):
     monkeypatch.delattr(cuda.portable, "count")
     assert active_kernel() == "triton"
     assert_right(name, CASES[name].make()(*data(name)), *data(name))
+
+
+@interpreted
+def test_noise_takes_few_rounds(monkeypatch):
+    monkeypatch.setenv("DEEPML_KERNEL", "triton")
+    preds, target = torch.randn(1, 40, cuda._BLOCK), torch.randint(40, (1, cuda._BLOCK))
+    sums, add = [], cuda._add
+    monkeypatch.setattr(cuda, "_add", lambda *args: sums.append(add(*args)))
+    wanted = torch.bincount((40 * target + preds.argmax(1)).flatten(), minlength=1600)
+    assert ConfusionMatrix(40)(preds, target).flatten().equal(wanted)
+    assert 0 < len(sums) < 20 < wanted.count_nonzero()
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")

@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils import data
 
-from deepml import Output
+from deepml import Output, Upsampled
 from deepml import metrics as m
 from deepml.distributed import EvalSampler
 from deepml.reports import ClassificationReport
@@ -193,6 +193,18 @@ def own_loss(folder):
 
     trainer = toy.trainer(criterion=lambda output, _: output["loss"], lr=0, predict=predict)
     return trainer.fit(toy.loader(7), toy.loader(7))
+
+
+def upsampled(folder):
+    """The padding is cut from the small logits, so no batch goes through the model twice."""
+    sizes = []
+
+    def predict(model, batch):
+        sizes.append(len(batch[1]))
+        return Upsampled(model(batch[0])[..., None, None]), batch[1][:, None, None].repeat(1, 2, 3)
+
+    history = toy.trainer(lr=0, predict=predict).fit(toy.loader(7))
+    return history, sum(sizes), toy.trainer().evaluate(toy.loader(7))
 
 
 def resume(folder):

@@ -37,12 +37,13 @@ Formula = Callable[[Counts], Tensor]
 def counts_of(form: Form, cells: Tensor, logits: Vote) -> Counts:
     hits, predicted, targets = form.margins(cells, logits)
     if form.layout == "binary":
-        tn = hits[..., 0]
-        hits, predicted, targets = hits[..., 1], predicted[..., 1], targets[..., 1]
+        tp, tn = hits[..., 1], hits[..., 0]
+        counts = tp, predicted[..., 1] - tp, targets[..., 1] - tp, tn
     else:
-        tn = targets.sum(-1, keepdim=True) - targets - predicted + hits
+        fp = predicted - hits
+        counts = hits, fp, targets - hits, targets.sum(-1, keepdim=True) - targets - fp
     wide = wide_float(cells.device)
-    return Counts(*(count.to(wide) for count in (hits, predicted - hits, targets - hits, tn)))
+    return Counts(*(counts if cells.dtype == wide else torch.stack(counts).to(wide)))
 
 
 def iou(counts: Counts) -> Tensor:
@@ -70,6 +71,7 @@ class Averaging(NamedTuple):
     skips_background: bool = False
     absent: float = math.nan
     zero_division: float = 0.0
+    multiclass: bool = False
 
     @classmethod
     def parse(
@@ -90,6 +92,7 @@ class Averaging(NamedTuple):
             not include_background and settings.task != "binary",
             number("absent", absent),
             number("zero_division", zero_division),
+            settings.task == "multiclass",
         )
 
     def without_ignored(self, values: Tensor, other: float) -> Tensor:
@@ -111,16 +114,17 @@ class Averaging(NamedTuple):
                 f"score must give a value for each class, in the counts' shape "
                 f"{tuple(units.tp.shape)}; got {tuple(scores.shape)}. Leave averaging to `average`."
             )
-        scores = scores.masked_fill(scores.isnan(), self.zero_division)
+        scores = scores.nan_to_num(self.zero_division, math.inf, -math.inf)
         scores = scores.masked_fill(units.tp + units.fp + units.fn == 0, self.absent)
-        scores = scores.masked_fill(_nothing_counted(units), math.nan)
+        if not math.isnan(self.absent):
+            scores = scores.masked_fill(_nothing_counted(units), math.nan)
         return scores if self.average == "micro" else self.without_ignored(scores, math.nan)
 
-    def mean(self, scores: Tensor, support: Tensor) -> Tensor:
+    def mean(self, scores: Tensor, support: Tensor | None) -> Tensor:
         if self.average in (None, "micro"):
             return scores.squeeze(-1)
         scores = self.only_averaged(scores, math.nan)
-        if self.average == "macro":
+        if self.average == "macro" or support is None:
             return scores.nanmean(-1)
         weights = support.masked_fill(scores.isnan(), 0)
         total = weights.sum(-1)
@@ -132,8 +136,10 @@ class Averaging(NamedTuple):
         """`blank` is the value when every class is absent; None leaves that to the formula."""
         units = self.units(counts)
         scores = self.scores(formula, units) if scores is None else scores
-        value = self.mean(scores, units.tp + units.fn)
-        if self.average is None or not math.isnan(self.absent):
+        value = self.mean(scores, units.tp + units.fn if self.average == "weighted" else None)
+        # If each entry has a class in the average, all are absent only when nothing was counted.
+        none_left_out = self.multiclass and not self.ignored and not self.skips_background
+        if self.average is None or not math.isnan(self.absent) or none_left_out:
             return value
         together = self._replace(average="micro").units(counts)
         fallback = formula(together)

@@ -71,13 +71,20 @@ def refuse_bad_values(batch: Batch, tally: Tensor) -> None:
 
 
 def flag_numbers(flags: Tensor, preds: Tensor, target: Tensor, counted: Tensor | None) -> None:
-    """Fill in a regression's flags. A CPU refuses bad targets at once."""
-    found = [~target.isfinite(), preds.isnan()]
+    """Fill in a regression's flags."""
+    flags[BAD_TARGETS], flags[NAN_SCORES] = count_bad_numbers(preds, target, counted)
+
+
+def count_bad_numbers(preds: Tensor, target: Tensor, counted: Tensor | None) -> list[Tensor]:
+    """Targets that are not finite, which a CPU refuses at once, and NaN predictions."""
+    # 0 times infinity is NaN. This takes two operations, and `isfinite` takes four.
+    found = [(0 * target).isnan(), preds.isnan()]
     found = found if counted is None else [marks & counted for marks in found]
-    flags[BAD_TARGETS], flags[NAN_SCORES] = (marks.sum() for marks in found)
-    if on_host(flags) and flags[BAD_TARGETS]:
+    totals = [marks.sum() for marks in found]
+    if on_host(target) and totals[0]:
         first = target[found[0]][0].item()
         raise ValueError(
             f"target holds {first}, but expected finite numbers. If that marks missing values, "
             f"pass ignore_index=float('{first}')."
         )
+    return totals

@@ -15,11 +15,12 @@ from torchmetrics.wrappers import BootStrapper, MinMaxMetric
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from deepml._batch.samples import SampleInfo
+from deepml._batch.upsampled import Upsampled, resized
 from deepml._engine import metric as ours
 from deepml._engine.batch_mean import BatchMean, scalars
 from deepml._engine.metric import StreamingMetric
 from deepml._engine.slips import Watch
-from deepml._engine.source import Source
+from deepml._engine.source import source_of
 from deepml._engine.stock import computing, grows
 
 
@@ -92,11 +93,13 @@ class Members(nn.ModuleList):
         source, measured = None, {}
         for key in sorted(sharing, key=lambda key: ours.detail(sharing[key]), reverse=True):
             with _Naming(key):
-                source = source or Source(preds, target, info)
+                source = source or source_of(preds, target, info)
                 measured[key] = sharing[key], ours.measure(sharing[key], source)
         if source and source.suspects:
             self._watch.look(source.suspects, info, may_wait)
 
+        if isinstance(preds, Upsampled) and not all(map(_is_a_set, others.values())):
+            preds = source.preds.to(preds.logits.device) if source else resized(preds, target)
         if others and isinstance(preds, Tensor) and preds.is_floating_point():
             preds = preds.detach().to(torch.promote_types(preds.dtype, torch.float32))
         if isinstance(target, Tensor) and target.shape[:1] == (0,):
@@ -169,6 +172,10 @@ def _unwrapped(metric: Any) -> Any:
         map(ours.is_built_in, (metric.update, metric.compute, metric.reset))
     )
     return members if is_plain else metric
+
+
+def _is_a_set(metric: Any) -> bool:
+    return isinstance(metric, Members)
 
 
 def _feed_one(

@@ -16,7 +16,7 @@ from deepml._engine.adapter import SlotMetric
 from deepml._engine.collectives import Route
 from deepml._engine.commits import LOCK, all_at_once
 from deepml._engine.slips import Watch
-from deepml._engine.source import Source
+from deepml._engine.source import Source, source_of
 from deepml._engine.state import State
 from deepml._extras import require
 
@@ -123,7 +123,7 @@ class StreamingMetric(SlotMetric):
     def _source(self, preds: Any, target: Any, *, sample_weight: Any = None) -> Source:
         """Takes the arguments of `update`."""
         if sample_weight is None and _LENT.get() is None:
-            return Source(preds, target)
+            return source_of(preds, target)
         return self._source_with(preds, target, sample_weight=sample_weight)
 
     def _source_with(self, preds: Any, target: Any, **given: Any) -> Source:
@@ -136,8 +136,8 @@ class StreamingMetric(SlotMetric):
         if lent := lent_to(self):
             missing = [name for name, value in given.items() if value is None]
             given |= {name: getattr(lent, name) for name in [*missing, "positions"]}
-        source = Source(preds, target)
-        source.info = SampleInfo.of(len(source.preds), **given)
+        source = source_of(preds, target)
+        source.info = SampleInfo.of(len(source.given), **given)
         return source
 
     def _add(self, source: Source) -> State:

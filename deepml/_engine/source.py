@@ -1,8 +1,10 @@
 """One batch as the user gave it, counted at most once for each way of reading it."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from deepml._batch.devices import moved, wide_float
@@ -10,6 +12,13 @@ from deepml._batch.options import Settings
 from deepml._batch.samples import SampleInfo
 from deepml._batch.shapes import Plan, covers, make_plan
 from deepml._batch.tensors import Batch, as_tensor, canonical
+from deepml._batch.upsampled import (
+    Upsampled,
+    UpsampledBatch,
+    resized,
+    resized_dtype,
+    resized_shape,
+)
 from deepml._engine.faults import refuse_bad_values, with_weights
 from deepml._kernels import counts
 from deepml._kernels.counts import Counted
@@ -19,31 +28,37 @@ _NO_INFO = SampleInfo()
 
 
 class Source:
-    __slots__ = ("_counted", "info", "memo", "preds", "suspects", "target")
+    """`given` are the scores at the size that they came in, and `preds` those that are meant."""
+
+    __slots__ = ("_counted", "given", "info", "memo", "suspects", "target")
 
     def __init__(self, preds: Any, target: Any, info: SampleInfo = _NO_INFO) -> None:
-        self.preds = preds = as_tensor(preds, "preds")
+        self.given = preds = as_tensor(preds, "preds")
         self.target = target = as_tensor(target, "target")
         if not (preds.is_cpu and target.is_cpu):
             device = target.device if preds.is_cpu else preds.device
-            self.preds = moved(preds, device)
+            self.given = moved(preds, device)
             self.target = moved(target, device)
         self.info = info
         self.memo: dict[Any, Any] = {}  # What metrics have worked out and may share.
         self.suspects: list[Batch] = []  # Those readings that may be slips, as they were given.
         self._counted: tuple[list[tuple[Plan, Counted]], ...] = [], []  # Plain, and weighted.
 
+    @property
+    def preds(self) -> Tensor:
+        return self.given
+
     def weights(self) -> Tensor:
         """(N,) on the batch's device, and 1 if none were given."""
-        device, given = self.preds.device, self.info.sample_weight
+        device, given = self.given.device, self.info.sample_weight
         if given is None:
-            return self.preds.new_ones(len(self.preds), dtype=wide_float(device))
-        if len(given) != len(self.preds):
-            raise ValueError(f"Got {len(given)} weights for preds of {len(self.preds)} samples.")
+            return self.given.new_ones(len(self.given), dtype=wide_float(device))
+        if len(given) != len(self.given):
+            raise ValueError(f"Got {len(given)} weights for preds of {len(self.given)} samples.")
         return moved(given, device).to(wide_float(device))
 
     def _plan(self, settings: Settings) -> Plan:
-        preds, target = self.preds, self.target
+        preds, target = self.given, self.target
         plan = make_plan(settings, preds.shape, preds.dtype, target.shape, target.dtype)
         if plan.suspect:
             self.suspects.append(Batch(plan, preds, target))
@@ -71,18 +86,50 @@ class Source:
             if covers(plan, wanted):
                 break
         else:
-            plan, batch = wanted, canonical(wanted, self.preds, self.target)
-            tally = counts.count(batch) if weights is None else _weighted(batch, weights)
+            plan, batch = wanted, canonical(wanted, self.given, self.target)
+            tally = self._count(batch, weights)
+            if weights is not None:
+                tally = with_weights(tally[0], weights), tally[1]
             refuse_bad_values(batch, tally[0])
             counted.append((plan, tally))
         if settings.classes is None and plan.form.layout != "totals":
             return plan.form.to_totals(tally[0]), None
         return tally
 
+    def _count(self, batch: Batch, weights: Tensor | None) -> Counted:
+        return counts.count(batch) if weights is None else counts.count_weighted(batch, weights)
 
-def _weighted(batch: Batch, weights: Tensor) -> Counted:
-    pooled, images = counts.count_weighted(batch, weights)
-    return with_weights(pooled, weights), images
+
+class _UpsampledSource(Source):
+    """It counts the small scores, and resizes them only if a metric asks for `preds`."""
+
+    def __init__(self, preds: Upsampled, target: Any, info: SampleInfo) -> None:
+        super().__init__(preds.logits, target, info)
+        self._align_corners = preds.align_corners
+        self._shape = torch.Size(resized_shape(self.given, self.target))
+
+    @functools.cached_property
+    def preds(self) -> Tensor:
+        return resized(Upsampled(self.given, self._align_corners), self.target)
+
+    def _plan(self, settings: Settings) -> Plan:
+        dtype, target = resized_dtype(self.given), self.target
+        plan = make_plan(settings, self._shape, dtype, target.shape, target.dtype)
+        if plan.suspect:
+            self.suspects.append(Batch(plan, self.given, target))
+        return plan
+
+    def _count(self, batch: Batch, weights: Tensor | None) -> Counted:
+        plan, logits, target = batch
+        if not len(logits):
+            return super()._count(batch, weights)
+        target = target.reshape(*plan.target_shape[:2], *self._shape[2:])
+        small = UpsampledBatch(plan, logits, target, self._align_corners)
+        return counts.count_upsampled(small, weights)
+
+
+def source_of(preds: Any, target: Any, info: SampleInfo = _NO_INFO) -> Source:
+    return (_UpsampledSource if isinstance(preds, Upsampled) else Source)(preds, target, info)
 
 
 def _checked_rows(batch: Batch, weights: Tensor | None) -> tuple[Tensor, Rows]:

@@ -2,7 +2,9 @@
 
 import functools
 import math
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +16,8 @@ from deepml._batch.tensors import Batch
 
 # Stands for a target that no `ignore_index` can name and no range can hold.
 _NO_LABEL = -(2**63)
+# Labels that span more than this are compared, not looked up.
+_LONGEST_LOOKUP = 2**17
 
 
 def widen(scores: Tensor) -> Tensor:
@@ -22,6 +26,51 @@ def widen(scores: Tensor) -> Tensor:
 
 def targets(target: Tensor, plan: Plan) -> Tensor:
     """int64 classes, with VOID for an ignored entry and BAD for one that is no class."""
+    return scaled_targets(target, plan, 1, 0, torch.int64)
+
+
+def scaled_targets(target: Tensor, plan: Plan, step: int, start: int, dtype: torch.dtype) -> Tensor:
+    """`start + step * targets(...)`, which costs no more than the codes themselves."""
+    if not target.is_floating_point():
+        ignore = plan.settings.ignore
+        if lookup := _lookup(plan.classes, ignore, step, start, dtype, target.device):
+            return lookup.codes_of(target)
+    codes = _compared_targets(target, plan)
+    return (codes if (step, start) == (1, 0) else codes.mul_(step).add_(start)).to(dtype)
+
+
+class _Lookup(NamedTuple):
+    """The code of each label from `low` to `high`. Negative labels count from the table's end."""
+
+    table: Tensor
+    low: int
+    high: int
+
+    def codes_of(self, labels: Tensor) -> Tensor:
+        places = labels.long().clamp(self.low, self.high)
+        # `take` is faster, but MPS lacks it.
+        return self.table.take(places) if on_host(places) else self.table[places]
+
+
+@functools.lru_cache(maxsize=64)
+def _lookup(
+    classes: int,
+    voids: tuple[int, ...],
+    step: int,
+    start: int,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> _Lookup | None:
+    low, high = min((0, *voids)) - 1, max((classes - 1, *voids)) + 1
+    if not classes or high - low > _LONGEST_LOOKUP:
+        return None
+    codes = np.full(high - low + 1, BAD)
+    codes[:classes] = np.arange(classes)
+    codes[list(voids)] = VOID
+    return _Lookup(moved(torch.from_numpy(start + step * codes).to(dtype), device), low, high)
+
+
+def _compared_targets(target: Tensor, plan: Plan) -> Tensor:
     if target.is_floating_point():
         values = widen(target)
         whole = (values == values.trunc()) & (values.abs() < 2.0**62)
@@ -39,9 +88,12 @@ def targets(target: Tensor, plan: Plan) -> Tensor:
 
 def predicted_labels(preds: Tensor, plan: Plan) -> Tensor:
     """Integer preds as int64 classes, with VOID for an ignored label out of range, else BAD."""
+    voids = tuple(label for label in plan.settings.ignore if not 0 <= label < plan.classes)
+    if lookup := _lookup(plan.classes, voids, 1, 0, torch.int64, preds.device):
+        return lookup.codes_of(preds)
     labels = preds.long()
     others = torch.full_like(labels, BAD)
-    for label in plan.settings.ignore:
+    for label in voids:
         others.masked_fill_(labels == label, VOID)
     return labels.where(_in_range(labels, plan), others)
 
@@ -102,14 +154,17 @@ def predictions(batch: Batch, target: Tensor) -> Tensor:
 @functools.lru_cache(maxsize=64)
 def cuts(settings: Settings, dtype: torch.dtype, device: torch.device) -> Tensor:
     """(reading, 1 or channels): a score above its cut is positive."""
+    return moved(torch.tensor(listed_cuts(settings), dtype=dtype, device="cpu"), device)
+
+
+def listed_cuts(settings: Settings) -> list[list[float]]:
     probabilities = list(settings.thresholds)
     logits = [_logit(threshold) for threshold in probabilities]
-    readings = {
+    return {
         None: [probabilities, logits],
         False: [probabilities, probabilities],
         True: [logits, logits],
     }[settings.from_logits]
-    return moved(torch.tensor(readings, dtype=dtype, device="cpu"), device)
 
 
 def _logit(probability: float) -> float:
@@ -139,14 +194,31 @@ def count_true(marks: Tensor) -> Tensor:
 
 
 def histogram(cells: Tensor, size: int) -> Tensor:
-    """How often each of 0 .. size - 1 occurs. Cells equal to `size` are dropped."""
+    """How often each of 0 .. size - 1 occurs. Cells equal to `size` are dropped.
+
+    It may overwrite `cells`.
+    """
     cells = cells.flatten()
     if on_host(cells):
         return torch.bincount(cells, minlength=size + 1)[:size]
     cells = cells.long()
     # Masks send long runs to one cell. Neighbours add to separate copies, so atomics don't queue.
-    copies = max(1, min(256, len(cells) // (size + 1)))
-    spread = cells * copies + torch.arange(len(cells), device=cells.device) % copies
-    totals = cells.new_zeros((size + 1) * copies)
-    totals.scatter_add_(0, spread, cells.new_ones(1).expand_as(spread))
-    return totals.view(size + 1, copies).sum(1)[:size]
+    copies = max(1, min(256, len(cells) // (16 * (size + 1))))
+    if copies > 1:
+        neighbours = cells[: len(cells) - len(cells) % copies].view(-1, copies)
+        neighbours += starts(copies, size + 1, cells.device)
+    totals = torch.zeros(copies * (size + 1), dtype=torch.int64, device=cells.device)
+    totals.scatter_add_(0, cells, constant(1, cells.device).expand_as(cells))
+    return (totals.view(copies, -1).sum(0) if copies > 1 else totals)[:size]
+
+
+@functools.lru_cache(maxsize=256)
+def starts(tables: int, size: int, device: torch.device) -> Tensor:
+    """Where each table starts, if they lie end to end."""
+    return moved(torch.arange(tables, device="cpu") * size, device)
+
+
+@functools.cache
+def constant(number: int, device: torch.device) -> Tensor:
+    """Of shape (1,), to be read only. Making it anew would be a launch."""
+    return moved(torch.tensor([number], device="cpu"), device)

@@ -9,7 +9,10 @@ _SHORT_SUM = 64
 
 
 def add_to_cells(totals: Tensor, cells: Tensor, amounts: Tensor | None = None) -> None:
-    """Add 1, or its amount, for each of (M, K) cells. The cost follows them, and not the table."""
+    """Add 1, or its amount, for each of (M, K) cells. The cost follows them, and not the table.
+
+    Without amounts, it may overwrite `cells`.
+    """
     if amounts is None and cells.numel() >= len(totals):
         totals += histogram(cells, len(totals))
         return

@@ -1,5 +1,6 @@
 """Streaming metrics: one data set has one score, however it is batched or sharded."""
 
+from deepml._batch.upsampled import Upsampled
 from deepml._engine.averaging import Counts
 from deepml._kernels.choice import active_kernel
 from deepml.metrics.additive import AdditiveMetric
@@ -69,5 +70,6 @@ __all__ = [
     "Specificity",
     "SurfaceDice",
     "TopKAccuracy",
+    "Upsampled",
     "active_kernel",
 ]

@@ -133,6 +133,10 @@ class ConfusionMetric(CountingMetric, Reportable):
             sums.append((terms if weights is None else terms * weights[:, None]).sum(1))
         return pooled, torch.stack(sums)
 
+    def _vote(self, tally: Tensor) -> Vote:
+        """An argmax needs no vote, and on a device the vote costs launches."""
+        return self._settings.task != "multiclass" and super()._vote(tally)
+
     def _value(self, state: State, logits: Vote) -> Tensor:
         scores = None
         if self._settings.per_image:

@@ -18,7 +18,7 @@ from deepml._engine import faults
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels import errors
-from deepml._kernels.decode import count_true
+from deepml._kernels.decode import constant, count_true
 from deepml._kernels.errors.portable import Sums, merge_moments
 from deepml._per_sample import errors as by_sample
 from deepml._per_sample.base import Frame, Score, Scoring
@@ -54,13 +54,13 @@ class _RegressionMetric(Reportable):
         name = "".join(f"_ignore{spell(value)}" for value in self._missing)
         counts = 2 * outputs if sample_weights else outputs
         self._declare(f"entries_outputs{outputs}{name}", FLAGS + counts)
-        self._declare(
-            self._sums_name, len(self._sums.value), outputs, dtype=torch.float64, merge=self._merge
-        )
+        shape = len(self._sums.value), outputs
+        merge = self._merge if self._sums is Sums.MOMENTS else None
+        self._declare(self._sums_name, *shape, dtype=torch.float64, merge=merge)
 
     @staticmethod
     def _merge(sums: Tensor) -> Tensor:
-        return sums.sum(0)
+        return sums[0] if len(sums) == 1 else sums.sum(0)
 
     @abstractmethod
     def _scores(self, sums: Tensor, entries: Tensor, weight: Tensor) -> Tensor: ...
@@ -71,19 +71,24 @@ class _RegressionMetric(Reportable):
     def _measure(self, source: Source) -> State:
         preds, target = self._by_output(source.preds, source.target)
         counted, weights = not_missing(target, self._missing), self._weights(source)
-        tally = target.new_zeros(FLAGS + self.num_outputs, dtype=torch.int64)
-        tally[FLAGS:] = preds.shape[1] if counted is None else count_true(counted)
-        if weights is None:
-            sums = self._merge(errors.sum_pieces(preds, target, counted, self._sums))
-            # Every fault shows in the sums, so a CPU looks for faults only then.
-            if not on_host(sums) or not math.isfinite(sums.sum()):
-                faults.flag_numbers(tally, preds, target, counted)
-            return tally, sums
-
-        faults.flag_numbers(tally, preds, target, counted)
-        each = weights.repeat_interleave(preds.shape[1] // max(1, len(weights))).expand_as(preds)
-        each = each if counted is None else each.where(counted, 0)
+        (outputs, length), device, each = preds.shape, preds.device, counted
+        if weights is not None:
+            each = weights.repeat_interleave(length // max(1, len(weights))).expand_as(preds)
+            each = each if counted is None else each.where(counted, 0)
         sums = self._merge(errors.sum_pieces(preds, target, each, self._sums))
+
+        bad_targets = nan_scores = zero = constant(0, device)
+        # Without weights every fault shows in the sums, so a CPU looks for faults only then.
+        if weights is not None or not on_host(sums) or not math.isfinite(sums.sum()):
+            bad_targets, nan_scores = faults.count_bad_numbers(preds, target, counted)
+        entries = (
+            torch.full((outputs,), length, device=device)
+            if counted is None
+            else count_true(counted)
+        )
+        tally = torch.hstack([bad_targets, zero, nan_scores, zero, entries])
+        if weights is None or each is None:
+            return tally, sums
         return torch.cat([faults.with_weights(tally, weights), each.sum(1)]), sums
 
     def _value(self, state: State, logits: Vote) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from deepml._batch.samples import SampleInfo
+from deepml._batch.upsampled import Upsampled
 from deepml._engine.collectives import gather_objects
 from deepml._engine.members import Members
 from deepml.training.forward import Forward, Step
@@ -96,12 +97,15 @@ class Phase:
     @torch.no_grad()
     def _unpadded(self, forward: Forward, step: Step, share: Share) -> Step:
         output, rows = step.output, (len(share.indices),)
-        pair = output.preds, output.target
+        small = output.preds if isinstance(output.preds, Upsampled) else None
+        pair = small.logits if small else output.preds, output.target
         is_pooled = output.loss is not None or output.loss_weight is not None or step.logs
         has_rows = all(isinstance(part, Tensor) and part.shape[:1] == rows for part in pair)
         if has_rows and not is_pooled and not share.reordered:
+            preds, target = (part[: share.real] for part in pair)
+            preds = Upsampled(preds, small.align_corners) if small else preds
             with forward.precision():
-                real = forward.step(Output(*(part[: share.real] for part in pair)))
+                real = forward.step(Output(preds, target))
             return real._replace(info=step.info[: share.real])
         # The padding cannot be cut from this output, so the real samples go through it again.
         with forward.phase(training=True):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from deepml._batch.losses import Weight
 from deepml._batch.samples import SampleInfo, count_samples
+from deepml._batch.upsampled import resized
 from deepml.training.batches import Predict, to_device
 from deepml.training.loss import Loss
 from deepml.training.output import Output
@@ -91,7 +92,8 @@ class Forward(nn.Module):
         if output.loss is not None:
             loss = _number("loss", output.loss)
         elif self._loss:
-            (loss, weight), is_sum = self._loss(output.preds, output.target), self._loss.is_sum
+            preds = resized(output.preds, output.target)
+            (loss, weight), is_sum = self._loss(preds, output.target), self._loss.is_sum
         if output.loss_weight is not None:
             weight = _loss_weight(output.loss_weight)
         return Step(output, samples, info, loss, weight, is_sum, _logs(output.logs))

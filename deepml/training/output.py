@@ -12,7 +12,7 @@ class Output:
     """A batch's predictions and target, with its loss and what is known about its samples.
 
     Args:
-        preds: What the metrics and the criterion get, (N, ...).
+        preds: What the metrics and the criterion get, (N, ...), or an `Upsampled`.
         target: Likewise.
         loss: The batch's mean loss. It takes the criterion's place.
         loss_weight: What that mean divided by, such as the tokens that are no padding. By default

@@ -1,21 +1,25 @@
 """Canonical batch -> tally.
 
 A kernel is a module with `count(batch) -> Tensor`. It is given a batch that has entries, and it
-returns one tally in the plan's form, or one for each sample if the settings ask for that.
+returns one tally in the plan's form, or one for each sample if the settings ask for that. It may
+also have `count_upsampled`. Otherwise it gets such a batch resized, strip by strip.
 """
 
 import functools
 import importlib
 import os
 from collections.abc import Callable
+from types import ModuleType
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from deepml._batch.tally import FLAGS
 from deepml._batch.tensors import Batch
+from deepml._batch.upsampled import UpsampledBatch
 from deepml._kernels.choice import choose
-from deepml._kernels.counts import weighted
+from deepml._kernels.counts import strips, weighted
 
 # Each sample has a whole matrix until it is folded to margins. This bounds how many exist at once.
 _MAX_CELLS_AT_ONCE = 2**20
@@ -23,11 +27,12 @@ _FEW_ENTRIES = 64
 
 # The batch's tally and, if the settings ask for them, (N, cells) in the form `of_one_image`.
 Counted = tuple[Tensor, Tensor | None]
+AnyBatch = TypeVar("AnyBatch", Batch, UpsampledBatch)
 
 
 @functools.cache
-def _kernel(forced: str | None, device: torch.device) -> Callable[[Batch], Tensor]:
-    return importlib.import_module(f"{__name__}.{choose(forced, device)}").count
+def _kernel(forced: str | None, device: torch.device) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{choose(forced, device)}")
 
 
 def count(batch: Batch) -> Counted:
@@ -37,14 +42,26 @@ def count(batch: Batch) -> Counted:
     if not samples * pixels:
         zeros = functools.partial(batch.raw_preds.new_zeros, dtype=torch.int64)
         return zeros(FLAGS + form.size), zeros(samples, form.of_one_image.size)
-    if plan.settings.per_image:
-        return _count_images(batch, None)
-    return _kernel(os.environ.get("DEEPML_KERNEL"), batch.raw_preds.device)(batch), None
+    kernel = _kernel(os.environ.get("DEEPML_KERNEL"), batch.raw_preds.device).count
+    return _count_images(kernel, batch, None) if plan.settings.per_image else (kernel(batch), None)
 
 
-def _count_images(batch: Batch, weights: Tensor | None) -> Counted:
-    kernel = _kernel(os.environ.get("DEEPML_KERNEL"), batch.raw_preds.device)
-    samples, form = batch.plan.preds_shape[0], batch.plan.form
+def count_upsampled(batch: UpsampledBatch, weights: Tensor | None) -> Counted:
+    """As `count` or `count_weighted` would count the resized scores, which have entries."""
+    module = _kernel(os.environ.get("DEEPML_KERNEL"), batch.raw_preds.device)
+    in_strips = functools.partial(strips.count, kernel=module.count)
+    kernel = getattr(module, "count_upsampled", in_strips)
+    if weights is None and not batch.plan.settings.per_image:
+        return kernel(batch), None
+    return _count_images(kernel, batch, weights)
+
+
+def _count_images(
+    kernel: Callable[[AnyBatch], Tensor], batch: AnyBatch, weights: Tensor | None
+) -> Counted:
+    plan = batch.plan
+    batch = batch._replace(plan=plan._replace(settings=plan.settings._replace(per_image=True)))
+    samples, form = plan.preds_shape[0], plan.form
     dtype = torch.int64 if weights is None else weights.dtype
     pooled, images = batch.raw_preds.new_zeros(FLAGS + form.size, dtype=dtype), []
     step = max(1, _MAX_CELLS_AT_ONCE // form.size)
@@ -59,7 +76,7 @@ def _count_images(batch: Batch, weights: Tensor | None) -> Counted:
         images.append(
             torch.cat(form.margins(cells, False), 1) if form.layout == "matrix" else cells
         )
-    return pooled, torch.cat(images)
+    return pooled, torch.cat(images) if plan.settings.per_image else None
 
 
 def count_weighted(batch: Batch, weights: Tensor) -> Counted:
@@ -72,6 +89,5 @@ def count_weighted(batch: Batch, weights: Tensor) -> Counted:
     if pixels * plan.target_shape[1] < max(plan.form.size, _FEW_ENTRIES):
         flags, cells = weighted.count(batch, weights)
         return torch.cat([flags, cells]), count(batch)[1] if plan.settings.per_image else None
-    by_image = plan._replace(settings=plan.settings._replace(per_image=True))
-    pooled, images = _count_images(batch._replace(plan=by_image), weights)
-    return pooled, images if plan.settings.per_image else None
+    kernel = _kernel(os.environ.get("DEEPML_KERNEL"), batch.raw_preds.device).count
+    return _count_images(kernel, batch, weights)

@@ -12,8 +12,11 @@ from torch import Tensor
 from deepml._batch.shapes import Plan
 from deepml._batch.tally import FLAGS, UNIT_HIGH, UNIT_LOW
 from deepml._batch.tensors import Batch
+from deepml._batch.upsampled import UpsampledBatch, resized_dtype
 from deepml._kernels import decode, threads
 from deepml._kernels.counts import numba_loops as loops
+from deepml._kernels.counts import numba_upsampled, strips
+from deepml._kernels.counts.taps import taps
 from deepml._kernels.jit import Array
 
 _BITS = {
@@ -60,12 +63,49 @@ def count(batch: Batch) -> Tensor:
     shape = values.shape
     if in_rows:
         values = values.swapaxes(1, 2)
-    if labels.size <= _SMALL:
-        labels = np.ascontiguousarray(labels, np.float64 if labels.dtype.kind == "f" else np.int64)
     if values.size <= _SMALL:
         values = np.ascontiguousarray(values, None if plan.scores else np.int64)
     tally = _run(_recipe(plan, dtype, shape, in_rows, values.flags.c_contiguous), values, labels)
     return torch.from_numpy(tally if per_image else tally[0])
+
+
+def count_upsampled(batch: UpsampledBatch) -> Tensor:
+    plan, logits, target, align_corners = batch
+    if plan.settings.top_k > 1 or logits.dtype not in _BITS:
+        return strips.count(batch, count)
+    dtype, corners = resized_dtype(logits), 2 if logits.ndim == 4 else 4
+    if logits.ndim == 4:
+        logits, target = logits[:, :, None], target[:, :, None]
+    sizes = zip(logits.shape[2:], target.shape[2:], (False, False, True), strict=True)
+    z, y, x = (_axis(*size, align_corners, dtype) for size in sizes)
+    scores = logits.numpy() if logits.dtype == dtype else logits.view(torch.uint16).numpy()
+    small = numba_upsampled.Small(scores, _halves(logits.dtype), z, y, x, corners)
+    recipe = _recipe(plan, dtype, plan.preds_shape, False, True)._replace(
+        loop=numba_upsampled.count_binary if plan.binary else numba_upsampled.count_classes,
+        blocks=len(logits) * (len(z.starts) - 1) * (len(y.starts) - 1),
+    )
+    tally = _run(recipe, small, _labels(target).reshape(plan.target_shape))
+    return torch.from_numpy(tally if plan.settings.per_image else tally[0])
+
+
+@functools.lru_cache(maxsize=256)
+def _axis(
+    inputs: int, outputs: int, is_last: bool, align_corners: bool, dtype: torch.dtype
+) -> numba_upsampled.Axis:
+    low, high, share = taps(inputs, outputs, align_corners, dtype)
+    starts = np.searchsorted(low, np.arange(inputs + 1))
+    if not is_last:
+        place_in_run = np.arange(outputs) - starts[low]
+        starts = np.append(np.flatnonzero(place_in_run % numba_upsampled.BAND == 0), outputs)
+    return numba_upsampled.Axis(low.astype(np.uint32), high.astype(np.uint32), share, starts)
+
+
+@functools.cache
+def _halves(dtype: torch.dtype) -> Array:
+    """The value of every pattern of 16 bits, which numba cannot read as floats."""
+    if dtype.itemsize > 2:
+        return torch.empty(0, dtype=dtype, device="cpu").numpy()
+    return torch.from_numpy(np.arange(2**16, dtype=np.uint16)).view(dtype).float().numpy()
 
 
 def _labels(tensor: Tensor) -> Array:
@@ -128,8 +168,10 @@ def _keys(plan: Plan, dtype: torch.dtype) -> Array:
     return found
 
 
-def _run(recipe: _Recipe, values: Array, labels: Array) -> Array:
+def _run(recipe: _Recipe, values: Array | numba_upsampled.Small, labels: Array) -> Array:
     loop, keys, options, shape, blocks, useful = recipe
+    if labels.size <= _SMALL:
+        labels = np.ascontiguousarray(labels, np.float64 if labels.dtype.kind == "f" else np.int64)
     team = min(useful, blocks, torch.get_num_threads()) if useful > 1 else 1
     tally = np.zeros(shape, np.int64)
     # Even with no blocks, this call compiles the loop, and on the user's own thread.

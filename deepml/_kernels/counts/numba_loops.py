@@ -4,7 +4,7 @@ Scores arrive as the signed integers that share their bits. One ordering then se
 bfloat16, float32 and float64, and the loops vectorise without fast-math. numba widens all integer
 arithmetic to 64 bits; the casts back keep the vector lanes narrow.
 
-Nothing here checks bounds. A label becomes an index only after `_read_labels` has vetted it.
+Nothing here checks bounds. A label becomes an index only after `read_labels` has vetted it.
 
 All `count_*` functions take the same arguments, and add the blocks `start` to `stop` to `tally`:
     preds, target  (N, channels, P); but `count_*rows` take preds as (N, P, classes)
@@ -38,7 +38,7 @@ MAGNITUDE, INFINITY, UNIT_LOW, UNIT_HIGH, CUTS = range(5)
 BLOCK, CLASSES, LAYOUT, TOP_K, IGNORED = range(5)
 MATRIX, MARGINS, TOTALS = range(3)
 
-# `count_binary_scores` packs two counts of a block into 32 bits.
+# `add_binary_scores` packs two counts of a block into 32 bits.
 MAX_BLOCK = 8192
 WINDOW = 32
 
@@ -60,8 +60,30 @@ def _locate(block: int, pixels: int, size: int) -> tuple[int, int, int]:
 
 
 @jit.part
-def _read_labels(values: Array, options: Array, first_void: int, codes: Array) -> None:
+def _read_usual_labels(values: Array, options: Array, first_void: int, codes: Array) -> bool:
+    """One pass in 32 bits, for one ignored label at most. False if the labels need more."""
+    classes, ignored = options[CLASSES], options[IGNORED] if len(options) > IGNORED else BAD
+    is_void = len(options) > IGNORED and (ignored < 0 or ignored >= first_void)
+    void, code = np.int32(ignored if is_void else BAD), np.int32(VOID if is_void else BAD)
+    # Shifted like this, the numbers that fit 32 bits have none of the higher bits set.
+    bits = ignored + 2**31
+    if len(options) > IGNORED + 1 or bits >> 32 or classes >> 31:
+        return False
+    for j in range(len(values)):
+        if isinstance(values[j], (np.float32, np.float64)):
+            return False
+        bits |= np.int64(values[j]) + 2**31
+        label = np.int32(values[j])
+        label_or_bad = label if np.uint32(label) < np.uint32(classes) else np.int32(BAD)
+        codes[j] = code if label == void else label_or_bad
+    return bool(bits >> 32 == 0)
+
+
+@jit.part
+def read_labels(values: Array, options: Array, first_void: int, codes: Array) -> None:
     """An ignored label is VOID if it is negative or at least `first_void`."""
+    if _read_usual_labels(values, options, first_void, codes):
+        return
     classes = options[CLASSES]
     for j in range(len(values)):
         value = values[j]
@@ -94,7 +116,7 @@ def _add_runs(cells: Array, ends: Array, tally: Array) -> None:
 
 
 @jit.part
-def _add_pairs(truth: Array, guess: Array, size: int, options: Array, tally: Array) -> None:
+def add_pairs(truth: Array, guess: Array, size: int, options: Array, tally: Array) -> None:
     """Overwrites `truth` and `guess`."""
     classes, layout = np.int32(options[CLASSES]), options[LAYOUT]
     if layout == MATRIX:
@@ -139,9 +161,9 @@ def count_labels(
     truth, guess = np.empty(size, keys.dtype), np.empty(size, keys.dtype)
     for block in range(start, stop):
         n, low, high = _locate(block, target.shape[2], size)
-        _read_labels(target[n, 0, low:high], options, np.int64(0), truth)
-        _read_labels(preds[n, 0, low:high], options, classes, guess)
-        _add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
+        read_labels(target[n, 0, low:high], options, np.int64(0), truth)
+        read_labels(preds[n, 0, low:high], options, classes, guess)
+        add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
 
 
 @jit.loop
@@ -154,7 +176,7 @@ def count_planes(
     best = np.empty(size, preds.dtype)
     for block in range(start, stop):
         n, low, high = _locate(block, target.shape[2], size)
-        _read_labels(target[n, 0, low:high], options, 0, truth)
+        read_labels(target[n, 0, low:high], options, 0, truth)
         for j in range(high - low):
             best[j], guess[j] = -mask, 0
         for c in range(0, last + 1, 4):
@@ -174,7 +196,7 @@ def count_planes(
                 best[j] = top
         for j in range(high - low):
             guess[j] = NAN if best[j] > infinity else guess[j]
-        _add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
+        add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
 
 
 @jit.loop
@@ -191,7 +213,7 @@ def count_short_rows(
     truth, guess = np.empty(size, np.int32), np.empty(size, np.int32)
     for block in range(start, stop):
         n, low, high = _locate(block, pixels, size)
-        _read_labels(target[n, 0, low:high], options, 0, truth)
+        read_labels(target[n, 0, low:high], options, 0, truth)
         for j in range(high - low):
             row = (n * pixels + low + j) * np.int64(classes)
             window = np.uint64(row if row < last_start else last_start)
@@ -203,7 +225,7 @@ def count_short_rows(
                 key = _key(flat[window + np.uint64(at)], mask, infinity)
                 first = min(first, np.uint32(np.uint32(at) - shift if key == best else classes))
             guess[j] = NAN if best > infinity else np.int32(first)
-        _add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
+        add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
 
 
 @jit.loop
@@ -215,7 +237,7 @@ def count_planes_top_k(
     best, own = np.empty(size, preds.dtype), np.empty(size, preds.dtype)
     for block in range(start, stop):
         n, low, high = _locate(block, target.shape[2], size)
-        _read_labels(target[n, 0, low:high], options, 0, truth)
+        read_labels(target[n, 0, low:high], options, 0, truth)
         for j in range(high - low):
             best[j] = own[j] = _key(preds[n, max(truth[j], 0), low + j], mask, infinity)
             ahead[j] = 0
@@ -227,7 +249,7 @@ def count_planes_top_k(
                 best[j] = max(key, best[j])
         for j in range(high - low):
             ahead[j] = NAN if best[j] > infinity else truth[j] if ahead[j] < top_k else VOID
-        _add_pairs(truth, ahead, high - low, options, tally[n % len(tally)])
+        add_pairs(truth, ahead, high - low, options, tally[n % len(tally)])
 
 
 @jit.part
@@ -267,7 +289,7 @@ def count_rows(
     truth, guess = np.empty(size, np.int32), np.empty(size, np.int32)
     for block in range(start, stop):
         n, low, high = _locate(block, target.shape[2], size)
-        _read_labels(target[n, 0, low:high], options, 0, truth)
+        read_labels(target[n, 0, low:high], options, 0, truth)
         for j in range(high - low):
             if truth[j] < 0:
                 guess[j] = VOID
@@ -275,7 +297,7 @@ def count_rows(
                 guess[j] = _top_k_of_row(preds[n, low + j], truth[j], top_k, mask, infinity)
             else:
                 guess[j] = _argmax_of_row(preds[n, low + j], mask, infinity)
-        _add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
+        add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
 
 
 @jit.part
@@ -294,40 +316,49 @@ def _read_binary(values: Array, options: Array, codes: Array) -> None:
             codes[j] = VOID if values[j] == ignored else codes[j]
 
 
+@jit.part
+def add_binary_scores(
+    plane: Array, labels: Array, c: int, keys: Array, options: Array, truth: Array, row: Array
+) -> None:
+    """For at most MAX_BLOCK entries of the channel `c`. Overwrites `truth`."""
+    channels, mask, infinity = (len(keys) - CUTS) // 2, keys[MAGNITUDE], keys[INFINITY]
+    unit_low, unit_high = keys[UNIT_LOW], keys[UNIT_HIGH]
+    cut0, cut1 = keys[CUTS + c], keys[CUTS + channels + c]
+    _read_binary(labels, options, truth)
+    # The low half of a word counts targets of 0, and the high half targets of 1.
+    seen = above0 = above1 = faults = outside = np.int32(0)
+    for j in range(len(plane)):
+        key, code = _key(plane[j], mask, infinity), truth[j]
+        counted = (code >= 0) & (key <= infinity)
+        one = np.int32((1 << 16 if code == 1 else 1) if counted else 0)
+        seen = np.int32(seen + one)
+        above0 = np.int32(above0 + (one if key > cut0 else 0))
+        above1 = np.int32(above1 + (one if key > cut1 else 0))
+        outside = np.int32(outside + (counted & ((key < unit_low) | (key > unit_high))))
+        fault = 1 << 16 if code == BAD else (code >= 0) & (key > infinity)
+        faults = np.int32(faults + fault)
+    row[BAD_TARGETS] += faults >> 16
+    row[NAN_SCORES] += faults & 0xFFFF
+    row[OUTSIDE_UNIT] += outside
+    for reading in range(2):
+        above = above1 if reading else above0
+        for side in range(2):
+            cell = FLAGS + ((reading * channels + c) * 2 + side) * 3
+            row[cell] += ((seen - above) >> (16 * side)) & 0xFFFF
+            row[cell + 1] += (above >> (16 * side)) & 0xFFFF
+
+
 @jit.loop
 def count_binary_scores(
     preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
 ) -> None:
-    size, channels, mask, infinity = options[BLOCK], preds.shape[1], keys[MAGNITUDE], keys[INFINITY]
-    unit_low, unit_high = keys[UNIT_LOW], keys[UNIT_HIGH]
-    truth = np.empty(size, np.int32)
+    truth = np.empty(options[BLOCK], np.int32)
     for block in range(start, stop):
-        n, low, high = _locate(block, target.shape[2], size)
+        n, low, high = _locate(block, target.shape[2], options[BLOCK])
         row = tally[n % len(tally)]
-        for c in range(channels):
-            _read_binary(target[n, c, low:high], options, truth)
-            plane, cut0, cut1 = preds[n, c, low:high], keys[CUTS + c], keys[CUTS + channels + c]
-            # The low half of a word counts targets of 0, and the high half targets of 1.
-            seen = above0 = above1 = faults = outside = np.int32(0)
-            for j in range(high - low):
-                key, code = _key(plane[j], mask, infinity), truth[j]
-                counted = (code >= 0) & (key <= infinity)
-                one = np.int32((1 << 16 if code == 1 else 1) if counted else 0)
-                seen = np.int32(seen + one)
-                above0 = np.int32(above0 + (one if key > cut0 else 0))
-                above1 = np.int32(above1 + (one if key > cut1 else 0))
-                outside = np.int32(outside + (counted & ((key < unit_low) | (key > unit_high))))
-                fault = 1 << 16 if code == BAD else (code >= 0) & (key > infinity)
-                faults = np.int32(faults + fault)
-            row[BAD_TARGETS] += faults >> 16
-            row[NAN_SCORES] += faults & 0xFFFF
-            row[OUTSIDE_UNIT] += outside
-            for reading in range(2):
-                above = above1 if reading else above0
-                for side in range(2):
-                    cell = FLAGS + ((reading * channels + c) * 2 + side) * 3
-                    row[cell] += ((seen - above) >> (16 * side)) & 0xFFFF
-                    row[cell + 1] += (above >> (16 * side)) & 0xFFFF
+        for c in range(preds.shape[1]):
+            plane, labels = preds[n, c, low:high], target[n, c, low:high]
+            add_binary_scores(plane, labels, c, keys, options, truth, row)
 
 
 @jit.loop
@@ -341,7 +372,7 @@ def count_binary_labels(
         row = tally[n % len(tally)]
         for c in range(channels):
             _read_binary(target[n, c, low:high], options, truth)
-            _read_labels(preds[n, c, low:high], options, 2, guess)
+            read_labels(preds[n, c, low:high], options, 2, guess)
             for side in range(2):
                 for column, code in enumerate((0, 1, VOID, BAD)):
                     found = np.int32(0)

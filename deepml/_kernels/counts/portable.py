@@ -1,7 +1,7 @@
 """The counting kernel in torch operations, for any device.
 
-It takes one histogram of each entry's (target code, predicted code). The faults are codes too, so
-the flags and the cells are both read off that small table.
+On an accelerator each operation is a launch, so there are few: targets and predictions become
+codes, faults included, and one histogram counts them. `tables` holds what the codes mean.
 """
 
 import functools
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from deepml._batch.devices import on_host
-from deepml._batch.tally import BAD, NAN, VOID
+from deepml._batch.tally import BAD, FLAGS, MAX_MATRIX_CLASSES, NAN, VOID
 from deepml._batch.tensors import Batch
 from deepml._kernels import decode
+from deepml._kernels.counts import clean_rows, tables
 
 # A CPU works through a batch in pieces that stay in its cache.
 _PIECE_SCORES = 2**20
@@ -23,8 +24,9 @@ _WHOLE_IMAGE = 2**21
 
 
 def count(batch: Batch) -> Tensor:
-    count_piece = _count_binary if batch.plan.binary else _count_classes
-    strips = (_total(map(count_piece, pieces)) for _, pieces in batch.strips(_room(batch)))
+    if on_host(batch.raw_preds) and (tally := clean_rows.count(batch)) is not None:
+        return tally
+    strips = (_total(map(_count_piece, pieces)) for _, pieces in batch.strips(_room(batch)))
     return torch.cat(list(strips)) if batch.plan.settings.per_image else _total(strips)[0]
 
 
@@ -45,64 +47,84 @@ def _room(batch: Batch) -> int:
     return max(room, plan.form.size // channels, pixels if pixels <= _WHOLE_IMAGE else 0)
 
 
-def _count_classes(batch: Batch) -> Tensor:
-    form, rows = batch.plan.form, batch.plan.preds_shape[0] if batch.plan.settings.per_image else 1
-    target = decode.targets(batch.target, batch.plan)
-    predicted = decode.predictions(batch, target).reshape(rows, -1)
-    target = target.reshape(rows, -1)
-    if form.layout == "matrix":
-        table = _table(target, predicted, form.classes)
-        valid = table[:, -BAD:]
-        cells = torch.cat([valid[..., -NAN:], valid[..., VOID - NAN, None]], 2).flatten(1)
-    else:
-        # As a task with one target class, predicted as 1 where the prediction is right.
-        table = _table(
-            target.clamp(max=0), predicted.where(predicted < VOID, predicted == target), 2
-        )
-        if form.layout == "totals":
-            cells = table[:, -BAD, -NAN:].repeat(1, 2)
-        else:
-            counted = (target >= 0) & (predicted >= VOID)
-            cells = margins(
-                target.where(counted, VOID), predicted.where(counted, VOID), form.classes
-            )
-    return torch.cat([_faults(table), cells.new_zeros(rows, 1), cells], 1)
-
-
-def _table(target: Tensor, predicted: Tensor, classes: int) -> Tensor:
-    """(rows, target - BAD, predicted - NAN)"""
-    height, width = classes - BAD, classes - NAN
-    cells = torch.add(predicted, target, alpha=width).sub_(NAN + BAD * width)
-    return _by_row(cells, height * width).view(-1, height, width)
-
-
-def _faults(table: Tensor) -> Tensor:
-    """The first three flags."""
-    predicted = table[:, -BAD:].sum(1)
-    return torch.stack([table[:, 0].sum(1), predicted[:, BAD - NAN], predicted[:, 0]], 1)
-
-
-def _count_binary(batch: Batch) -> Tensor:
+def _count_piece(batch: Batch) -> Tensor:
+    """(rows, tally)"""
     plan = batch.plan
-    samples, channels, _ = plan.preds_shape
-    rows = samples if plan.settings.per_image else 1
-    target = decode.targets(batch.target, plan)
-    first, second = (decode.predictions(batch, target).to(torch.int8) - NAN).view(torch.uint8)
-    # A byte for (target, predicted from probabilities, predicted from logits, outside the range).
-    cells = second.add(first, alpha=5).add_(
-        (target.to(torch.int8) - BAD).view(torch.uint8), alpha=25
-    )
-    cells = cells.mul_(2)
-    if plan.scores:
-        cells.add_(decode.outside_unit(batch.preds).view(torch.uint8))
-    cells = cells.flatten(0, 1) if rows > 1 else cells.transpose(0, 1).flatten(1)
-    table = _by_row(cells, 200).view(rows, channels, 4, 5, 5, 2)
+    rows = plan.preds_shape[0] if plan.settings.per_image else 1
+    if plan.binary:
+        return _count_binary(batch, rows)
+    if plan.form.layout == "matrix" and plan.classes <= MAX_MATRIX_CLASSES:
+        return _count_pairs(batch, rows)
+    return _count_entries(batch, rows)
 
-    readings = torch.stack([table.sum((4, 5)), table.sum((3, 5))], 1)
-    valid = readings[..., -BAD:, :]
-    counts = torch.cat([valid[..., -NAN:], valid[..., VOID - NAN, None]], -1).flatten(1)
-    outside = table[:, :, -BAD:, ..., 1].flatten(1).sum(1, keepdim=True)
-    return torch.cat([_faults(readings[:, 0].sum(1)), outside, counts], 1)
+
+def _count_pairs(batch: Batch, rows: int) -> Tensor:
+    """Takes a histogram of (target code, predicted code)."""
+    plan, preds = batch.plan, batch.preds
+    width = plan.classes - NAN
+    pairs = decode.argmax(preds) if plan.scores else decode.predicted_labels(preds, plan)
+    pairs += decode.scaled_targets(batch.target, plan, width, -BAD * width - NAN, torch.int64)
+    routes = tables.pair_routes(plan.classes, pairs.device)
+    return routes.tally(_by_row(pairs.reshape(rows, -1), routes.bins))
+
+
+def _count_binary(batch: Batch, rows: int) -> Tensor:
+    """Takes a histogram of (channel, target code, the prediction's bucket)."""
+    plan, preds = batch.plan, batch.preds
+    channels = plan.preds_shape[1]
+    if plan.scores:
+        preds = decode.widen(preds)
+        edges, routes = tables.score_routes(plan.settings, channels, preds.dtype, preds.device)
+        pairs = _buckets(preds, edges)
+    else:
+        routes = tables.label_routes(channels, preds.device)
+        pairs = decode.predicted_labels(preds, plan).sub_(NAN)
+    width = tables.BUCKETS
+    pairs += decode.scaled_targets(batch.target, plan, width, -BAD * width, torch.uint8)
+    if channels > 1:
+        pairs = pairs + decode.starts(channels, routes.bins // channels, pairs.device)[:, None]
+    return routes.tally(_by_row(pairs.reshape(rows, -1), routes.bins))
+
+
+def _buckets(scores: Tensor, edges: Tensor) -> Tensor:
+    """How many of its channel's edges each score exceeds. NaN exceeds them all."""
+    if len(edges) == 1 and not on_host(scores):
+        return torch.bucketize(scores.contiguous(), edges[0])
+    # A CPU searches for scores one by one, while NumPy compares many at once.
+    values, bars = (scores.numpy(), edges.numpy()) if on_host(scores) else (scores, edges)
+    buckets = torch.full_like(scores, edges.shape[1], dtype=torch.uint8)
+    for bar in bars.T:
+        buckets -= torch.as_tensor(values <= bar[:, None], device=scores.device).view(torch.uint8)
+    return buckets
+
+
+def _count_entries(batch: Batch, rows: int) -> Tensor:
+    """Finds each entry's own cells, where a table of all pairs would be too large."""
+    plan = batch.plan
+    layout, classes = plan.form
+    target = decode.targets(batch.target, plan)
+    predicted = decode.predictions(batch, target).reshape(rows, -1)
+    target, size = target.reshape(rows, -1), FLAGS + plan.form.size
+    outcome = predicted.clamp(max=VOID)
+    if layout == "totals":
+        outcome.masked_fill_(predicted == target, 0)
+    cells = tables.outcome_cells(size, target.device)[target.clamp(max=0), outcome]
+
+    if layout == "matrix":
+        own = torch.add(predicted % (classes + 1), target, alpha=classes + 1).add_(FLAGS)
+        cells = own.where(cells == tables.WRONG, cells)
+    elif layout == "margins":
+        left_out = cells != tables.WRONG
+        of_hits, of_predictions, of_targets = tables.margin_cells(classes, target.device)
+        predicted = predicted.masked_fill(left_out, VOID)
+        hits = predicted.masked_fill(predicted != target, VOID)
+        parts = of_hits[hits], of_predictions[predicted], cells.where(left_out, of_targets[target])
+        cells = torch.cat(parts, 1)
+
+    tally = _by_row(cells, size + 1)[:, :size]
+    if layout == "totals":
+        tally[:, FLAGS + 2 :] = tally[:, FLAGS : FLAGS + 2]
+    return tally
 
 
 def margins(target: Tensor, predicted: Tensor, classes: int) -> Tensor:
@@ -117,5 +139,5 @@ def margins(target: Tensor, predicted: Tensor, classes: int) -> Tensor:
 def _by_row(cells: Tensor, size: int) -> Tensor:
     rows = len(cells)
     if rows > 1:
-        cells = cells + torch.arange(0, rows * size, size, device=cells.device)[:, None]
+        cells = cells + decode.starts(rows, size, cells.device)[:, None]
     return decode.histogram(cells, rows * size).view(rows, size)

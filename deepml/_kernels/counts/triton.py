@@ -1,6 +1,6 @@
 """The fused Triton kernel, for multiclass and binary scores against integer targets.
 
-Each program reads one block of pixels, and adds to each cell that the block touches just once.
+Each program reads one block of pixels, and sums what it can before it adds to the tally.
 """
 
 import functools
@@ -29,6 +29,7 @@ _OUTSIDE_UNIT = tl.constexpr(layout.OUTSIDE_UNIT)
 _UNIT_LOW = tl.constexpr(layout.UNIT_LOW)
 _UNIT_HIGH = tl.constexpr(layout.UNIT_HIGH)
 _NOWHERE = tl.constexpr(2**31 - 1)
+_ROUNDS = tl.constexpr(16)
 
 
 @triton.jit
@@ -39,12 +40,17 @@ def _add(cell: tl.tensor, marks: tl.tensor) -> None:
 
 @triton.jit
 def _add_each(row: tl.tensor, cells: tl.tensor) -> None:
-    """A block of a real mask touches few cells, so they are taken one after the other."""
-    lowest = tl.min(cells)
-    while lowest < _NOWHERE:
+    """A block of a real mask touches few cells, so they are taken one after the other.
+
+    Noise touches many, with few pixels each. After some rounds, the rest add for themselves.
+    """
+    lowest, rounds = tl.min(cells), 0
+    while (lowest < _NOWHERE) & (rounds < _ROUNDS):
         _add(row + lowest, cells == lowest)
         cells = tl.where(cells == lowest, _NOWHERE, cells)
-        lowest = tl.min(cells)
+        lowest, rounds = tl.min(cells), rounds + 1
+    left = cells < _NOWHERE
+    tl.atomic_add(row + tl.where(left, cells, 0), left.to(tl.int64), mask=left, sem="relaxed")
 
 
 @triton.jit

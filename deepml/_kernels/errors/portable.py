@@ -26,6 +26,10 @@ class Sums(enum.Enum):
 
 
 def sum_pieces(preds: Tensor, target: Tensor, weights: Tensor | None, wanted: Sums) -> Tensor:
+    is_plain = weights is None and wanted is not Sums.MOMENTS and target.is_floating_point()
+    if is_plain and not on_host(preds):
+        # An accelerator widens the target as it subtracts, without a copy.
+        return _sums(preds.to(wide_float(preds.device), copy=True), target, None, wanted)[None]
     return torch.stack([_sums(*piece, wanted) for piece in _pieces(preds, target, weights)])
 
 

@@ -1,0 +1,110 @@
+"""Runs every check with every kernel, and gives the lines of a page in Markdown."""
+
+import importlib.metadata
+import importlib.util
+import platform
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+import torch
+
+from deepml._check import cases, checks
+from deepml._kernels.choice import active_kernel
+
+
+class Check:
+    """`failures` fills up as `lines` is read."""
+
+    def __init__(self, device: str | None) -> None:
+        self.failures: list[str] = []
+        self._device = _usable(device)
+        fast = {"cpu": "numba", "cuda": "triton"}.get(self._device.type)
+        self._kernels = [fast, "portable"] if fast and _has(fast) else ["portable"]
+
+    def lines(self) -> Iterator[str]:
+        yield self._heading()
+        for table in (self._counts(), self._values(), self._times()):
+            header = next(table)
+            yield from ("", _row(header), _row("---" for _ in header))
+            yield from map(_row, table)
+        yield ""
+        yield from (f"- {failure}" for failure in self.failures)
+        yield f"Failed checks: {len(self.failures)}." if self.failures else "All checks passed."
+
+    def _heading(self) -> str:
+        device = self._device
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+        packages = "deepml", "torch", "torchmetrics", *self._kernels[:-1]
+        return (
+            f"Device {device} ({name}, {torch.get_num_threads()} threads), on which the kernel in "
+            f"use is {active_kernel(device)}.\n{platform.system()}, Python "
+            f"{platform.python_version()}, {', '.join(map(_with_version, packages))}."
+        )
+
+    def _counts(self) -> Iterator[list[str]]:
+        yield ["Counts equal the CPU's", *self._kernels]
+        for name, (settings, make) in cases.COUNTS.items():
+            yield [name, *self._each(name, partial(checks.same_counts, settings, make()))]
+
+    def _values(self) -> Iterator[list[str]]:
+        waits = [f"{kernel}: no wait" for kernel in self._kernels if kernel != "numba"]
+        yield ["Values equal the CPU's", *self._kernels, *waits]
+        for name, case in cases.VALUES.items():
+            if case.reads_on_host and not _has("numba"):
+                continue
+            batch = case.batch()
+            row = [name, *self._each(name, partial(checks.same_values, case, batch))]
+            check = partial(checks.never_waits, case, batch)
+            for kernel in self._kernels[-len(waits) :]:
+                about = f"{name}, without a wait"
+                row.append("by design" if case.reads_on_host else self._one(about, kernel, check))
+            yield row
+
+    def _times(self) -> Iterator[list[str]]:
+        yield ["Milliseconds an update", *self._kernels, "torchmetrics", "one read"]
+        for name, (case, peer) in cases.TIMES.items():
+            batch = case.batch()
+            ours = partial(checks.time_ours, case, peer, batch)
+            others = partial(checks.time_peer, case, peer, batch), partial(checks.time_read, batch)
+            yield [name, *self._each(name, ours), *(self._one(name, "", each) for each in others)]
+
+    def _each(self, name: str, check: Callable[[torch.device], float | None]) -> list[str]:
+        return [self._one(name, kernel, check) for kernel in self._kernels]
+
+    def _one(self, name: str, kernel: str, check: Callable[[torch.device], float | None]) -> str:
+        try:
+            with checks.forcing(kernel):
+                seconds = check(self._device)
+        except Exception as error:  # Whatever a device does wrong belongs on the page.
+            reason = " ".join(str(error).split())[:300]
+            self.failures.append(f"{name} ({kernel or 'peer'}): {type(error).__name__}: {reason}")
+            return "MISMATCH" if isinstance(error, AssertionError) else "FAILED"
+        return "ok" if seconds is None else f"{1000 * seconds:,.3f}"
+
+
+def _usable(name: str | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+    try:
+        torch.zeros((), device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(
+            f"torch cannot compute on the device {name!r}. Name one that this machine has, such as "
+            f"cpu, cuda, cuda:1 or mps. ({str(error).splitlines()[0][:200]})"
+        ) from error
+    return torch.device(name)
+
+
+def _has(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def _with_version(package: str) -> str:
+    try:
+        return f"{package} {importlib.metadata.version(package)}"
+    except importlib.metadata.PackageNotFoundError:  # As in a checkout that is not installed.
+        return package
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"

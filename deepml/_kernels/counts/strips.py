@@ -1,0 +1,119 @@
+"""Counts upsampled scores on any device: it resizes a strip at a time, and gives it to a kernel."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from deepml._batch.devices import moved, on_host
+from deepml._batch.tally import FLAGS
+from deepml._batch.tensors import Batch
+from deepml._batch.upsampled import UpsampledBatch, resized_dtype
+from deepml._kernels.counts.taps import taps
+
+# What a strip may need, as a share of the resized scores, and in bytes for a small batch.
+_SHARE, _ALWAYS_ALLOWED = 0.09, 2**19
+# On a CPU, larger strips leave the cache.
+_MOST_ON_A_CPU = 2**24
+
+
+class _Span(NamedTuple):
+    """Some outputs along one axis, the inputs that they need, and their taps into those."""
+
+    outputs: slice
+    inputs: slice
+    places: Tensor  # (low | high, outputs)
+    shares: Tensor  # Likewise.
+
+    def resize(self, scores: Tensor, dim: int) -> Tensor:
+        if dim != -1 and on_host(scores):
+            return self._mix_rows(scores, dim)
+        if dim == -1:
+            shape = *scores.shape[:-1], -1
+            low, high = (scores.gather(dim, places.expand(shape)) for places in self.places)
+        else:
+            low, high = (scores.index_select(dim, places) for places in self.places)
+        low_share, high_share = self.shares.view(2, -1, *[1] * (-1 - dim))
+        return low.mul_(low_share).addcmul_(high, high_share)
+
+    def _mix_rows(self, scores: Tensor, dim: int) -> Tensor:
+        """An embedding bag is a weighted sum of rows, which a CPU makes in one pass."""
+        rows = scores.flatten(dim + 1).flatten(0, -2)
+        bags = torch.arange(0, len(rows), scores.shape[dim], device="cpu")[:, None, None]
+        bags = bags + self.places.T
+        shares = self.shares.T.expand_as(bags).reshape(-1, 2)
+        mixed = embedding_bag(bags.reshape(-1, 2), rows, mode="sum", per_sample_weights=shares)
+        return mixed.view(*scores.shape[:dim], -1, *scores.shape[dim + 1 :])
+
+
+def count(batch: UpsampledBatch, kernel: Callable[[Batch], Tensor]) -> Tensor:
+    plan, logits, target, align_corners = batch
+    dtype, (step, *lengths) = resized_dtype(logits), _strip_shape(batch)
+    dims = range(2 - logits.ndim, 0)
+    axes = [
+        _spans(logits.shape[dim], target.shape[dim], length, align_corners, dtype, logits.device)
+        for dim, length in zip(dims, lengths, strict=True)
+    ]
+    rows = (len(logits),) * plan.settings.per_image
+    tally = torch.zeros(*rows, FLAGS + plan.form.size, dtype=torch.int64, device=logits.device)
+
+    def count_strip(samples: slice, spans: tuple[_Span, ...]) -> Tensor:
+        scores = logits[(samples, slice(None), *(span.inputs for span in spans))].to(dtype)
+        for dim in reversed(dims):
+            scores = spans[dim].resize(scores, dim)
+        scores = scores.flatten(2)
+        truth = target[(samples, slice(None), *(span.outputs for span in spans))].flatten(2)
+        own = plan._replace(preds_shape=scores.shape, target_shape=truth.shape)
+        return kernel(Batch(own, scores, truth))
+
+    for first, *spans in itertools.product(range(0, len(logits), step), *axes):
+        samples = slice(first, first + step)
+        (tally[samples] if rows else tally).add_(count_strip(samples, tuple(spans)))
+    return tally
+
+
+def _strip_shape(batch: UpsampledBatch) -> list[int]:
+    """Samples, then each axis of the mask. A strip has whole rows."""
+    plan, logits, target, _ = batch
+    shape = [len(target), *target.shape[2:]]
+    scores = logits.shape[1] * resized_dtype(logits).itemsize
+    allowed = max(_SHARE * scores * math.prod(shape), _ALWAYS_ALLOWED)
+    allowed = min(allowed, _MOST_ON_A_CPU) if on_host(logits) else allowed
+    # Mixing holds its inputs and two results, or one on a CPU.
+    # One slice of a volume has two slices as inputs.
+    copies = 3 if len(shape) == 3 else 6
+    if on_host(logits) and plan.settings.top_k == 1:
+        copies -= 1
+    # And for each target, the kernel holds some codes. Floats take more steps to become those.
+    codes = target.shape[1] * (48 if target.is_floating_point() else 24)
+    room = int(allowed / (copies * scores + codes))
+    lengths = [
+        min(size, max(1, room // math.prod(shape[at + 1 :]))) for at, size in enumerate(shape)
+    ]
+    return [*lengths[:-1], shape[-1]]
+
+
+@functools.lru_cache(maxsize=64)
+def _spans(
+    inputs: int,
+    outputs: int,
+    length: int,
+    align_corners: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> list[_Span]:
+    low, high, share = taps(inputs, outputs, align_corners, dtype)
+    origin = low[np.arange(outputs) // length * length]
+    tables = np.stack([low, high]) - origin, np.stack([1 - share, share])
+    places, shares = (moved(torch.from_numpy(table), device) for table in tables)
+    runs = (slice(first, first + length) for first in range(0, outputs, length))
+    return [
+        _Span(run, slice(int(low[run][0]), int(high[run][-1]) + 1), places[:, run], shares[:, run])
+        for run in runs
+    ]

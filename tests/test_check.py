@@ -1,0 +1,50 @@
+"""`deepml check`, with its large timed batches left out."""
+
+import pytest
+import torch
+
+from deepml.__main__ import main
+from deepml._check import cases
+from deepml._engine import faults
+from deepml._kernels import decode
+
+
+@pytest.fixture
+def check(monkeypatch, capsys):
+    def run(**only):
+        for table, name in ({"TIMES": "Accuracy, 256x1000"} | only).items():
+            monkeypatch.setattr(cases, table, {name: getattr(cases, table)[name]})
+        return main(["check", "--device", "cpu"]), capsys.readouterr().out
+
+    return run
+
+
+def test_the_cpu_passes(check):
+    status, page = check()
+    assert status == 0, page
+    assert "| Binary | ok | ok |" in page
+    times = page.partition("| Accuracy, 256x1000 | ")[2].partition(" |\n")[0].split(" | ")
+    assert [float(time) > 0 for time in times] == [True] * 4
+
+
+def test_a_wrong_kernel_fails(check, monkeypatch):
+    right = decode.argmax
+    monkeypatch.setattr(decode, "argmax", lambda scores: right(-scores))
+    status, page = check(COUNTS="21 classes", VALUES="IoU, per image")
+    assert status == 1
+    assert "| 21 classes | ok | MISMATCH |" in page
+    assert "| IoU, per image | ok | MISMATCH | ok |" in page
+    assert "- 21 classes (portable): " in page
+
+
+def test_a_wait_fails(check, monkeypatch):
+    monkeypatch.setattr(faults, "on_host", lambda tensor: True)
+    status, page = check(COUNTS="Binary", VALUES="Accuracy")
+    assert status == 1
+    assert "| Accuracy | ok | ok | FAILED |" in page
+
+
+@pytest.mark.parametrize("device", ["gpu", "meta", f"cuda:{torch.cuda.device_count()}"])
+def test_a_device_that_is_not_there_is_named(device, capsys):
+    assert main(["check", "--device", device]) == 1
+    assert f"cannot compute on the device {device!r}" in capsys.readouterr().err
