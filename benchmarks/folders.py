@@ -57,7 +57,7 @@ def write(root):
             for n in range(count):
                 name = f"city_000000_{n:06}_gtFine_labelIds.png"
                 shutil.copy(root / f"{side}{n % 10}.png", folder / name)
-        for count in (3, 30):
+        for count in (6, 30, 60):
             (folder := root / f"scans{count}" / side).mkdir(parents=True)
             for n in range(count):
                 shutil.copy(root / f"{side}.nii.gz", folder / f"{n}.nii.gz")
@@ -83,9 +83,9 @@ def peer(name, folder):
 def run():
     with tempfile.TemporaryDirectory() as name:
         write(root := Path(name))
-        ours(root / "streets1", STREETS), ours(root / "scans3", SCANS)  # Compiles the loops.
+        ours(root / "streets1", STREETS), ours(root / "scans6", SCANS)  # Compiles the loops.
         streets = {count: ours(root / f"streets{count}", STREETS) for count in (1, 50, 500)}
-        scans = {count: ours(root / f"scans{count}", SCANS) for count in (3, 30)}
+        scans = {count: ours(root / f"scans{count}", SCANS) for count in (6, 30, 60)}
         decoding = peer("decoding", root / "streets500")
         official = peer("cityscapesscripts", root / "streets500")
         script = peer("surface_distance", root / "scans30")
@@ -93,17 +93,18 @@ def run():
         for key, value in other.scores.items():
             check_equal({"ours": own.scores[key], "theirs": value})
     runs = {
-        "One 1024x2048 pair, which is the start-up": streets[1],
-        "50 pairs": streets[50],
+        "One pair of 1024x2048 PNG files: the start-up": streets[1],
         "500 pairs": streets[500],
-        "500 pairs, only decoded": decoding,
-        "500 pairs, by cityscapesscripts": official,
-        "3 scans of 512x512x156, with HD95 and surface Dice": scans[3],
-        "30 scans": scans[30],
-        "30 scans, by a script on surface-distance": script,
+        "The same files, only decoded by Pillow": decoding,
+        "The same, by cityscapesscripts": official,
+        "30 scans of 512x512x156 with 21 organs, with HD95 and surface Dice": scans[30],
+        "The same, by a script on surface-distance": script,
     }
-    rows = [
-        [title, f"{each.seconds:.1f}", f"{each.megabytes:.0f}" if each.megabytes else ""]
-        for title, each in runs.items()
-    ]
-    print_table("Folders of masks", ["Process", "Seconds", "Peak MB"], rows)
+    rows = [[title, f"{each.seconds:.1f}"] for title, each in runs.items()]
+    print_table("Folders of masks", ["Process", "Seconds"], rows)
+    peaks = {
+        "50 and 500 pairs": (streets[50], streets[500]),
+        "6 and 60 scans": (scans[6], scans[60]),
+    }
+    rows = [[title, *(f"{each.megabytes:.0f}" for each in both)] for title, both in peaks.items()]
+    print_table("Their peak MB", ["Cases", "Few", "Ten times as many"], rows)
