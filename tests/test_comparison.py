@@ -255,3 +255,40 @@ def test_the_least_error_is_best_and_is_no_percentage():
 def test_a_bad_table_is_refused(models, options, message):
     with pytest.raises(ValueError, match=message):
         table(**{"models": models, "keys": "accuracy"} | options)
+
+
+def test_seeds_that_agree_say_no_more_than_the_samples_that_differ():
+    a, b = (right_on(np.arange(200) >= wrong) for wrong in (24, 20))
+    result = compare([a, a], [b, b], "accuracy")
+    assert result.p_value == pytest.approx(stats.binomtest(4, 4).pvalue)
+    assert result.low < 0 < result.high
+
+
+@pytest.mark.parametrize("key", ["precision", "recall", "precision_weighted"])
+def test_every_new_mistake_is_a_regression(key):
+    target = [1, 0, 1, 0]
+    a, b = (fed(ClassificationReport(), (preds, target)) for preds in (target, [0, 1, 1, 0]))
+    assert compare(a, b, key).regressions == [(0, -1), (1, -1)]
+
+
+def test_a_class_that_loses_a_sample_shows_it_under_precision():
+    target = [0, 1, 2, 2]
+    a, b = (fed(ClassificationReport(3), (preds, target)) for preds in (target, [0, 1, 2, 0]))
+    assert compare(a, b, "precision", of_class=2).regressions == [(3, -1)]
+
+
+def test_tiny_errors_keep_their_digits_in_a_table():
+    found = table({"a": errors([1e-6, 2e-6, 3e-6]), "b": errors([1, 2, 3])}, "mae")
+    assert [line.split()[1] for line in str(found).splitlines()[1:3]] == ["*2.00e-06", "2.000"]
+    assert "*0.00 " in found.to_text(digits=2)
+
+
+def test_tiny_targets_in_another_order_are_refused():
+    target = np.array([1e-19, 2e-19, 3e-19])
+    a, b = (fed(RegressionReport(), (target, each)) for each in (target, target[::-1]))
+    with pytest.raises(ValueError, match="targets of 2 samples"):
+        compare(a, b, "mae")
+
+
+def test_a_comparison_without_an_interval_says_so():
+    assert "95% interval n/a, p = 1" in str(compare(errors([1]), errors([2]), "mae"))

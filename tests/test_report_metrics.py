@@ -333,3 +333,25 @@ def test_depth_maps_are_resampled_by_image():
     assert report.interval("r2").value == pytest.approx(sk.r2_score(target.ravel(), preds.ravel()))
     each = [sk.r2_score(t.ravel(), p.ravel()) for p, t in zip(preds, target, strict=True)]
     assert [case["r2"] for case in report.cases()] == pytest.approx(each)
+
+
+@pytest.mark.parametrize("kind", [m.LogLoss, m.Specificity])
+def test_a_member_for_probabilities_warns_of_logits(kind):
+    report = ClassificationReport(metrics={"it": kind(from_logits=False)})
+    report.update([-2.0, 3.0], [0, 1])
+    with pytest.warns(UserWarning, match="'it' has from_logits=False"):
+        report.compute()
+
+
+def test_the_note_names_a_member_that_cuts_elsewhere():
+    more = {"plain": m.Specificity(), "same": m.Specificity(threshold=0.8), "area": m.AUROC()}
+    report = fed(ClassificationReport(threshold=0.8, metrics=more), ([0.6, 0.9], [0, 1]))
+    note = report.to_dict()["convention"]
+    assert "above 0.8. But plain has threshold=0.5." in note
+    assert note.count("threshold=") == 1
+
+
+def test_folds_that_number_their_classes_differently_do_not_merge():
+    a, b = (ClassificationReport(2, class_names=names) for names in (["x", "y"], ["y", "x"]))
+    with pytest.raises(ValueError, match="another order"):
+        a.merge_state(b)

@@ -55,8 +55,11 @@ def report(flags: list[float], name: str, bad_values: str, from_logits: bool | N
         message = f"{name} saw {int(flags[NAN_SCORES])} NaN scores, so it is NaN until reset()."
         warn(message)
     if flags[OUTSIDE_UNIT] and from_logits is False:
-        message = f"{name} has from_logits=False, but saw scores outside [0, 1]. Logits?"
-        warn(message)
+        warn_of_logits(name)
+
+
+def warn_of_logits(name: str) -> None:
+    warn(f"{name} has from_logits=False, but saw scores outside [0, 1]. Logits?")
 
 
 def refuse_bad_values(batch: Batch, tally: Tensor) -> None:

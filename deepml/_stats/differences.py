@@ -68,17 +68,26 @@ def paired(
 
 
 def paired_runs(
-    a: Sequence[Scorer], b: Sequence[Scorer], traits: Traits, resampling: Resampling, level: float
+    a: Sequence[Scorer],
+    b: Sequence[Scorer],
+    differs: Array,
+    traits: Traits,
+    resampling: Resampling,
+    level: float,
 ) -> Difference:
-    """The difference of two means over training runs, all on the same samples."""
+    """The difference of two means over training runs, all on the same samples.
+
+    `differs` (N,) marks the samples on which the runs are not all the same.
+    """
     found = _measure_gap(averaged(a), averaged(b), traits, resampling)
     sides = [measure_runs(runs, traits, resampling).seeds for runs in (a, b) if len(runs) > 1]
     variance = sum(side.error**2 for side in sides)
     if np.all(variance > 0):
         freedom = variance**2 / sum(side.error**4 / side.freedom for side in sides)
         found = found._replace(seeds=Seeds(np.sqrt(variance), freedom))
-    # No number of seeds says more than the units could if all of them agreed.
-    floor = 2.0 ** (1 - float(found.traits.support[0]))
+    # No number of seeds says more than the units that differ could, if all of them agreed.
+    differing = len(np.unique(resampling.unit_of_sample[differs]))
+    floor = 2.0 ** (1 - min(differing, float(found.traits.support[0])))
     p_value = max(_inverted(lambda level: _ends(found, level)), min(floor, 1.0))
     return _agreeing(float(found.value[0]), *_ends(found, level), p_value, level, found.traits)
 

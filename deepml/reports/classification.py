@@ -112,6 +112,10 @@ class ClassificationReport(CountingReport):
                 )
         return scorings
 
+    def _key_of_regressions(self, key: str) -> str:
+        """A new false alarm had no precision before, so its own score would show no change."""
+        return key if key in self._metrics else "f1"
+
     def _more_rows(self) -> list[Rows]:
         return [_Confidences(self._settings)]
 

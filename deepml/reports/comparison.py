@@ -20,7 +20,8 @@ from deepml.reports.snapshot import Asked
 class Comparison:
     """`regressions` has (id, change in its score) of each sample that got worse, largest first.
 
-    A sample's score is the one that `worst` ranks it by.
+    A sample's score is the one that `worst` ranks it by. For a `ClassificationReport`'s own keys,
+    it is whether the sample is right.
     """
 
     key: str
@@ -42,9 +43,10 @@ class Comparison:
                 "b is better" if (self.difference > 0) == self.higher_is_better else "a is better"
             )
         shown = numbers.form(None, self.difference, self.low, self.high)
+        ends = "n/a" if math.isnan(self.low) else f"[{self.low:+{shown}}, {self.high:+{shown}}]"
         return (
             f"{self.key}: b - a = {self.difference:+{shown}}, {self.level * 100:g}% interval "
-            f"[{self.low:+{shown}}, {self.high:+{shown}}], p = {self.p_value:.2g}: {verdict}"
+            f"{ends}, p = {self.p_value:.2g}: {verdict}"
         )
 
 
@@ -79,7 +81,7 @@ def compare(
     label, higher_is_better = first.label(of_class), first.higher_is_better(key)
     found = paired(first, second, key, label, asked)
     with np.errstate(invalid="ignore"):
-        changes = second.each(key, label) - first.each(key, label)
+        changes = second.fares(key, label) - first.fares(key, label)
     gains = -changes if higher_is_better is False else changes
     rows = gains.argsort(kind="stable")[: (gains < 0).sum()]
     worse = [(first.names.ids[row], changes[row].item()) for row in rows]
@@ -90,13 +92,15 @@ def paired(a: Runs, b: Runs, key: str, label: int | None, asked: Asked) -> Diffe
     traits, resampling = a.traits(key, label, b), a.snapshots[0].resampling(asked)
     scorers = a.scorers(key, label), b.scorers(key, label)
     if len(a.snapshots) > 1 or len(b.snapshots) > 1:
-        return differences.paired_runs(*scorers, traits, resampling, asked.level)
+        one, *others = (each.scores[key] for each in (*a.snapshots, *b.snapshots))
+        differs = np.any([_differs(*one.beside(other), label) for other in others], 0)
+        return differences.paired_runs(*scorers, differs, traits, resampling, asked.level)
 
     (first,), (second,) = a.snapshots, b.snapshots
     if first.spoiled or second.spoiled:
         return Difference(*[math.nan] * 4)
     left, right = first.scores[key].beside(second.scores[key])
-    differs = _differs(left.evidence(label), right.evidence(label))
+    differs = _differs(left, right, label)
     if not differs.any() and _is_one_model(a, b, key, label, asked):
         return Difference(0.0, 0.0, 0.0, 1.0)
     p_value = _mcnemar(left, right, label) if traits.kind == Kind.PROPORTION else None
@@ -108,7 +112,8 @@ def paired(a: Runs, b: Runs, key: str, label: int | None, asked: Asked) -> Diffe
     )
 
 
-def _differs(first: torch.Tensor, second: torch.Tensor) -> np.ndarray:
+def _differs(a: Score, b: Score, label: int | None) -> np.ndarray:
+    first, second = a.evidence(label), b.evidence(label)
     unlike = (first != second) & ~(first.isnan() & second.isnan())
     return (unlike.flatten(1).any(1) if unlike.ndim > 1 else unlike).numpy()
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from deepml import plotting
+from deepml._batch.arguments import as_list
 from deepml._batch.options import Settings, parse_class_names
 from deepml._batch.tally import FLAGS
 from deepml._engine.averaging import Averaging, counts_of
@@ -16,7 +17,8 @@ from deepml._engine.counting import CountingMetric
 from deepml._engine.source import Source
 from deepml._per_sample.base import Frame
 from deepml._per_sample.counts import Counted
-from deepml.reports.members import Metrics
+from deepml.reports.members import Metrics, threshold_of
+from deepml.reports.rendering.formats import visible
 from deepml.reports.report import Report
 from deepml.reports.snapshot import SAMPLE_WEIGHT, Snapshot
 from deepml.reports.storage import require
@@ -106,6 +108,10 @@ class CountingReport(Report, CountingMetric):
         if settings.task != "multiclass":
             cuts = f"{settings.thresholds[0]:g}" if len(settings.thresholds) == 1 else "its own cut"
             words.append(f"A label is positive at a probability above {cuts}.")
+            same = [None], list(settings.thresholds), [*settings.thresholds] * len(self._row_names)
+            for key, metric in self._metrics.items():
+                if as_list(cut := threshold_of(metric)) not in same:
+                    words.append(f"But {visible(key)} has threshold={cut}.")
         if settings.task != "binary":
             fate = "is left out of the mean" if math.isnan(absent) else f"scores {absent:g}"
             words.append(f"A class in neither targets nor predictions {fate}.")

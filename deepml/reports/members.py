@@ -76,6 +76,12 @@ def described(metric: Reportable) -> Description:
     return {"class": kind.__name__, "built_in": built_in, "options": options}
 
 
+def threshold_of(metric: Reportable) -> Any:
+    """None if it takes none, or its options are unknown."""
+    options = described(metric)["options"]
+    return None if options is None else (_defaults(type(metric)) | options).get("threshold")
+
+
 def rebuilt(saved: Mapping[str, Description]) -> dict[str, Reportable]:
     """Those of a file's metrics that are built in."""
     built_in = {key: each for key, each in saved.items() if each["built_in"]}

@@ -15,6 +15,7 @@ from deepml import plotting
 from deepml._batch.arguments import one_of, positive_int
 from deepml._batch.devices import moved, wide_float, without_autocast
 from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote
+from deepml._engine import faults
 from deepml._engine import metric as ours
 from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.metric import built_in
@@ -187,6 +188,14 @@ class Report(FlaggedMetric):
                 found[key] = moved(value, device)
         return found
 
+    def _checked(self, state: State) -> tuple[State, Vote]:
+        checked = super()._checked(state)
+        if self._from_logits is not False and state[0][OUTSIDE_UNIT]:
+            for key, scoring in self._layout()[0].items():
+                if scoring.rows.from_logits is False:
+                    faults.warn_of_logits(f"Metric {key!r}")
+        return checked
+
     def _stream_value(self, state: State) -> Any:
         """Two processes may have given the same id."""
         return super()._stream_value(_in_order(state, names.decode(state[1])))
@@ -200,6 +209,9 @@ class Report(FlaggedMetric):
 
     def _higher_is_better(self, key: str) -> bool | None:
         return self._metrics[key].higher_is_better if key in self._metrics else True
+
+    def _key_of_regressions(self, key: str) -> str:
+        return key
 
     def _label(self, of_class: int | str | None) -> int | None:
         """The row of a class, given by its name or its number."""
@@ -349,6 +361,13 @@ class Report(FlaggedMetric):
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
         """Pool another report into this one, such as another fold. Their ids must differ."""
+        if isinstance(incoming_state, Report):
+            own, theirs = self._row_names, incoming_state._row_names
+            if own != theirs and sorted(own) == sorted(theirs):
+                raise ValueError(
+                    "Cannot merge: the reports have the same names in another order, so their "
+                    "numbers mean different things. Number them alike in every fold."
+                )
         other = getattr(incoming_state, "metric_state", incoming_state)
         if isinstance(other, dict) and other.keys() == self.metric_state.keys():
             names.refuse_clashes(self.__dict__["names"], other["names"])
@@ -421,15 +440,15 @@ class Examined(NamedTuple):
     targets: Tensor
     label: Callable[[int | str | None], int | None]
     higher_is_better: Callable[[str], bool | None]
+    key_of_regressions: Callable[[str], str]
 
 
 def examined(report: Report) -> Examined:
     snapshot = report._snapshot()
     options = report._options() | {"sample_weights": report._weighted}
     described = type(report).__name__, report._kind, report._unit, options, report._metrics
-    return Examined(
-        snapshot, *described, report._targets(snapshot), report._label, report._higher_is_better
-    )
+    lookups = report._label, report._higher_is_better, report._key_of_regressions
+    return Examined(snapshot, *described, report._targets(snapshot), *lookups)
 
 
 def _in_order(state: State, named: names.Names) -> State:

@@ -66,7 +66,9 @@ class Runs:
         resampling = self.snapshots[0].resampling(asked)
         return measure_runs(self.scorers(key, label), self.traits(key, label), resampling)
 
-    def each(self, key: str, label: int | None) -> Array:
+    def fares(self, key: str, label: int | None) -> Array:
+        """(N,): the scores that tell which samples got worse."""
+        key = self._reports[0].key_of_regressions(key)
         return np.mean([snapshot.each(key, label) for snapshot in self.snapshots], 0)
 
 
@@ -94,7 +96,7 @@ def _other_samples(left: Examined, right: Examined, sides: tuple[str, str]) -> s
     if a.names.groups != b.names.groups:
         return "The reports differ in their groups. Give both the same ones."
     first, second = left.targets, right.targets
-    same = first.isclose(second, 1e-6, 1e-12) if first.is_floating_point() else first == second
+    same = first.isclose(second, 1e-6, 0) if first.is_floating_point() else first == second
     if differing := (~same).any(1).nonzero()[:, 0].tolist():
         return (
             f"The reports differ in the targets of {len(differing)} samples, such as "

@@ -44,7 +44,8 @@ def table(
         baseline: The model that all others are tested against, with Holm's correction. Rows on the
             baseline's samples are paired with it, and other rows are not.
         percent: Show the scores that lie within -1 to 1 as percentages.
-        digits: The decimals shown: by default 3, and 1 for a percentage.
+        digits: The decimals shown: by default 3, and 1 for a percentage. Scores below 0.001 then
+            get an exponent.
 
     >>> import torch
     >>> from deepml.reports import ClassificationReport

@@ -20,9 +20,13 @@ def span(low: float, high: float, digits: int | None = None, missing: str = "n/a
 
 def form(digits: int | None, *values: float) -> str:
     """Without `digits`, four decimals, unless those would hide the numbers, as of tiny errors."""
-    if digits is None and 0 < max(map(abs, values)) < 1e-3:
+    if digits is None and is_tiny(*values):
         return ".2e"
     return f".{4 if digits is None else digits}f"
+
+
+def is_tiny(*values: float) -> bool:
+    return 0 < max(map(abs, values)) < 1e-3
 
 
 def p_value(value: float) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from deepml.plotting import Panel
 from deepml.reports.rendering.formats import Cell, Marked, Page
-from deepml.reports.rendering.numbers import number, p_value, span, title
+from deepml.reports.rendering.numbers import is_tiny, number, p_value, span, title
 
 Contents = dict[str, Any]
 
@@ -19,7 +19,7 @@ def page(contents: Contents, percent: bool, digits: int | None) -> Page:
     for row in contents["rows"]:
         in_percent = percent and columns[row["key"]]["share"]
         line = lines.setdefault(row["model"], [row["model"]])
-        line.append(_cell(row, in_percent, (1 if in_percent else 3) if digits is None else digits))
+        line.append(_cell(row, in_percent, digits))
         if tested:
             line.append("" if row["model"] == contents["baseline"] else p_value(row["p_value"]))
     return Page([[header, *lines.values()]], contents["convention"])
@@ -30,8 +30,10 @@ def heading(key: str, column: dict[str, Any], percent: bool) -> str:
     return title(key) + (" (%)" if percent and column["share"] else "") + arrow
 
 
-def _cell(row: dict[str, Any], in_percent: bool, digits: int) -> Cell:
+def _cell(row: dict[str, Any], in_percent: bool, digits: int | None) -> Cell:
     value, low, high = (row[end] * (100 if in_percent else 1) for end in ("value", "low", "high"))
+    if digits is None and (in_percent or not is_tiny(value, low, high)):
+        digits = 1 if in_percent else 3
     shown = number(value, digits)
     ends = "" if math.isnan(value) else " " + span(low, high, digits, missing="[n/a]")
     return Marked(shown, ends) if row["best"] else shown + ends
