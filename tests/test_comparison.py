@@ -292,3 +292,14 @@ def test_tiny_targets_in_another_order_are_refused():
 
 def test_a_comparison_without_an_interval_says_so():
     assert "95% interval n/a, p = 1" in str(compare(errors([1]), errors([2]), "mae"))
+
+
+@pytest.mark.parametrize("key", ["accuracy", "recall", "top"])
+def test_heavy_samples_that_are_right_give_no_certainty(key):
+    """Ten samples of weight 9 and ninety of weight 1 are worth 180² / 900 = 36 equal ones."""
+    rows = np.arange(100)
+    report = ClassificationReport(2, metrics={"top": m.TopKAccuracy(1)}, sample_weights=True)
+    scores = np.eye(2)[(rows < 90).astype(int)]
+    report.update(scores, np.ones(100, int), sample_weight=np.where(rows < 10, 9, 1))
+    value, low, _ = report.interval(key, of_class=1 if key == "recall" else None)
+    assert (value, low) == pytest.approx((34 / 36, stats.binomtest(34, 36).proportion_ci().low))

@@ -64,10 +64,12 @@ class ShareRight(_OfCounts):
 
     def basis(self, unit_of_sample: Array) -> Basis:
         counted = self.samples.right_and_counted()[:, 1:]
-        exact = self._countable(unit_of_sample) and bool((counted <= 1).all())
+        single = isinstance(self.samples, Predictions) and bool((counted <= 1).all())
+        exact = single and self._countable(unit_of_sample)
         kind, rules = Kind.PROPORTION if exact else self._kind, Averaging("micro")
         shares, weight = Shares.of(counted), self.samples.sample_weight
-        return support.basis_of(kind, (0, 1), shares, unit_of_sample, weight, rules)
+        found = support.basis_of(kind, (0, 1), shares, unit_of_sample, weight, rules)
+        return support.weighted_share(found, counted, weight) if single and not exact else found
 
     def each(self, label: int | None) -> Tensor:
         return self._share_right()
@@ -140,16 +142,25 @@ class Pooled(_OfCounts):
         )
         if isinstance(samples, Predictions) and multiclass and shape.outcomes[3]:
             overall = by_class = Traits(self._kind, *shape.bounds)  # It rests on nearly all units.
-        if not (shape.is_proportion and self._countable(unit_of_sample)):
+        if not (shape.is_proportion and isinstance(samples, Predictions)):
             return Basis(overall, None if rules.average == "micro" else by_class)
-        unweighted = dataclasses.replace(samples, sample_weight=None)
-        counts = torch.cat(unweighted.counts(torch.from_numpy(np.ones((1, len(unit_of_sample))))))
-        trials = counts[list(shape.outcomes)].sum(0)
-        if not math.isnan(rules.absent):
-            trials = trials * (counts[:3].sum(0) > 0)  # An absent class's score is not measured.
-        exact = Traits(Kind.PROPORTION, 0, 1, trials.numpy())
-        overall = exact if samples.form.classes == 1 else overall
-        return Basis(overall, None if rules.average == "micro" else exact)
+
+        def trials(sample_weight: Tensor | None) -> Tensor:
+            once = torch.from_numpy(np.ones((1, len(unit_of_sample))))
+            weighed = dataclasses.replace(samples, sample_weight=sample_weight)
+            counts = torch.cat(weighed.counts(once))
+            # An absent class's score is not measured.
+            measured = math.isnan(rules.absent) | (counts[:3].sum(0) > 0)
+            return counts[list(shape.outcomes)].sum(0) * measured
+
+        if self._countable(unit_of_sample):
+            by_class = Traits(Kind.PROPORTION, 0, 1, trials(None).numpy())
+            overall = by_class if samples.form.classes == 1 else overall
+        elif weight is not None and support.unequal(weight) and shape.of_targets:
+            equal = (trials(weight) ** 2 / trials(weight**2)).numpy()  # Kish's count
+            by_class = by_class and by_class._replace(trials=equal)
+            overall = overall._replace(trials=equal) if samples.form.classes == 1 else overall
+        return Basis(overall, None if rules.average == "micro" else by_class)
 
     def each(self, label: int | None) -> Tensor:
         samples = self.samples
@@ -217,6 +228,14 @@ class Shape:
     outcomes: tuple[bool, ...]  # Which of tp, fp, fn and tn give a score all by themselves.
     bounds: Bounds
     is_proportion: bool  # of those outcomes
+
+    @property
+    def of_targets(self) -> bool:
+        """Whether the target alone puts a sample among those outcomes, unlike for a precision.
+
+        Weights often follow the target, and then tell a precision's hits from its misses.
+        """
+        return self.outcomes[:2] == self.outcomes[2:]
 
     @classmethod
     def of(cls, formula: Formula, classes: int) -> "Shape":

@@ -66,6 +66,14 @@ def basis_of(
     return Basis(traits(*pooled), None if rules.average == "micro" else traits(units, equal_units))
 
 
+def weighted_share(basis: Basis, counted: Tensor, sample_weight: Tensor | None) -> Basis:
+    """For a share of the samples that (N, 1) marks, with Kish's count of those."""
+    if not unequal(sample_weight):
+        return basis
+    _, trials = Shares.of(counted).units(np.arange(len(counted)), sample_weight)
+    return Basis(basis.overall._replace(trials=np.where(trials > 0, trials, np.nan)), None)
+
+
 def of_a_mean(units: Array) -> float:
     """A mean over classes moves as if every class were as small as the smallest."""
     return len(units) * units.min()
@@ -74,4 +82,8 @@ def of_a_mean(units: Array) -> float:
 def independent(unit_of_sample: Array, sample_weight: Tensor | None) -> bool:
     """Whether each sample is a unit of its own, and all count the same."""
     alone = unit_of_sample.max(initial=-1) + 1 == len(unit_of_sample)
-    return alone and (sample_weight is None or bool((sample_weight == sample_weight[:1]).all()))
+    return alone and not unequal(sample_weight)
+
+
+def unequal(sample_weight: Tensor | None) -> bool:
+    return sample_weight is not None and bool((sample_weight != sample_weight[:1]).any())

@@ -75,8 +75,10 @@ class Summed(Score):
         kind, weight = self.kind, self.samples.sample_weight
         if kind == Kind.PROPORTION and not support.independent(unit_of_sample, weight):
             kind = Kind.COUNTED
-        shares = Shares.of(self.size(self.samples.terms))
-        return support.basis_of(kind, self.bounds, shares, unit_of_sample, weight, self.rules)
+        sizes = self.size(self.samples.terms)
+        shares = Shares.of(sizes)
+        found = support.basis_of(kind, self.bounds, shares, unit_of_sample, weight, self.rules)
+        return found if kind == self.kind else support.weighted_share(found, sizes, weight)
 
     def each(self, label: int | None) -> Tensor:
         overall, by_class = self._each

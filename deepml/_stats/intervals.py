@@ -53,6 +53,7 @@ class Traits(NamedTuple):
     highest: Any = np.inf
     support: Any = np.inf  # the units that the score rests on, if those are not all
     freedom: Any = np.inf  # a limit to the degrees of freedom, from the same knowledge
+    trials: Any = np.nan  # of a weighted proportion: as many equal samples as it is worth
 
     def for_each(self, scores: int) -> "Traits":
         return Traits(*(np.broadcast_to(field, scores) for field in self))
@@ -99,18 +100,16 @@ class Estimate(NamedTuple):
             [self._exact(tail), self._unseen(tail), self._student(tail)],
             np.nan,
         )
+        # A few heavy samples that happen to be right hide their noise from the jackknife.
+        least = _clopper_pearson(self.value * traits.trials, traits.trials, tail)
+        ends = np.where([least[0] < ends[0], least[1] > ends[1]], least, ends)
         by_seeds = _quantile(tail, self.seeds.freedom) * self.seeds.error
         down, up = np.hypot(ends - self.value, by_seeds)
         return np.clip([self.value - down, self.value + up], traits.lowest, traits.highest)
 
     def _exact(self, tail: float) -> Array:
-        """Clopper and Pearson's interval."""
-        from scipy.special import betaincinv
-
-        right = np.round(self.value * self.traits.support)
-        wrong = self.traits.support - right
-        low = np.where(right > 0, betaincinv(right, wrong + 1, tail), 0)
-        return np.array([low, np.where(wrong > 0, 1 - betaincinv(wrong, right + 1, tail), 1)])
+        trials = self.traits.support
+        return _clopper_pearson(np.round(self.value * trials), trials, tail)
 
     def _unseen(self, tail: float) -> Array:
         """All units score alike, but a share of the population may score anything, unseen."""
@@ -149,6 +148,14 @@ class Estimate(NamedTuple):
         lean = 1 + np.clip(skew * (2 * z**2 + 1) / (6 * z), 0, _MOST_LEAN)
         # A score with one bound shrinks with its error, so the side of that bound may be short.
         return np.where(sides * room_above == -1, 0, lean)
+
+
+def _clopper_pearson(right: Array, trials: Array, tail: float) -> Array:
+    from scipy.special import betaincinv
+
+    wrong = trials - right
+    low = np.where(right <= 0, 0, betaincinv(right, wrong + 1, tail))
+    return np.array([low, np.where(wrong <= 0, 1, 1 - betaincinv(wrong, right + 1, tail))])
 
 
 def _quantile(tail: float, freedom: Any) -> Array:

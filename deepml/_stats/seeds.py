@@ -46,4 +46,5 @@ def measure_runs(runs: Sequence[Scorer], traits: Traits, resampling: Resampling)
 
 def without_exactness(traits: Traits) -> Traits:
     """Neither a mean nor a difference of proportions is one."""
-    return traits._replace(kind=np.where(traits.kind == Kind.PROPORTION, Kind.COUNTED, traits.kind))
+    kind = np.where(traits.kind == Kind.PROPORTION, Kind.COUNTED, traits.kind)
+    return traits._replace(kind=kind, trials=np.nan)
