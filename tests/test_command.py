@@ -116,6 +116,19 @@ def test_the_files_of_out(tmp_path, capsys):
     assert dots == [8] * (3 + 3 + 2)  # IoU, Dice and HD95, which the background lacks.
 
 
+@pytest.mark.parametrize("labels", [[0, 1], [0, 1, 2]])
+def test_the_page_has_an_interval_for_each_class_and_metric(labels, tmp_path, capsys):
+    both = folders(tmp_path, {n: pair_of((12, 16), labels, n) for n in range(8)})
+    metrics = ["--metrics", "hd95,lesion_f1"]
+    out, _ = printed(capsys, "score", *both, *metrics, "--json", "--out", tmp_path)
+    row, cells = json.loads(out)["classes"][-1], "|".join(Parsed(tmp_path / "report.html").text)
+    expected = (
+        f"{row[key]:.4f}|[{row[f'{key}_low']:.4f}, {row[f'{key}_high']:.4f}]"
+        for key in ("iou", "case_dice", "hd95", "lesion_f1")
+    )
+    assert "|".join([row["class"], *expected]) in cells
+
+
 @pytest.mark.parametrize(
     ("labels", "last"),
     [

@@ -156,6 +156,27 @@ def test_checksums_are_compared(suffix, checksum, tmp_path, capfd):
     assert f"{path} is damaged" in refusal(capfd, "score", path.parent, tmp_path / "truth")
 
 
+@pytest.mark.parametrize(("header", "data"), [(".mhd", "a.zraw"), (".nhdr", "a.raw.gz")])
+def test_damaged_data_beside_its_header(header, data, tmp_path, capfd):
+    path = lone_truth(tmp_path, ".nii")[0].with_suffix(header)
+    save(path, VOLUME)
+    whole = path.with_name(data).read_bytes()
+    path.with_name(data).write_bytes(whole[:200] + bytes(20) + whole[220:])
+    assert f"{path} is damaged" in refusal(capfd, "score", path.parent, tmp_path / "truth")
+
+
+@pytest.mark.parametrize("options", [{"compression": "zlib"}, {"imagej": True}])
+def test_a_stack_that_is_cut_short_is_not_its_first_slice(options, tmp_path, capfd):
+    tifffile.imwrite(path := tmp_path / "a.tif", VOLUME, **options)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 3])
+    assert f"{path} is damaged" in refusal(capfd, "score", tmp_path, tmp_path)
+
+
+def test_channels_need_no_resampling(tmp_path, capfd):
+    both = folders(tmp_path, {"a": (np.eye(3)[PRED], TRUTH)}, ".npy")
+    assert "13x17x3, but its truth has 13x17. Save one label" in refusal(capfd, "score", *both)
+
+
 def test_a_picture_beyond_pillows_own_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     report = score_folders(*folders(tmp_path, {"a": (PRED, TRUTH)}))
@@ -216,6 +237,15 @@ def test_a_missing_prediction_can_score_as_a_miss(labels, tmp_path):
     (both[0] / "b.png").unlink()
     expected = counted(pred, truth, labels) + counted(pred * 0, truth, labels)
     assert counts(score_folders(*both, missing="empty")) == expected
+
+
+@pytest.mark.parametrize("labels", ['{"road": 0, "car": 1}', '{"a": "#000000", "b": "#010101"}'])
+def test_a_missing_prediction_earns_nothing_on_a_class_0_that_is_no_background(labels, tmp_path):
+    (tmp_path / "l.json").write_text(f'{{"labels": {labels}}}')
+    both = folders(tmp_path, dict.fromkeys("ab", ([[0, 0, 1]], [[0, 0, 1]])))
+    (both[0] / "b.png").unlink()
+    report = score_folders(*both, labels=tmp_path / "l.json", missing="empty")
+    assert counts(report) == [(2, 0, 0), (1, 0, 0), (0, 0, 2), (0, 0, 1)]
 
 
 def test_predictions_without_a_truth_are_counted(tmp_path):

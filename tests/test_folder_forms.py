@@ -186,6 +186,14 @@ def test_an_oblique_scan_that_is_turned_and_whose_header_is_rounded(tmp_path):
     assert counts(score_folders(path.parent, tmp_path / "truth")) == counted(pred, truth, LABELS)
 
 
+@pytest.mark.parametrize("shape", [(7, 7, 7), (7, 8, 5)])
+def test_a_nifti_without_an_affine_beside_a_file_of_itk(shape, tmp_path):
+    a, b = pair_of(shape, LABELS)
+    save(tmp_path / "a/x.nii", a, None), save(tmp_path / "b/x.nrrd", b)
+    assert counts(score_folders(tmp_path / "a", tmp_path / "b")) == counted(a, b, LABELS)
+    assert counts(score_folders(tmp_path / "b", tmp_path / "a")) == counted(b, a, LABELS)
+
+
 def test_a_header_in_metres(tmp_path):
     both = folders(tmp_path, {"a": VOLUMES}, ".nii")
     in_mm = score_folders(*both, metrics="assd").compute()["assd"].item()
@@ -209,6 +217,7 @@ WHITE = {
     "255.npy": lambda p, m: save(p, m * 255.0),
     "65535.png": lambda p, m: save(p, m * np.uint16(65535)),
     **dict.fromkeys(["1-bit.png", "1-bit.bmp", "1-bit.gif"], lambda p, m: save(p, m > 0)),
+    "two-colours.bmp": lambda p, m: save_with_palette(p, m, [[0] * 3, [255] * 3]),
     **dict.fromkeys(["1-bit.tif", "bool.npy"], lambda p, m: save(p, m > 0)),
 }
 
@@ -227,6 +236,7 @@ def test_forms_of_a_binary_mask(form, side, tmp_path):
 def test_white_predictions_beside_a_void_of_255(tmp_path):
     both = folders(tmp_path, {"a": ([[255, 255, 0, 255]], [[1, 0, 1, 255]])})
     assert counts(score_folders(*both, ignore=255)) == [(1, 1, 1)]
+    assert counts(score_folders(*both, classes=2, ignore=255)) == [(0, 1, 1), (1, 1, 1)]
     with pytest.warns(DeepmlWarning, match="255 is scored as one of 3 classes.*--ignore 255"):
         assert score_folders(*both).class_names == ("0", "1", "255")
 
@@ -356,6 +366,17 @@ def test_palettes_that_were_reordered_are_warned_of(tmp_path):
     save_with_palette(pred / "b.png", 5 - PRED, COLOURS[::-1])
     with pytest.warns(DeepmlWarning, match=r"b\.png keep one colour at different places"):
         score_folders(pred, truth, classes=6)
+
+
+def test_a_palette_that_lost_the_truths_unused_colours_is_warned_of(tmp_path):
+    both = folders(tmp_path, {"a": (PRED, TRUTH)})
+    save_with_palette(both[1] / "a.png", TRUTH, COLOURS)
+    save_with_palette(both[0] / "a.png", PRED, np.vstack([[1, 2, 3], COLOURS[:1:-1], [4, 5, 6]]))
+    assert counts(score_folders(*both)) == counted(PRED, TRUTH, LABELS)
+    (both[0] / "a.png").unlink()
+    save_with_palette(both[0] / "a.gif", PRED, COLOURS, optimize=True)
+    with pytest.warns(DeepmlWarning, match=r"a\.gif keep one colour at different places"):
+        score_folders(*both, classes=6)
 
 
 @given(st.data(), st.sampled_from(["?", "i1", "u2", ">i4", "u8", "f2", "f8"]), st.booleans())

@@ -30,6 +30,8 @@ def aligned(pred: Mask, truth: Mask) -> Array:
     """The prediction's codes, in the shape of the squeezed truth's."""
     if pred.affine is not None and truth.affine is not None:
         pred = pred._replace(codes=_turned(pred.codes, pred.affine, truth.codes, truth.affine))
+    elif pred.has_x_last != truth.has_x_last and not _lacks_axis_order(pred, truth):
+        pred = pred._replace(codes=pred.codes.T)
     codes, wanted = squeezed(pred._replace(spacing=None)).codes, squeezed(truth).codes.shape
     if codes.shape != wanted and _lacks_axis_order(pred, truth):
         codes = codes.T if codes.T.shape == wanted else codes
@@ -79,7 +81,8 @@ def _mm(spacing: Array) -> str:
 
 
 def _other_size(found: tuple[int, ...], wanted: tuple[int, ...]) -> str:
-    return f"has the size {spelled_size(found)}, but its truth has {spelled_size(wanted)}. {_FIX}."
+    fix = "Save one label for each voxel, such as the argmax" if len(found) > len(wanted) else _FIX
+    return f"has the size {spelled_size(found)}, but its truth has {spelled_size(wanted)}. {fix}."
 
 
 def _other_geometry(difference: str) -> MaskError:

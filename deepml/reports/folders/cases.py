@@ -65,14 +65,23 @@ class Doubts:
                 "for NRRD and MHA. To be sure, save both in one format."
             )
         for side, (path, colours) in case.palettes.items():
-            first, first_colours = self._first_palettes.setdefault(side, (path, colours))
-            if not self._of_palettes and _has_moved(first_colours, colours):
-                self._of_palettes = True
-                warn(
-                    f"{first} and {path} keep one colour at different places in their palettes, "
-                    "and the places are read as the labels. If the colours are the classes, give "
-                    'them in a file for --labels, as in "road": "#804080".'
-                )
+            first = self._first_palettes.setdefault(side, (path, colours))
+            self._compare_palettes(*first, path, colours)
+        if len(case.palettes) == 2:
+            # Each side may have colours of its own. But Pillow's GIFs drop the unused ones.
+            truth, pred = case.palettes["truth"], case.palettes["pred"]
+            fewer, more = sorted(({COLOUR, *truth[1]}, {COLOUR, *pred[1]}), key=len)
+            if fewer <= more:
+                self._compare_palettes(*truth, *pred)
+
+    def _compare_palettes(self, a: Path, a_colours: Array, b: Path, b_colours: Array) -> None:
+        if not self._of_palettes and _has_moved(a_colours, b_colours):
+            self._of_palettes = True
+            warn(
+                f"{a} and {b} keep one colour at different places in their palettes, and the "
+                "places are read as the labels. If the colours are the classes, give them in a "
+                'file for --labels, as in "road": "#804080".'
+            )
 
 
 def _has_moved(first: Array, second: Array) -> bool:

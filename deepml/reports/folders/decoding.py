@@ -30,7 +30,8 @@ class Decoder:
             0 <= value < classes and (labels.regions or self._class_of.get(value) != value)
             for value in self.void
         )
-        needs_void = labels.void or labels.others_are_void or 0 not in known
+        self._zero_is_nothing = labels.regions or labels.has_background
+        needs_void = labels.void or labels.others_are_void or not self._zero_is_nothing
         if clashes or (needs_void and not self.void):
             self.void = (max(255, classes),)
         ends = classes - 1, *self.void[:1]
@@ -53,8 +54,7 @@ class Decoder:
 
     def empty(self, like: Array) -> Array:
         """The prediction of nothing: background, and a miss where there is none."""
-        background = self.labels.regions or self.labels.has_background
-        return np.full_like(like, 0 if background else self._rows([0], False)[0][0])
+        return np.full_like(like, 0 if self._zero_is_nothing else self.void[0])
 
     def _is_decoded(self, mask: Mask) -> bool:
         """Whether each code up to the largest is its own class, which is quick to see."""
@@ -91,8 +91,8 @@ class Decoder:
         for numbers in mask.numbers:
             values = numbers[present].tolist()
             white = max(values)
-            # Nobody predicts the void of a binary task.
-            is_void = white in self.labels.void and (is_truth or not self.labels.regions)
+            # In a task of two labels, a prediction of just 0 and 255 means white, not void.
+            is_void = is_truth and white in self.labels.void
             if self._white and white in WHITES and set(values) <= {0, white} and not is_void:
                 values = [self._white if value else 0 for value in values]
             yield values

@@ -41,6 +41,7 @@ class Mask(NamedTuple):
     has_palette: bool = False
     spacing: tuple[float, ...] | None = None  # In mm, along each axis of the codes.
     affine: Array | None = None  # From three indices to mm rightward, forward and upward.
+    has_x_last: bool = False  # As ITK's arrays have it. nibabel's have it first.
 
 
 def spelled(label: int) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from deepml.reports.folders import pictures, spread
 from deepml.reports.folders.pictures import Drawn
 from deepml.reports.folders.scoring import Job
-from deepml.reports.rendering import formats, report_page
+from deepml.reports.rendering import formats, numbers, report_page
 from deepml.reports.rendering.numbers import number, span
 from deepml.reports.rendering.report_page import Contents
 from deepml.reports.segmentation import SegmentationReport
@@ -55,7 +55,7 @@ def to_html(job: Job, report: SegmentationReport, contents: Contents, title: str
 <p>{_text(_scope(job))}</p>
 <div class="headline">{"".join(cards)}</div>
 <h2>Scores</h2>
-<div class="tables">{formats.to_html(_tables(job, contents))}</div>
+<div class="tables">{formats.to_html(_with_all_intervals(job, contents))}</div>
 <h2>Spread over cases</h2>
 <p>Each dot is a case. The line is the median, and a box holds the middle half.</p>
 <div class="charts">{"".join(_charts(job, rows))}</div>
@@ -81,14 +81,29 @@ def _scope(job: Job) -> str:
 
 
 def _tables(job: Job, contents: Contents) -> formats.Page:
-    """With the headline's scores first. The note below them counts the one-sided cases."""
+    """With the headline's scores first, then those asked for. The note counts one-sided cases."""
 
     def led(values: dict[str, Any], *first: str) -> dict[str, Any]:
-        keys = *first, *job.protocol.headline, *values
+        keys = *first, *job.protocol.headline, *job.protocol.metrics, *values
         return {key: values[key] for key in keys if not key.endswith("_one_sided")}
 
     classes = [led(row, "class") for row in contents["classes"]]
     return report_page.page(contents | {"classes": classes, "summary": led(contents["summary"])})
+
+
+def _with_all_intervals(job: Job, contents: Contents) -> formats.Page:
+    """A terminal has room only for the headline's interval by class. The page has it for all."""
+    (classes, summary), note = _tables(job, contents)
+    widened = [list(row) for row in classes]
+    header = widened[0]
+    for key in set(job.protocol.metrics) - {job.protocol.headline[0]}:
+        cells = [span(row[f"{key}_low"], row[f"{key}_high"]) for row in contents["classes"]]
+        mean = span(contents["summary"][key]["low"], contents["summary"][key]["high"])
+        place = header.index(numbers.title(key)) + 1
+        # A single class has no row for the mean.
+        for row, cell in zip(widened, [header[2], *cells, mean], strict=False):
+            row.insert(place, cell)
+    return formats.Page([widened, summary], note)
 
 
 def _charts(job: Job, rows: list[dict[str, Any]]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """A reader for each format, chosen by the suffix. Each checks the header's size before the data."""
 
 import gzip
+import os
 import re
 import threading
 import zlib
@@ -22,12 +23,15 @@ JPEG_FAULT = (
 
 _MM = {"meter": 1000.0, "micron": 0.001}
 _PILLOWS_LIMIT = threading.Lock()
+_BMP_DEPTH = 28  # The byte that holds the bits per pixel.
 _PIECE, _CACHED = 2**24, 2**19
 # The header of an MHA or an NRRD that holds its data itself, as one compressed stream.
 _BEFORE_COMPRESSED_DATA = re.compile(
     rb"(?:[^\r\n]+\r?\n)+?(?:CompressedData = True\r?\n(?:[^\r\n]+\r?\n)*?ElementDataFile = LOCAL"
     rb"|encoding: gz(?:ip)?\r?\n(?:(?!data ?file)[^\r\n]+\r?\n)*)\r?\n"
 )
+# Or else the header's line that names a compressed file beside it.
+_COMPRESSED_FILE = re.compile(rb"^(?:ElementDataFile =|data ?file:) *(.+\.(?:zraw|gz))\r?$", re.M)
 
 
 def read(path: Path) -> Mask:
@@ -79,6 +83,9 @@ def _picture(path: Path) -> Mask:
         if image.format == "PNG" and is_plain:
             # It takes half of Pillow's time, and keeps all 16 bits of a colour.
             array = _library("imagecodecs", "imagecodecs", path).png_decode(path.read_bytes())
+        elif (image.format, image.mode) == ("BMP", "1") and path.read_bytes()[_BMP_DEPTH] > 1:
+            # Pillow takes any BMP with a palette of black and white to have one bit a pixel.
+            array = _library("imagecodecs", "imagecodecs", path).bmp_decode(path.read_bytes())
         else:
             array = np.asarray(image)
     return masks.of_channels(array) if array.ndim == 3 else masks.of_numbers(array)
@@ -86,6 +93,10 @@ def _picture(path: Path) -> Mask:
 
 def _tiff(path: Path) -> Mask:
     with _library("tifffile", "tifffile", path).TiffFile(path) as file:
+        # Each page points to the next. Where that chain is cut, tifffile gives the pages before.
+        file.filehandle.seek(file.pages.next_page_offset)
+        if file.filehandle.read(file.tiff.offsetsize) != bytes(file.tiff.offsetsize):
+            raise EOFError("it ends too soon")
         # A stack that was written slice by slice has a series for each.
         first, *others = file.series
         if any(series.shape != first.shape for series in others):
@@ -154,19 +165,30 @@ def _by_itk(path: Path) -> Mask:
     affine, kept = np.eye(4), min(axes, 3)
     steps = np.reshape(image.GetDirection(), (axes, axes)) * image.GetSpacing()
     affine[:kept, :kept], affine[:kept, 3] = steps[:kept, :kept][:, ::-1], image.GetOrigin()[:kept]
+    mask = mask._replace(has_x_last=True)
     return _in_space(mask, image.GetSpacing()[:kept][::-1], np.diag([-1, -1, 1, 1]) @ affine)
 
 
 def _check_compressed_data(path: Path) -> None:
     """ITK takes a broken stream as far as it goes, and never compares its checksum."""
     with path.open("rb") as file:
-        if header := _BEFORE_COMPRESSED_DATA.match(file.read(_PIECE)):
-            file.seek(header.end())
-            stream = zlib.decompressobj(wbits=32 + zlib.MAX_WBITS)  # Either zlib or gzip.
-            while not stream.eof and (piece := file.read(2**14)):  # This unpacks to 16 MB at most.
-                stream.decompress(piece)
-            if not stream.eof:
-                raise EOFError("it ends too soon")
+        start = file.read(_PIECE)
+    if header := _BEFORE_COMPRESSED_DATA.match(start):
+        _check_stream(path, header.end())
+    elif suffix_of(path.name) in (".mhd", ".nhdr") and (name := _COMPRESSED_FILE.search(start)):
+        beside = path.parent / os.fsdecode(name[1])
+        if beside.is_file():  # The name may also be a pattern for many files.
+            _check_stream(beside, 0)
+
+
+def _check_stream(path: Path, offset: int) -> None:
+    with path.open("rb") as file:
+        file.seek(offset)
+        stream = zlib.decompressobj(wbits=32 + zlib.MAX_WBITS)  # Either zlib or gzip.
+        while not stream.eof and (piece := file.read(2**14)):  # This unpacks to 16 MB at most.
+            stream.decompress(piece)
+        if not stream.eof:
+            raise EOFError("it ends too soon")
 
 
 def _in_space(mask: Mask, spacing: Any, affine: Array | None) -> Mask:
