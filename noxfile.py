@@ -5,7 +5,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests", "recipes", "peers", "triton", "wheel"]
+nox.options.sessions = ["lint", "types", "tests", "recipes", "peers", "docs", "triton", "wheel"]
 nox.options.reuse_venv = "yes"
 
 ROOT = Path(__file__).parent
@@ -48,6 +48,13 @@ def peers(session):
         "python", "-c", "import cityscapesscripts.evaluation.evalPixelLevelSemanticLabeling"
     )
     session.run("pytest", "tests/test_surface_peers.py", "tests/test_folder_protocols.py")
+
+
+@nox.session
+def docs(session):
+    """Build the manual and the reference into build/docs. A broken link fails."""
+    install(session, "--editable", ".", "sphinx", "myst-parser", "furo")
+    session.run("sphinx-build", "-q", "--fail-on-warning", "--fresh-env", "docs", "build/docs")
 
 
 @nox.session

@@ -157,7 +157,7 @@ class RootMeanSquaredError(MeanSquaredError):
 
 
 class MeanAbsoluteError(_RegressionMetric):
-    """The mean of |preds - target|, for two tensors of one shape (N, ...).
+    """The mean of abs(preds - target), for two tensors of one shape (N, ...).
 
     `MeanSquaredError` describes the arguments.
 
