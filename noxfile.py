@@ -1,15 +1,19 @@
 """Development tasks. They install the versions in constraints.txt."""
 
+import re
 import tempfile
 from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests", "recipes", "peers", "docs", "triton", "wheel"]
+nox.options.sessions = ["lint", "types", "tests", "recipes", "peers", "docs", "triton", "installed"]
 nox.options.reuse_venv = "yes"
 
 ROOT = Path(__file__).parent
-TESTING = "pytest", "hypothesis", "scikit-learn"
+TESTING = "pytest", "pytest-xdist", "hypothesis", "scikit-learn"
+# Tests of one file share their fixtures, which launch whole jobs.
+ON_TWO_CORES = "--numprocesses=2", "--dist=loadfile"
+NO_SPINNING = {"OMP_WAIT_POLICY": "passive"}  # Idle threads would hold up the other worker.
 SURFACE_PEERS = "surface-distance", "monai"
 
 
@@ -28,7 +32,7 @@ def demo(session):
 def tests(session):
     """Run the suite, with the examples in the docs. Further arguments go to pytest."""
     install(session, "--editable", ".[fast,folders,plot]", *TESTING, "lightning")
-    session.run("pytest", *session.posargs)
+    session.run("pytest", *ON_TWO_CORES, *session.posargs, env=NO_SPINNING)
 
 
 @nox.session
@@ -82,16 +86,32 @@ def triton(session):
 
 
 @nox.session(reuse_venv=False)
-def wheel(session):
-    """Install the wheel, and train outside the checkout: without the extras, then with them."""
-    install(session, "build")
+@nox.parametrize("source", ["wheel", "git"])
+def installed(session, source):
+    """Install the wheel or the last commit, and use it outside the checkout, with each extra."""
     with tempfile.TemporaryDirectory() as folder:
-        session.run("python", "-m", "build", "--outdir", folder, silent=True)
-        (built,) = Path(folder).glob("*.whl")
-        for extras in ("", "[fast,folders,plot]"):
-            install(session, f"{built}{extras}")
+        url, choices = f"git+{ROOT.as_uri()}", ["", "fast,folders,plot"]
+        if source == "wheel":
+            install(session, "build")
+            session.run("python", "-m", "build", "--outdir", folder, silent=True)
+            url, choices = (
+                next(Path(folder).glob("*.whl")).as_uri(),
+                ["", "fast", "plot", "folders"],
+            )
+        for extras in choices:
+            session.run("pip", "uninstall", "--yes", "numba", "matplotlib", silent=True)
+            install(session, f"deepml[{extras}] @ {url}")
             with session.chdir(folder):
                 session.run("python", "-I", str(ROOT / "tests/installed.py"), extras)
+
+
+@nox.session(python="3.10")
+def oldest(session):
+    """Run the suite on the lowest versions that pyproject.toml admits."""
+    floors = re.findall(r'"([\w-]+)>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
+    pins = [f"{name}=={version}" for name, version in floors if name not in ("hatchling", "triton")]
+    session.install("--quiet", "--editable", ".", *pins, *TESTING, "lightning")
+    session.run("pytest", *ON_TWO_CORES, *session.posargs, env=NO_SPINNING)
 
 
 @nox.session

@@ -1,4 +1,4 @@
-"""`nox -s wheel` runs this against an installed copy. The argument is the installed extras."""
+"""`nox -s installed` runs this against an installed copy. The argument names its extras."""
 
 import subprocess
 import sys
@@ -10,16 +10,32 @@ import torch
 from torch import nn
 
 import deepml
-from deepml.metrics import IoU, active_kernel
+from deepml.metrics import HausdorffDistance, IoU, active_kernel
 from deepml.reports import SegmentationReport
 from deepml.tracking import TensorboardLogger
 
+
+def lacks(work):
+    """What the work asks to have installed, if anything."""
+    try:
+        work()
+    except ImportError as error:
+        return str(error).rpartition("pip install ")[2]
+    return None
+
+
+def score(*arguments):
+    command = [Path(sys.executable).with_name("deepml"), "score", *arguments]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
 if __name__ == "__main__":
-    has_extras = bool(sys.argv[1])
+    extras = sys.argv[1].split(",")
     assert "site-packages" in deepml.__file__
     assert resources.files("deepml").joinpath("py.typed").is_file()
-    assert not {"numba", "triton", "tensorboard"} & sys.modules.keys()
-    assert active_kernel() == ("numba" if has_extras else "portable")
+    assert not {"numba", "triton", "tensorboard", "nibabel"} & sys.modules.keys()
+    assert active_kernel() == ("numba" if "fast" in extras else "portable")
+    assert lacks(HausdorffDistance) == (None if "fast" in extras else "numba")
 
     masks, model = torch.randint(3, (8, 16, 16)), nn.Conv2d(3, 3, 1)
     batches = [(torch.eye(3)[masks].movedim(-1, 1), masks)]
@@ -29,17 +45,21 @@ if __name__ == "__main__":
     logger.close()
     report = SegmentationReport(3)
     trainer.evaluate(batches, {"report": report})
-    assert report.interval("iou") == (1, 1, 1)
-
+    value, low, high = report.interval("iou")
+    assert 0 < low < value == high == 1
     for plot in (trainer.plot_history, report.plot_classes, IoU().plot):
-        try:
-            outcome = plot()
-        except ImportError as error:
-            outcome = str(error)
-        assert (outcome == "Plotting needs matplotlib: pip install matplotlib") != has_extras
+        assert lacks(plot) == (None if "plot" in extras else "matplotlib")
 
-    Path("masks").mkdir(exist_ok=True)
-    np.save("masks/a.npy", masks[0].numpy())
-    command = [Path(sys.executable).with_name("deepml"), "score", "masks", "masks"]
-    assert b"IoU: 1.0000" in subprocess.check_output(command + ["--out", "scores"] * has_extras)
+    for folder in ("arrays", "volumes"):
+        Path(folder).mkdir(exist_ok=True)
+    if "folders" in extras:
+        import nibabel
+
+        nibabel.Nifti1Image(masks.byte().numpy(), np.eye(4)).to_filename("volumes/a.nii")
+        assert "IoU: 1.0000" in score("volumes", "volumes", "--out", "scores").stdout
+    else:
+        np.save("arrays/a.npy", masks[0].numpy())
+        assert "IoU: 1.0000" in score("arrays", "arrays").stdout
+        Path("volumes/a.nii").touch()
+        assert "pip install nibabel" in score("volumes", "volumes").stderr
     print("The installed package trains, evaluates and scores files.")

@@ -40,7 +40,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_ci_runs_the_readmes_test_command():
-    assert blocks(PAGES[0], "sh")[1] in (ROOT / ".ci/run").read_text()
+    (command,) = [block for block in blocks(PAGES[0], "sh") if "-s tests" in block]
+    assert command in (ROOT / ".ci/run").read_text()
 
 
 def test_the_demo(tmp_path, monkeypatch, capsys):

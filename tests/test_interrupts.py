@@ -1,6 +1,7 @@
 """Threads and real signals: a batch is in or out, whole."""
 
 import contextlib
+import gc
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -48,7 +49,9 @@ def interrupted():
         return True
 
     before = signal.signal(signal.SIGALRM, handler)
+    gc.disable()  # Python drops an exception that is raised in another library's collection hook.
     yield repeat
+    gc.enable()
     signal.signal(signal.SIGALRM, before)
 
 
