@@ -8,7 +8,7 @@ import pytest
 import torch
 import toy
 from own_metrics import MeanRelativeError, Tversky
-from registry import CASES, assert_right, fed
+from registry import CASES, assert_right, fed, repeated
 
 from deepml.metrics import IoU, MeanSquaredError
 from deepml.reports import ClassificationReport, RegressionReport, SegmentationReport
@@ -46,6 +46,10 @@ def test_a_name_that_is_no_longer_exported_is_not_found():
             public_api.find(path)
 
 
+def test_every_public_name_is_pinned():
+    assert {path for path, _ in public_api.exported()} <= dict(public_api.pinned()).keys()
+
+
 def test_every_public_name_has_an_example():
     assert [path for path, thing in public_api.exported() if ">>>" not in thing.__doc__] == []
 
@@ -56,6 +60,14 @@ def test_stored_metric_state(name):
     metric = CASES[name].make()
     metric.load_state_dict(state)
     assert_right(name, metric.compute(), preds, target)
+
+
+@pytest.mark.parametrize(("name", "weighted"), torch.load(STORED / "metric_states_2.pt"))
+def test_stored_state_of_a_later_or_a_weighted_metric(name, weighted):
+    *batch, weights, state = torch.load(STORED / "metric_states_2.pt")[name, weighted]
+    metric = CASES[name].make(sample_weights=weighted)
+    metric.load_state_dict(state)
+    assert_right(name, metric.compute(), *(repeated(batch, weights) if weighted else batch))
 
 
 def test_the_spelling_of_options_in_state_names():
@@ -119,13 +131,13 @@ def test_stored_reports_with_metrics():
     assert values.output_names == ("age",)
 
 
-@pytest.fixture
-def pickled():
-    return torch.load(STORED / "pickled_model_1.pt", weights_only=False)
-
-
-def test_pickled_metrics_go_on(pickled):
+@pytest.mark.parametrize("sample", ["pickled_model_1.pt", "pickled_model_2.pt"])
+def test_pickled_metrics_go_on(sample):
     """Each has seen the first five samples of its batch."""
+    pickled = torch.load(STORED / sample, weights_only=False)
+    # It has seen [0.75, 0.75] against [1, 0].
+    pickled["model"].together.update(torch.ones(2), torch.ones(2))
+    assert pickled["model"].together.compute() == {"iou": 3 / 4, "l1": 1 / 4}
     for name, metric in pickled["model"].scores.items():
         preds, target = pickled["batches"][name]
         assert_right(name, metric.compute(), preds[:5], target[:5])
@@ -136,15 +148,13 @@ def test_pickled_metrics_go_on(pickled):
         assert_right(name, fed(metric, (preds, target)).compute(), preds, target)
 
 
-def test_pickled_subclasses_sets_and_results(pickled):
+def test_pickled_subclasses_and_results():
+    pickled = torch.load(STORED / "pickled_model_1.pt", weights_only=False)
     model, results = pickled["model"], pickled["results"]
     # Both have seen preds [1, 1, 1, 1] against [1, 0, 0, 0].
     batch = [[1, 1, 0, 0]], [[1, 1, 0, 0]]
     assert fed(model.tversky, batch).compute() == pytest.approx((4 / 7 + 1) / 2)
     assert fed(model.cropped, batch).compute() == pytest.approx(3 / 5)
-    # It has seen [0.75, 0.75] against [1, 0].
-    model.together.update(torch.ones(2), torch.ones(2))
-    assert model.together.compute() == {"iou": 3 / 4, "l1": 1 / 4}
     with pytest.raises(ValueError, match="Duplicate id 'a'"):
         model.named.update([[0, 1]], [[0, 1]], ids=["a"], groups=["p"])
     assert model.named.worst() == [("b", 0.25), ("a", 1)]
