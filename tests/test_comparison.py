@@ -303,3 +303,11 @@ def test_heavy_samples_that_are_right_give_no_certainty(key):
     report.update(scores, np.ones(100, int), sample_weight=np.where(rows < 10, 9, 1))
     value, low, _ = report.interval(key, of_class=1 if key == "recall" else None)
     assert (value, low) == pytest.approx((34 / 36, stats.binomtest(34, 36).proportion_ci().low))
+
+
+def test_a_table_takes_the_same_samples_for_no_independent_ones():
+    plain, grouped = ClassificationReport(), ClassificationReport()
+    plain.update([0, 1, 1, 0], [0, 1, 0, 1])
+    grouped.update([0, 1, 0, 0], [0, 1, 0, 1], groups=[0, 0, 1, 1])
+    with pytest.raises(ValueError, match="differ in their groups"):
+        table({"a": plain, "b": grouped}, ["accuracy"], baseline="a").to_dict()

@@ -93,8 +93,6 @@ def _other_samples(left: Examined, right: Examined, sides: tuple[str, str]) -> s
                     f"The reports differ in ids: {len(extra)} are only in {side}, such as "
                     f"{extra[:3]}."
                 )
-    if a.names.groups != b.names.groups:
-        return "The reports differ in their groups. Give both the same ones."
     first, second = left.targets, right.targets
     same = first.isclose(second, 1e-6, 0) if first.is_floating_point() else first == second
     if differing := (~same).any(1).nonzero()[:, 0].tolist():
@@ -102,6 +100,8 @@ def _other_samples(left: Examined, right: Examined, sides: tuple[str, str]) -> s
             f"The reports differ in the targets of {len(differing)} samples, such as "
             f"{[ids[row] for row in differing[:3]]}. Without ids, both need the same order."
         )
+    if a.names.groups != b.names.groups:  # The samples are the same, so unpaired is wrong too.
+        raise ValueError("The reports differ in their groups. Give both the same ones.")
     if left.options["sample_weights"] and not torch.allclose(
         a.scores.rows[SAMPLE_WEIGHT], b.scores.rows[SAMPLE_WEIGHT], 1e-6, 0
     ):
