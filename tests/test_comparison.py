@@ -311,3 +311,10 @@ def test_a_table_takes_the_same_samples_for_no_independent_ones():
     grouped.update([0, 1, 0, 0], [0, 1, 0, 1], groups=[0, 0, 1, 1])
     with pytest.raises(ValueError, match="differ in their groups"):
         table({"a": plain, "b": grouped}, ["accuracy"], baseline="a").to_dict()
+
+
+def test_seeds_cannot_make_three_samples_say_more_than_three_coins():
+    def run(error):
+        return fed(RegressionReport(), ([error, error + 0.01, error + 0.02], [0.0] * 3))
+
+    assert compare([run(5), run(5.001)], [run(1), run(1.001)], "mae").p_value == 2 / 2**3

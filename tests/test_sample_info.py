@@ -89,13 +89,30 @@ def test_bad_info_loses_nothing(info, error, message):
     assert metrics.compute() == pytest.approx({"ours": 2 / 3, "stock": 2 / 3})
 
 
-@pytest.mark.parametrize("samples", [1, 2, 3])
+@pytest.mark.parametrize("samples", [1, 3])
 @pytest.mark.parametrize("form", [tuple, np.array, torch.tensor])
 def test_spacing_as_a_loader_collates_it(samples, form):
     rows = [[1.0 + index, 5.0] for index in range(samples)]
     info = SampleInfo.of(samples, spacing=default_collate([form(row) for row in rows]))
     assert info.spacing.tolist() == rows
     assert info[:1].spacing.tolist() == rows[:1]
+
+
+def test_as_many_samples_as_axes_leave_a_list_of_tensors_ambiguous():
+    assert SampleInfo.of(2, spacing=default_collate([(1, 5)] * 2)).spacing.tolist() == [[1, 5]] * 2
+    with pytest.warns(UserWarning, match="one tensor an axis"):
+        assert SampleInfo.of(2, spacing=default_collate([(1, 5), (2, 6)])).spacing[1, 0] == 2
+
+
+def test_a_bootstrapper_draws_the_spacing_with_its_samples():
+    """One mask is off by a pixel of 2 mm, and the other by two of 1 mm."""
+    target = torch.zeros(2, 9, 9).long()
+    target[:, 2:5, 2:5] = 1
+    preds = torch.stack([target[0].roll(1, 0), target[1].roll(2, 0)])
+    drawn = stock.wrappers.BootStrapper(m.HausdorffDistance(), 9, sampling_strategy="multinomial")
+    metrics = MetricSet({"hd": drawn})
+    metrics.update(preds, target, spacing=[[2, 2], [1, 1]])
+    assert metrics.compute() == {"hd/mean": 2, "hd/std": 0}
 
 
 def test_a_call_gives_the_batch_and_keeps_the_stream():

@@ -5,6 +5,7 @@ import pytest
 import sklearn.metrics as sk
 import torch
 import torchmetrics as stock
+from batches import batches, counted_by_hand
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from registry import (
@@ -22,6 +23,7 @@ from registry import (
 from scipy import special
 
 from deepml import metrics as m
+from deepml._kernels.counts import count_weighted
 from deepml._warnings import DeepmlWarning
 
 every = pytest.mark.parametrize("name", CASES)
@@ -133,6 +135,26 @@ def test_a_set_gives_weights_to_those_built_for_them():
     }
     values = fed(m.MetricSet(members), *torch.tensor([[0, 1], [1, 1], [1, 3]]), size=1).compute()
     assert values == {key: 1 / 2 if "plain" in key else 3 / 4 for key in values}
+
+
+@settings(max_examples=max(100, settings().max_examples))
+@given(batch=batches())
+def test_awkward_batches_weigh_as_a_plain_loop_does(batch, monkeypatch):
+    monkeypatch.setenv("DEEPML_KERNEL", "portable")
+    samples = len(batch.preds)
+    rows = torch.stack([counted_by_hand(batch.samples(n, n + 1)).flatten() for n in range(samples)])
+    weights = torch.arange(samples).double() / 2
+    pooled, _ = count_weighted(batch, weights)
+    assert pooled[:3].equal(rows[:, :3].sum(0).double())
+    assert pooled[4:].equal(weights @ rows[:, 4:].double())
+
+
+def test_a_bootstrapper_in_a_set_draws_the_weights_with_their_samples():
+    drawn = stock.wrappers.BootStrapper(m.Accuracy(sample_weights=True), 5)
+    right = torch.arange(40) % 2
+    metrics = m.MetricSet({"drawn": drawn})
+    metrics.update(right, torch.ones(40).long(), sample_weight=right, ids=range(40))
+    assert metrics.compute() == {"drawn/mean": 1, "drawn/std": 0}
 
 
 def of_labels(score, **options):

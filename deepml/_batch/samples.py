@@ -12,6 +12,7 @@ from torch import Tensor
 from deepml._batch.arguments import as_list
 from deepml._batch.devices import on_host, wide_float
 from deepml._batch.tensors import as_tensor
+from deepml._warnings import warn
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,7 +75,15 @@ def _spacing(given: Any, samples: int) -> Tensor:
                 f"axis, each with the batch's {samples} samples. If it has one tensor a sample, "
                 "pass torch.stack(spacing)."
             )
-        return torch.stack(list(given), 1).detach()
+        spacing = torch.stack(list(given), 1).detach()
+        is_square = len(given) == samples and not spacing.is_meta
+        if is_square and not (spacing.equal(spacing.T) or (spacing == spacing[0]).all()):
+            warn(
+                f"spacing is a list of {samples} tensors, for {samples} samples and as many axes. "
+                "It is read as a loader collates tuples, with one tensor an axis. To be sure, let "
+                "the data set give each sample's spacing as an array."
+            )
+        return spacing
     spacing = as_tensor(given, "spacing")
     spacing = spacing[None] if spacing.ndim == 1 and samples == 1 else spacing
     if len(spacing) != samples or (samples and spacing.ndim != 2):

@@ -189,9 +189,7 @@ def _feed_one(
         return metric.add(preds, target, info, may_wait)
 
     asked = {name: value for name, value in info.given().items() if name in _asked_for(metric)}
-    # A BootStrapper draws other rows than the batch's, and draws the arguments along with them.
-    borrowers = [] if isinstance(metric, BootStrapper) else list(metric.modules())
-    with ours.lending(info, borrowers):
+    with ours.lending(info, list(metric.modules())):
         if _works_in_forward(metric) or (scored and _has_sound_forward(metric)):
             return metric(preds, target, **asked)
         metric.update(preds, target, **asked)
@@ -215,7 +213,10 @@ def _has_sound_forward(metric: Any) -> bool:
 def _asked_for(metric: Any) -> frozenset[str]:
     """The arguments that the member's own code names. Our code is lent what it needs."""
     if isinstance(metric, BootStrapper):
-        return frozenset(["sample_weight"] if ours.is_weighted(metric.metrics[0]) else [])
+        # It draws other rows than the batch's, and has to draw these along with them.
+        inner: Any = metric.metrics[0]
+        drawn = {"spacing", "sample_weight"} if _takes_weights(inner) else {"spacing"}
+        return _parameters(type(inner).update) & drawn
     if isinstance(metric, BatchMean):
         method = metric.module.forward
     else:

@@ -30,7 +30,7 @@ class RegressionReport(Report):
     by its number or its name. `MeanSquaredError` describes `ignore_index`.
 
     Args:
-        metrics: More scores by name: regression metrics, and your own `AdditiveMetric`s.
+        metrics: More scores by name: regression metrics, and your own `AdditiveMetric` subclasses.
         sample_weights: Whether `update` takes a `sample_weight`, which weighs every score.
 
     >>> report = RegressionReport()
