@@ -50,7 +50,8 @@ def interrupted():
 
     before = signal.signal(signal.SIGALRM, handler)
     gc.disable()  # Python drops an exception that is raised in another library's collection hook.
-    yield repeat
+    with torch.enable_grad():  # A signal may also come inside torch's own no_grad.
+        yield repeat
     gc.enable()
     signal.signal(signal.SIGALRM, before)
 
@@ -78,11 +79,13 @@ def test_ctrl_c_tears_no_state(interrupted, tmp_path):
     members = {"mse": m.MeanSquaredError(), "report": SegmentationReport(), "auc": m.AUROC()}
     metrics, batch = m.MetricSet(members), (torch.tensor([[[1.0, 0]]]), torch.tensor([[[0, 1]]]))
     metrics.update(*batch)
+    empty = m.MeanSquaredError()
     for trial in range(1, 400):
         interrupted(lambda: metrics.update(*batch), 1e-4 + trial * 3e-6)
-        interrupted(lambda: members["mse"].merge_state(m.MeanSquaredError()), trial * 1e-6)
+        interrupted(lambda: members["mse"].merge_state(empty), trial * 1e-6)
     members["report"].save(tmp_path / "report")
     batches = len(SegmentationReport.load(tmp_path / "report").worst(10**6))
+    assert torch.is_grad_enabled()
     assert members["mse"].compute() == 1
     assert members["report"].confusion_matrix.tolist() == [[0, batches], [batches, 0]]
     assert len(members["auc"].scores) == len(members["auc"].targets) == batches

@@ -53,8 +53,8 @@ def cases(draw):
     logits[:, rng.integers(classes), ..., : small[-1] // 2 + 1] += pick(0, 3, 9)
     logits[:, -1] = logits[:, pick(0, -1)]
     odd = pick([], [], [math.nan], [-math.inf], [math.inf, -math.inf])
-    # Along an axis that keeps its size, torch's own kernels differ on 0 times a neighbour.
-    if odd and all(map(int.__ne__, small, size)):
+    # Where pixels fall right on the inputs, torch's kernels and versions differ on 0 times NaN.
+    if odd and all(large not in (side, 3 * side) for side, large in zip(small, size, strict=True)):
         logits.reshape(-1)[rng.integers(logits.size, size=2)] = rng.choice(odd, 2)
     logits = torch.from_numpy(logits).float()
 

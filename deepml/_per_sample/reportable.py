@@ -26,7 +26,8 @@ class Arguments(NamedTuple):
 class Reportable(FlaggedMetric):
     """It remembers its arguments, so that a saved report can make it again."""
 
-    _arguments: Any = None  # Unknown for a metric from an old pickle.
+    # Unknown for a metric from an old pickle.
+    _arguments: tuple[list[Any], dict[str, Any]] | None = None
 
     def __new__(cls: type[M], *args: Any, **kwargs: Any) -> M:
         metric = super().__new__(cls)
