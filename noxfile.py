@@ -38,7 +38,9 @@ def tests(session):
 @nox.session
 def recipes(session):
     """Run the scripts of docs/recipes.md in Lightning, transformers and Accelerate."""
-    install(session, "--editable", ".[plot]", *TESTING, "lightning", "transformers", "accelerate")
+    install(
+        session, "--editable", ".[fast,plot]", *TESTING, "lightning", "transformers", "accelerate"
+    )
     session.run("pytest", "tests/recipes/test_recipes.py")
 
 
@@ -80,7 +82,7 @@ def types(session):
 @nox.session
 def triton(session):
     """Compile the Triton kernel for a GPU and run it in the interpreter, and on a GPU if any."""
-    install(session, "--editable", ".[plot,triton]", *TESTING)
+    install(session, "--editable", ".[fast,plot,triton]", *TESTING)
     session.run("pytest", "tests/test_triton.py", "tests/test_cuda.py")
     session.run("pytest", "tests/test_triton.py", env={"TRITON_INTERPRET": "1"})
 
