@@ -68,6 +68,14 @@ def metric_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     return new | {"_weighted": False, "_watch": _find("deepml._engine.slips.Watch")()}
 
 
+def mask_metric_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
+    """By default, channel 0 of a multilabel task was measured but left out of the mean."""
+    _, named = attributes["_arguments"] or ((), ["include_background"])
+    if attributes["_settings"].task != "multilabel" or "include_background" in named:
+        return attributes
+    return attributes | {"_averaging": attributes["_averaging"]._replace(skips_background=False)}
+
+
 def set_attributes(attributes: dict[str, Any]) -> dict[str, Any]:
     if "_given" not in attributes:
         return attributes

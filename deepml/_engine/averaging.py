@@ -78,12 +78,14 @@ class Averaging(NamedTuple):
         cls,
         settings: Settings,
         average: Average,
-        include_background: bool,
+        include_background: bool | None,
         absent: float = math.nan,
         zero_division: float = 0.0,
     ) -> "Averaging":
         one_of("average", average, ("macro", "micro", "weighted", None))
-        one_of("include_background", include_background, (True, False))
+        one_of("include_background", include_background, (True, False, None))
+        if include_background is None:  # Only classes that exclude each other have a background.
+            include_background = settings.task == "multilabel"
         # In other tasks, `ignore_index` names a target's value and not a channel.
         classes = range(settings.classes or 0) if settings.task == "multiclass" else ()
         return cls(

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from deepml import _released
 from deepml._batch.arguments import one_of
 from deepml._batch.devices import moved
 from deepml._batch.geometry import Spacing, for_axes, image_size, parse_spacing
@@ -48,6 +49,9 @@ class MaskMetric(Reportable):
         self._averaging, self._spacing = averaging, parse_spacing(spacing)
         self._with_background = settings.task == "multiclass" and not averaging.skips_background
         self.num_classes = settings.classes or 1
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(_released.mask_metric_attributes(attributes))
 
     def _declare_terms(self, formula: str, *options: Any) -> None:
         """Declare the state, under a name that tells apart all options which it depends on."""

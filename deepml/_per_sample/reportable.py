@@ -56,6 +56,10 @@ def arguments_of(metric: Reportable) -> Arguments | None:
     return None if metric._arguments is None else Arguments(*metric._arguments)
 
 
+def task_of(metric: Reportable) -> str | None:
+    return metric._settings.task
+
+
 def scores_alike(first: Reportable, second: Reportable) -> bool:
     return first._scores_like(second)
 

@@ -58,7 +58,8 @@ class HausdorffDistance(_SurfaceMetric):
         missed: What a class scores that is in one mask only. None is the image's diagonal, and NaN
             leaves it out.
         average: "macro", or None for one value a class.
-        include_background: False leaves class 0 of a multiclass task unmeasured, and so NaN.
+        include_background: None leaves class 0 of a multiclass task unmeasured, and so NaN, and
+            averages every channel of a multilabel task. False leaves out channel 0 there too.
         absent: What a class scores that is in neither mask. NaN leaves it out. `ConfusionMetric`
             describes the other arguments.
 
@@ -84,7 +85,7 @@ class HausdorffDistance(_SurfaceMetric):
         from_logits: bool | None = None,
         ignore_index: IgnoreIndex = None,
         average: Literal["macro"] | None = "macro",
-        include_background: bool = False,
+        include_background: bool | None = None,
         absent: float = math.nan,
         sample_weights: bool = False,
         **kwargs: Any,
@@ -133,7 +134,7 @@ class AverageSurfaceDistance(_SurfaceMetric):
         from_logits: bool | None = None,
         ignore_index: IgnoreIndex = None,
         average: Literal["macro"] | None = "macro",
-        include_background: bool = False,
+        include_background: bool | None = None,
         absent: float = math.nan,
         sample_weights: bool = False,
         **kwargs: Any,
@@ -180,7 +181,7 @@ class SurfaceDice(_SurfaceMetric):
         from_logits: bool | None = None,
         ignore_index: IgnoreIndex = None,
         average: Literal["macro"] | None = "macro",
-        include_background: bool = False,
+        include_background: bool | None = None,
         absent: float = math.nan,
         sample_weights: bool = False,
         **kwargs: Any,
@@ -191,7 +192,7 @@ class SurfaceDice(_SurfaceMetric):
         if isinstance(tolerance, Mapping):
             raise ValueError("tolerance must be a list in the order of the classes, got a mapping.")
         given = [at_least_zero("tolerance", value) for value in as_list(tolerance)]
-        first = int(settings.task == "multiclass" and not include_background)
+        first = int(settings.task == "multiclass" and averaging.skips_background)
         measured = range(first, self.num_classes)
         if len(given) not in (1, len(measured), self.num_classes):
             raise ValueError(

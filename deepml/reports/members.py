@@ -7,7 +7,13 @@ from typing import Any
 import deepml.metrics
 from deepml._engine import metric as ours
 from deepml._per_sample.base import Frame, Rows, Scoring
-from deepml._per_sample.reportable import Reportable, arguments_of, scores_alike, scoring_of
+from deepml._per_sample.reportable import (
+    Reportable,
+    arguments_of,
+    scores_alike,
+    scoring_of,
+    task_of,
+)
 
 Metrics = Mapping[str, Any]
 Description = dict[str, Any]
@@ -118,6 +124,9 @@ def _difference(first: Description, metric: Reportable) -> str | None:
     if first["options"] is None or second["options"] is None:
         return None
     options, others = (defaults | each["options"] for each in (first, second))
+    for each in (options, others):
+        if each.get("include_background", True) is None:
+            each["include_background"] = task_of(metric) == "multilabel"
     for name in sorted(options.keys() & others.keys() - {*_FREE_TO_DIFFER, *_SETTLED}):
         values = options[name], others[name]
         if values[0] != values[1] and repr(values[0]) != repr(values[1]):  # As text, NaN is NaN.
