@@ -1,5 +1,6 @@
 """What users wrote against, or stored with, a released version keeps working."""
 
+import math
 import shutil
 from pathlib import Path
 
@@ -168,3 +169,38 @@ def test_stored_state_of_a_users_per_image_metric():
     metric = Tversky(0.25)
     metric.load_state_dict(torch.load(STORED / "own_metric_state_1.pt"))
     assert metric.compute() == pytest.approx(4 / 7)
+
+
+def test_pickled_weighted_metrics_go_on():
+    """Each has seen the first five samples of its batch."""
+    pickled = torch.load(STORED / "pickled_weights_and_members_2.pt", weights_only=False)
+    for name, (metric, preds, target, weights) in pickled["weighted"].items():
+        metric.update(preds[5:], target[5:], sample_weight=weights[5:])
+        assert_right(name, metric.compute(), *repeated((preds, target), weights))
+
+
+@pytest.mark.parametrize("stored_as", ["file", "pickle"])
+def test_stored_reports_with_surface_and_weighted_members(stored_as):
+    pickled = torch.load(STORED / "pickled_weights_and_members_2.pt", weights_only=False)
+    reports = pickled["reports"]
+    if stored_as == "file":
+        reports["surface"] = SegmentationReport.load(STORED / "surface_report_2.npz")
+        reports["weighted"] = ClassificationReport.load(STORED / "weighted_report_2.npz")
+    wanted = {
+        # Two regions of two pixels, in two images. One is missed once, and one is off by two once.
+        "surface": {
+            "hd": 3,
+            "nsd": 5 / 8,
+            "lesion_dice": 1 / 2,
+            "lesion_f1": 7 / 12,
+            "band": 5 / 12,
+        },
+        # The targets 0, 1 and 2 weigh 1, 1 and 2, and have the chances 1/2, 3/8 and 1/2.
+        "weighted": {"accuracy": 3 / 4, "top2": 1, "nll": math.log(8 * 8 / 3) / 4},
+        # [1, 2, 7] against [1, 4, 4], weighing 1, 1 and 2.
+        "regression": {"mae": 2, "own": 1 / 2},
+    }
+    for name, scores in wanted.items():
+        assert {key: reports[name].compute()[key] for key in scores} == pytest.approx(scores)
+    assert pickled["multilabel_hd"].compute() == 3
+    assert str(pickled["results"]["comparison"]).endswith("b is better")
