@@ -4,6 +4,7 @@ import math
 import signal
 import sys
 import time
+import tracemalloc
 from functools import partial
 
 import by_definition
@@ -17,7 +18,7 @@ from torchmetrics import MetricCollection
 import deepml
 from deepml import metrics as m
 from deepml._kernels.masks import packing
-from deepml._kernels.surfaces import distances
+from deepml._kernels.surfaces import distances, far
 from deepml._warnings import DeepmlWarning
 from deepml.reports import ClassificationReport, SegmentationReport, compare
 
@@ -377,3 +378,41 @@ def test_ctrl_c_stops_a_long_call(threads, monkeypatch):
         signal.signal(signal.SIGALRM, before)
     assert time.monotonic() - start < 2.5
     assert metric.compute() == value
+
+
+def many_lesions(count, side=64):
+    truth = np.zeros((side,) * 3, bool)
+    for corner in np.random.default_rng(0).permutation(list(np.ndindex(4, 4, 4)))[:count]:
+        truth[tuple(slice(14 * at + 5, 14 * at + 8) for at in corner)] = True
+    return truth
+
+
+@pytest.mark.parametrize("spacing", [(1, 1), (0.7, 2.5), (1, 1, 1), (3, 0.5, 0.8)])
+@pytest.mark.parametrize("filled", [0.6, 1])
+def test_hd95_of_lesions_that_share_one_huge_prediction(spacing, filled):
+    truth = many_lesions(40)[:37, :22, 5:36]
+    truth = truth.any(1) if len(spacing) == 2 else truth
+    guess = np.random.default_rng(0).random(truth.shape) < filled
+    metric = m.LesionWise(score="hd95", dilation=1, min_volume=0, spacing=spacing)
+    close(
+        metric(guess[None], truth[None]), by_definition.lesion_wise(guess, truth, spacing, 1, 0)[1]
+    )
+
+
+def test_a_huge_prediction_is_not_measured_again_for_each_lesion(monkeypatch):
+    measured, measure = [], far.measure
+    monkeypatch.setattr(far, "measure", lambda *a: (measured.append(len(a[-1])), measure(*a)))
+    speckle = np.random.default_rng(0).random((1, 64, 64, 64)) < 0.5
+    m.LesionWise(score="hd95", min_volume=0)(speckle, many_lesions(60)[None])
+    assert 0 < sum(measured) < 60 * speckle.size / 8
+
+
+@pytest.mark.parametrize("metric", [m.LesionF1(), m.LesionWise()])
+def test_speckle_takes_under_five_times_the_memory_of_an_image_of_labels(metric):
+    preds, target = np.random.default_rng(0).random((2, 1, 60, 100, 100)) < 0.5
+    metric.update(preds[:, :9], target[:, :9])
+    tracemalloc.start()
+    metric.update(preds, target)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 5 * 4 * preds.size

@@ -1,16 +1,18 @@
 """Two rules for which predicted components belong to which true lesion."""
 
+import collections
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from deepml._kernels.jit import Array
-from deepml._kernels.lesions.components import Components, Runs
+from deepml._kernels.lesions.components import Components
 from deepml._kernels.lesions.dilation import dilate
 from deepml._kernels.masks.grid import Grid
 from deepml._kernels.masks.mask import Mask
 from deepml._kernels.masks.reading import Sample
+from deepml._kernels.surfaces import one_to_many
 from deepml._kernels.surfaces.distances import between
 
 
@@ -22,14 +24,26 @@ class Lesions(NamedTuple):
     found: Array  # The numbers of the lesions that are kept and found.
     serving: list[Array]  # For each of those, the predicted components.
     dice: Array  # For each of those.
+    dropped: int  # For being too small.
     missed: int
     false_alarms: int
 
     def hd95(self, grid: Grid) -> list[float]:
-        """One lesion at a time, because one huge component may serve them all."""
-        truths = self.true.masks(self.found[:, None])
-        pairs = zip(self.predicted.masks(self.serving), truths, strict=True)
-        return [between([pair], grid, corners=True)[0].hausdorff(95, "deepmind") for pair in pairs]
+        """In no order. One huge component may serve all lesions, and is then read only once."""
+        served = collections.defaultdict(list)
+        for components, truth in zip(
+            self.serving, self.true.masks(self.found[:, None]), strict=True
+        ):
+            served[components.tobytes()].append(truth)
+        predictions = self.predicted.masks(np.frombuffer(key, np.int64) for key in served)
+        found = []
+        for prediction, truths in zip(predictions, served.values(), strict=True):
+            if len(truths) > 1:
+                found += one_to_many.hausdorff(prediction, truths, grid, 0.95)
+            else:
+                (both,) = between([(prediction, truths[0])], grid, corners=True)
+                found.append(both.hausdorff(95, "deepmind"))
+        return found
 
 
 def of_sample(sample: Sample, dilation: int, min_volume: float) -> dict[int, Lesions]:
@@ -47,9 +61,7 @@ def by_dilation(
 ) -> Lesions:
     predicted = Components.of(prediction, grid)
     dilated = Components.of(dilate(truth, grid, dilation), grid)
-    runs = Runs.of(truth)
-    # Each run of the truth lies within exactly one run of its dilation.
-    true = Components(runs, dilated.of_run[runs.meeting(dilated.runs)[1]], dilated.number)
+    true = dilated.restricted_to(truth)
     true_sizes = true.sizes()
     kept = true_sizes * math.prod(sorted(grid.spacing)) > min_volume
 
@@ -65,6 +77,7 @@ def by_dilation(
         found,
         serving=[components[start:stop] for start, stop in bounds],
         dice=2 * shared[found] / (predicted_sizes + true_sizes)[found],
+        dropped=int((~kept).sum()),
         missed=int(kept.sum()) - len(found),
         false_alarms=predicted.number - len(np.unique(components)),
     )

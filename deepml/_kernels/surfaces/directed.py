@@ -10,7 +10,7 @@ from deepml._kernels.jit import Array
 
 _MOST_BUCKETS = 4096
 # A sum of areas that falls short of a level by no more than its own rounding has reached it.
-_ROUNDING = 1e-12
+ROUNDING = 1e-12
 
 
 class Directed(NamedTuple):
@@ -35,15 +35,15 @@ class Directed(NamedTuple):
 
     def first_reaching(self, share: float) -> float:
         """The least distance within which that share of the weight lies."""
-        return self._at_weight(share * (1 - _ROUNDING) * self.weight)
+        return self.at_weight(share * (1 - ROUNDING) * self.weight)
 
     def interpolated(self, share: float) -> float:
         """NumPy's default quantile, for weights that count the elements."""
         fraction, rank = math.modf(share * (self.weight - 1))
-        low = self._at_weight(rank + 1)
-        return low + fraction * (self._at_weight(rank + 2) - low) if fraction else low
+        low = self.at_weight(rank + 1)
+        return low + fraction * (self.at_weight(rank + 2) - low) if fraction else low
 
-    def _at_weight(self, level: float) -> float:
+    def at_weight(self, level: float) -> float:
         return _select(self.distances, self.weights, self.largest, level)
 
 
