@@ -38,9 +38,12 @@ def parse_spacing(spacing: Any) -> tuple[float, ...]:
 
 def for_axes(spacing: tuple[float, ...], size: Shape) -> tuple[float, ...]:
     if len(spacing) not in (1, len(size)):
-        hint = " If dimension 1 is spatial, add a channel: preds[:, None]." * (len(size) == 2)
+        hint = (
+            " For one volume, add the batch axis: preds[None]. If dimension 1 is spatial, add a "
+            "channel: preds[:, None]."
+        )
         raise ValueError(
             f"spacing has {len(spacing)} numbers, but the images have the {len(size)} axes {size}. "
-            f"Give one for each axis, in the array's order.{hint}"
+            f"Give one for each axis, in the array's order.{hint if len(size) == 2 else ''}"
         )
     return spacing * (len(size) // len(spacing))

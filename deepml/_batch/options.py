@@ -8,11 +8,18 @@ from torch import Tensor
 
 from deepml._batch.arguments import as_list, one_of, positive_int
 from deepml._batch.tally import MAX_MATRIX_CLASSES, TOTALS, Form
+from deepml._warnings import warn
 
 Task = Literal["binary", "multiclass", "multilabel"]
 Threshold = float | Sequence[float] | Tensor
 ClassNames = Sequence[str] | Mapping[Any, str] | None
 IgnoreIndex = int | Sequence[int] | None
+
+NO_THRESHOLD = (
+    "threshold has no effect on a multiclass task, because an argmax has none. To cut two classes "
+    "at a threshold, use num_classes=1 and pass one column of probabilities, preds[:, 1]. For "
+    "independent labels, use is_multiclass=False."
+)
 
 
 class Settings(NamedTuple):
@@ -89,6 +96,8 @@ def parse_settings(
 
     thresholds = _thresholds(threshold, num_classes if task == "multilabel" else None)
     if task == "multiclass":
+        if thresholds != (0.5,):
+            warn(NO_THRESHOLD)
         # An argmax depends on neither, and metrics that count alike should share a state.
         thresholds = (0.5,)
         from_logits = from_logits if needs_scores else None

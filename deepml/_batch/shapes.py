@@ -36,6 +36,7 @@ def make_plan(
 ) -> Plan:
     plan = _plan(settings, tuple(preds), preds_dtype, tuple(target), target_dtype)
     usual = plan.scores and not target_dtype.is_floating_point and 0 not in settings.thresholds
+    usual &= plan.binary or settings.thresholds == (0.5,)
     suspect = not usual or settings.needs_chances or (settings.per_image and len(preds) == 2)
     return plan._replace(suspect=suspect and 0 not in preds)
 

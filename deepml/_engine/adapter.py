@@ -5,7 +5,9 @@ Only this module and `stock` rely on that library's private names.
 
 import contextlib
 import functools
+import inspect
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -20,6 +22,7 @@ from deepml._batch.tally import FLAGS
 from deepml._engine.collectives import Route
 from deepml._engine.commits import LOCK, Commit
 from deepml._engine.state import Held, Merge, Slot, State
+from deepml._warnings import warn
 
 _MAX_STATE_MIB = 256
 _CPU = torch.device("cpu")
@@ -42,6 +45,8 @@ class SlotMetric(Metric):
 
     # Whether `update`, `compute` and `forward` are all ours, and not a user's overrides.
     _built_in = True
+    # Options that it keeps as attributes, and that may be changed.
+    _read_on_use: tuple[str, ...] = ()
 
     def __init__(self, **kwargs: Any) -> None:
         # A cached value goes stale on a load, and skips a sync that other processes wait for.
@@ -148,7 +153,25 @@ class SlotMetric(Metric):
             value = _unshared(value)
             if isinstance(value, Tensor) and name == next(iter(self._slots)):
                 self.__dict__["_device"] = value.device
+        elif name in self._fixed_options() and sys._getframe(1).f_locals.get("self") is not self:
+            self._warn_of_assignment(name)
         super().__setattr__(name, value)
+
+    @classmethod
+    @functools.cache
+    def _fixed_options(cls) -> set[str]:
+        """The arguments of our own constructors."""
+        makers = (base.__init__ for base in cls.__mro__ if _is_ours(base))  # type: ignore[misc]
+        names = {name for maker in makers for name in inspect.signature(maker).parameters}
+        return names - {*cls._read_on_use}
+
+    def _warn_of_assignment(self, name: str) -> None:
+        kind = type(self)
+        if _is_ours(kind) or name not in self.__dict__:  # A subclass may read its own attribute.
+            warn(
+                f"Setting {name} has no effect: a metric's options are fixed at construction. Make "
+                f"a new one, {kind.__name__}(..., {name}=...)."
+            )
 
     def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = ()) -> nn.Module:
         """Take the device from `to`, `half` and their kin, and never the dtype."""
@@ -303,6 +326,10 @@ class SlotMetric(Metric):
             super()._load_from_state_dict(state_dict, prefix, *args)
             self._move(self.device)
             self._computed = None
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("deepml.")
 
 
 def _unshared(held: Held) -> Held:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from deepml._batch.devices import on_host
-from deepml._batch.options import Settings
+from deepml._batch.options import NO_THRESHOLD, Settings
 from deepml._batch.samples import SampleInfo
 from deepml._batch.tensors import Batch
 from deepml._kernels import decode
@@ -43,7 +43,7 @@ class Watch:
             if checks := self._open.get(batch.plan.settings, _CHECKS):
                 target = batch.raw_target
                 readable = on_host(target) or (may_wait and not target.is_meta)
-                possible = set(_OF_VALUES) if readable else set()
+                possible = {_threshold_of_an_argmax, *(_OF_VALUES if readable else ())}
                 if info.ids is None and info.positions is None:  # Those would prove a batch.
                     possible.add(_one_mask_without_a_batch)
                 self._open[batch.plan.settings] = [
@@ -63,6 +63,10 @@ class Watch:
             self._warned.add(kind or message)
             warn(message)
 
+    def clear(self, kind: str) -> None:
+        """The stream has shown that it is no such slip."""
+        self._warned.add(kind)
+
     def __getstate__(self) -> dict[str, Any]:
         return {"_warned": self._warned, "_open": {}}
 
@@ -72,6 +76,12 @@ def check_threshold(settings: Settings) -> None:
         warn(_THRESHOLD.format(0, "everything"))
     elif settings.from_logits and settings.thresholds == (1,):
         warn(_THRESHOLD.format(1, "nothing"))
+
+
+def _threshold_of_an_argmax(batch: Batch) -> Verdict:
+    """Only the shapes have shown that the task is multiclass."""
+    plan = batch.plan
+    return plan.scores and not plan.binary and plan.settings.thresholds != (0.5,) and NO_THRESHOLD
 
 
 def _threshold_meant_as_a_logit(batch: Batch) -> Verdict:
@@ -185,7 +195,7 @@ _OF_VALUES: list[Check] = [
     _mask_divided_by_255,
     _arguments_swapped,
 ]
-_CHECKS = [*_OF_VALUES, _one_mask_without_a_batch]
+_CHECKS = [*_OF_VALUES, _threshold_of_an_argmax, _one_mask_without_a_batch]
 
 
 def _is_hard(values: Tensor) -> bool:
