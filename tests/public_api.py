@@ -8,6 +8,10 @@ import pkgutil
 from pathlib import Path
 
 import deepml
+from deepml.reports.tables import Table
+
+# Nobody imports or makes these, but programs call their methods.
+RESULTS = {"Table": Table}
 
 
 @functools.cache
@@ -32,7 +36,7 @@ def pinned():
 
 
 def find(path):
-    names, (owner, _, member) = dict(exported()), path.rpartition(".")
+    names, (owner, _, member) = dict(exported()) | RESULTS, path.rpartition(".")
     if path in names:
         return _constructor(names[path])
     return getattr(names.get(owner), member)
@@ -73,12 +77,12 @@ def _bare(function):
 
 def _lines():
     seen = set()
-    for path, thing in exported():
+    for path, thing in [*exported(), *RESULTS.items()]:
         if thing in seen:
             yield path
             continue
         seen.add(thing)
-        yield f"{path}{_bare(_constructor(thing))}"
+        yield path if path in RESULTS else f"{path}{_bare(_constructor(thing))}"
         for name, member in inspect.getmembers(thing) if isinstance(thing, type) else ():
             function = getattr(member, "fget", getattr(member, "__func__", member))
             own = inspect.isfunction(function) and function.__module__.startswith("deepml")

@@ -343,6 +343,7 @@ def test_a_member_for_probabilities_warns_of_logits(kind):
         report.compute()
 
 
+@pytest.mark.filterwarnings("ignore:Metric 'plain' cuts at 0.5")
 def test_the_note_names_a_member_that_cuts_elsewhere():
     more = {"plain": m.Specificity(), "same": m.Specificity(threshold=0.8), "area": m.AUROC()}
     report = fed(ClassificationReport(threshold=0.8, metrics=more), ([0.6, 0.9], [0, 1]))

@@ -149,3 +149,75 @@ def test_the_trainer_looks_at_its_first_batch_on_any_device(as_on_an_accelerator
     trainer = Trainer(torch.nn.Identity(), None, torch.nn.BCELoss(), progress=False)
     with pytest.warns(DeepmlWarning, match="divided by 255"):
         trainer.evaluate(batches, {"iou": m.IoU()})
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: m.F1Score(2, threshold=0.8),
+        lambda: m.CohenKappa(3, threshold=0.8),
+        lambda: m.HausdorffDistance(2, threshold=0.8),
+        lambda: ClassificationReport(2, threshold=0.8),
+        lambda: m.Accuracy(threshold=0.8)([[0.4, 0.6], [0.1, 0.9]], [0, 1]),
+    ],
+)
+def test_an_argmax_has_no_threshold(make):
+    with pytest.warns(DeepmlWarning, match=r"argmax has none.*preds\[:, 1\]"):
+        make()
+
+
+@pytest.mark.parametrize(
+    ("metric", "name"),
+    [
+        (m.F1Score(), "threshold"),
+        (m.FBetaScore(beta=2), "average"),
+        (m.IoU(3), "num_classes"),
+        (m.HausdorffDistance(), "spacing"),
+        (SegmentationReport(), "class_names"),
+        (Tversky(0.3), "ignore_index"),
+    ],
+)
+def test_options_are_fixed_at_construction(metric, name):
+    with pytest.warns(DeepmlWarning, match=f"Setting {name} has no effect"):
+        setattr(metric, name, None)
+
+
+def test_an_attribute_that_is_read_on_use_may_be_set():
+    class Own(m.F1Score):
+        def __init__(self):
+            super().__init__()
+            self.threshold = 0.1
+
+    own, f_beta = Own(), m.FBetaScore(beta=1)
+    own.threshold, f_beta.beta = 0.2, 2
+    assert f_beta([1, 1, 0, 0], [1, 0, 1, 1]) == pytest.approx(5 / 14)
+
+
+def test_a_member_does_not_take_over_the_reports_threshold(tmp_path):
+    with pytest.warns(DeepmlWarning, match="'mcc' cuts at 0.5"):
+        report = ClassificationReport(threshold=0.8, metrics={"mcc": m.MatthewsCorrCoef()})
+    fed(report, ([0.6, 0.9], [0, 1])).subset([0]).save(tmp_path / "told.npz")
+    ClassificationReport.load(tmp_path / "told.npz")
+    told = {"mcc": m.MatthewsCorrCoef(threshold=0.5), "auroc": m.AUROC()}
+    ClassificationReport(threshold=0.8, metrics=told)
+
+
+def test_masks_with_a_channel_last_are_thin_volumes():
+    masks = MASK[None, ..., None] > 0
+    with pytest.warns(DeepmlWarning, match="thin volumes"):
+        m.SurfaceDice(tolerance=1)(masks, masks)
+
+
+@pytest.mark.parametrize("given", [{}, {"spacing": (2, 1, 1)}, {"spacing": [(2, 1, 1)]}])
+def test_a_volume_without_its_batch_axis(given):
+    volume = torch.ones(4, 5, 6).long()
+    with pytest.raises(ValueError, match=r"batch axis: preds\[None\]"):
+        m.HausdorffDistance(spacing=(2, 1, 1)).update(volume, volume, **given)
+
+
+def test_all_lesions_are_below_the_least_volume():
+    small, large = torch.zeros(2, 1, 30, 30).long()
+    small[:, :5, :5] = large[:, :9, :9] = 1
+    with pytest.warns(DeepmlWarning, match="All true lesions so far were dropped"):
+        m.LesionWise()(0 * small, small)
+    assert fed(m.LesionWise(), (0 * large, large), (0 * small, small)).compute() == 0.5

@@ -14,6 +14,8 @@ from deepml._batch.devices import on_host, wide_float
 from deepml._batch.tensors import as_tensor
 from deepml._warnings import warn
 
+_MOST_DIGITS = 60
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SampleInfo:
@@ -89,7 +91,8 @@ def _spacing(given: Any, samples: int) -> Tensor:
     if len(spacing) != samples or (samples and spacing.ndim != 2):
         raise ValueError(
             f"spacing needs a row for each of the batch's {samples} samples, got the shape "
-            f"{tuple(spacing.shape)}. Give one spacing for all when you make the metric."
+            f"{tuple(spacing.shape)}. Give one spacing for all when you make the metric. If this "
+            "is one volume, add the batch axis: preds[None]."
         )
     return spacing
 
@@ -132,3 +135,9 @@ def count_samples(preds: Any, target: Any) -> int:
 def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
     """Of (N, K). A sample of no weight adds nothing, even if its row is infinite."""
     return (rows * weights[:, None]).masked_fill_(weights[:, None] == 0, 0).sum(0)
+
+
+def in_range(weights: Tensor) -> Tensor:
+    """For formulas that only their ratios decide: scaled so that products of them stay finite."""
+    total = weights.sum()
+    return weights / total.where((total > 0) & (total.log10().abs() > _MOST_DIGITS), 1)

@@ -22,6 +22,9 @@ VOID, BAD, NAN = -1, -2, -3
 
 MAX_MATRIX_CLASSES = 256
 
+# An image that had a NaN score has this much taken off its first cell, also in sums of images.
+NAN_MARK = 2**44
+
 Layout = Literal["matrix", "margins", "totals", "binary"]
 
 # Whether the stream holds logits. It stays a tensor where reading it would make the host wait.
@@ -32,6 +35,10 @@ def by_vote(logits: Vote, as_probabilities: Tensor, as_logits: Tensor) -> Tensor
     if isinstance(logits, Tensor):
         return torch.where(logits, as_logits, as_probabilities)
     return as_logits if logits else as_probabilities
+
+
+def unmarked(cells: Tensor) -> Tensor:
+    return cells % NAN_MARK
 
 
 def read_flags(tally: Tensor) -> list[int]:

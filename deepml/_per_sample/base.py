@@ -15,7 +15,7 @@ from torch import Tensor
 
 from deepml._batch.options import Settings
 from deepml._batch.tally import Vote
-from deepml._engine.averaging import Averaging
+from deepml._engine.averaging import Averaging, Counts, Formula
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._per_sample.sums import Weights
@@ -58,6 +58,10 @@ class Rows(ABC):
     def reading(self) -> Hashable:
         """Rows that are equal in this give the same samples."""
         return *self.empty, self.from_logits
+
+    def spoiled(self, rows: State) -> Tensor:
+        """(N,): the samples that are known to have had a NaN score."""
+        return rows[0].isnan().flatten(1).any(1)
 
     def possible(self, rows: State) -> bool:
         """Whether some batch could have given these."""
@@ -178,9 +182,23 @@ def _other_void(given: Sequence[float], own: Sequence[float]) -> str:
     )
 
 
-def mean_rules(rules: Averaging) -> Averaging:
+def mean_rules(rules: Averaging, classes: int | None) -> Averaging:
     """A report needs one value also of a metric that gives a value a class."""
-    return rules._replace(average=rules.average or "macro")
+    return rules if classes == 1 else rules._replace(average=rules.average or "macro")
+
+
+def values_of(
+    rules: Averaging,
+    formula: Formula,
+    counts: Counts,
+    blank: float | None,
+    scores: Tensor | None = None,
+) -> Values:
+    """The only class of a binary task has the metric's own value."""
+    scores = rules.scores(formula, rules.units(counts)) if scores is None else scores
+    overall = rules.value(formula, counts, blank, scores)
+    by_class = overall[..., None] if scores.shape[-1] == 1 else scores
+    return Values(overall, None if rules.average == "micro" else by_class)
 
 
 def no_rows(*shape: int, dtype: torch.dtype) -> Tensor:

@@ -127,6 +127,17 @@ class MaskMetric(Reportable):
             rows[:] = [[value] for value in self._blank_terms.values()]
             return preds.new_zeros(FLAGS, dtype=torch.int64), torch.from_numpy(rows)
         size = image_size(plan, preds.shape, target.shape, type(self).__name__)
+        if (
+            len(size) == 3
+            and 1 in size[1:]
+            and len(self._spacing) == 1
+            and source.info.spacing is None
+        ):
+            self._watch.warn_once(
+                f"Masks of the size {size} are read as thin volumes, whose flat sides are surface "
+                "too. If they are 2D images, drop the axis of 1, as with mask.squeeze(-1).",
+                "thin volume",
+            )
         if (given := source.info.spacing) is None:
             spacings = (for_axes(self._spacing, size),) * len(preds)
         else:
@@ -137,8 +148,12 @@ class MaskMetric(Reportable):
             self._require_numba()  # The metric may have been pickled elsewhere.
             source.memo[key] = _read(source, *how)
         flags, readings = source.memo[key]
+        self._look_for_slips(readings[-1])
         rows = np.array([[self._terms(sample) for sample in samples] for samples in readings])
         return flags, torch.from_numpy(rows[[0, -1]]).transpose(0, 1).contiguous()
+
+    def _look_for_slips(self, samples: list["Sample"]) -> None:
+        pass
 
     def _require_numba(self) -> None:
         require("numba", f"{type(self).__name__} belongs to the extra `fast`, and")
@@ -178,7 +193,11 @@ class MeanOfCases(MaskMetric):
         return self._averaging.mean(total / cases, cases)
 
     def _in_report(self, samples: Terms) -> Score:
-        return ByCase(samples, mean_rules(self._averaging), (0, self.plot_upper_bound or math.inf))
+        return ByCase(
+            samples,
+            mean_rules(self._averaging, self.num_classes),
+            (0, self.plot_upper_bound or math.inf),
+        )
 
 
 def _read(

@@ -12,7 +12,7 @@ from torch import Tensor
 from deepml._batch.tally import Form
 from deepml._engine.averaging import Averaging, Counts, Formula
 from deepml._per_sample import support
-from deepml._per_sample.base import Basis, Score, Values
+from deepml._per_sample.base import Basis, Score, Values, values_of
 from deepml._per_sample.counts import Counted, Images, Predictions
 from deepml._per_sample.sums import Sums, Weights, sums_for_a_mean
 from deepml._per_sample.support import Bounds, Shares
@@ -122,19 +122,19 @@ class Pooled(_OfCounts):
     formula: Formula
     rules: Averaging
     blank: float | None = None
+    stated: tuple[float | None, float | None] = (None, None)  # The bounds that its class gives.
+
+    @functools.cached_property
+    def _shape(self) -> "Shape":
+        shape = Shape.of(self.formula, self.samples.form.classes)
+        low, high = (b if a is None else a for a, b in zip(self.stated, shape.bounds, strict=True))
+        return dataclasses.replace(shape, bounds=(low, high))
 
     def under(self, weights: Weights) -> Values:
-        counts, rules = self.samples.counts(weights), self.rules
-        scores = rules.scores(self.formula, rules.units(counts))
-        overall = rules.value(self.formula, counts, self.blank, scores)
-        return Values(overall, None if rules.average == "micro" else scores)
+        return values_of(self.rules, self.formula, self.samples.counts(weights), self.blank)
 
     def basis(self, unit_of_sample: Array) -> Basis:
-        samples, rules, shape = (
-            self.samples,
-            self.rules,
-            Shape.of(self.formula, self.samples.form.classes),
-        )
+        samples, rules, shape = self.samples, self.rules, self._shape
         weight, multiclass = samples.sample_weight, samples.form.layout != "binary"
         shares = samples.shares(shape.outcomes)
         overall, by_class = support.basis_of(
@@ -205,13 +205,12 @@ class PerImage(Pooled):
     def under(self, weights: Weights) -> Values:
         total, cases = self._sums.under(weights).unbind(1)
         scores, counts = total / cases, self.samples.counts(weights)
-        overall = self.rules.value(self.formula, counts, self.blank, scores)
-        return Values(overall, None if self.rules.average == "micro" else scores)
+        return values_of(self.rules, self.formula, counts, self.blank, scores)
 
     def basis(self, unit_of_sample: Array) -> Basis:
         shares, weight = Shares.of(~self._cases.isnan()), self.samples.sample_weight
         rules = Averaging("micro") if self.rules.average == "micro" else self.rules
-        bounds = Shape.of(self.formula, self.samples.form.classes).bounds
+        bounds = self._shape.bounds
         return support.basis_of(Kind.MEASURED, bounds, shares, unit_of_sample, weight, rules)
 
     def each(self, label: int | None) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from deepml._batch.devices import wide_float
 from deepml._batch.options import Settings
-from deepml._batch.tally import FLAGS, NAN, Form, Vote, by_vote
+from deepml._batch.tally import FLAGS, NAN, NAN_MARK, Form, Vote, by_vote, unmarked
 from deepml._engine.averaging import Counts, counts_of
 from deepml._engine.source import Source
 from deepml._engine.state import State
@@ -175,14 +175,17 @@ class ImageRows(Rows):
         return pooled, images
 
     def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Images:
-        (cells,) = rows
+        cells = unmarked(rows[0])
         if self._form.layout == "binary":
             cells = by_vote(logits, *cells.chunk(2, 1))
         return Images(sample_weight, self._form, cells.to(wide_float(cells.device)))
 
+    def spoiled(self, rows: State) -> Tensor:
+        return rows[0][:, 0] < 0
+
     def possible(self, rows: State) -> bool:
-        (cells,) = rows
-        checks = [(cells >= 0) & (cells < 2**53)]
+        cells = unmarked(rows[0])
+        checks = [rows[0][:, 1:] >= 0, rows[0] < NAN_MARK]
         for logits in (False, True):
             hits, predicted, targets = self._form.margins(cells, logits)
             checks += [hits <= predicted, hits <= targets, predicted.sum(-1) <= targets.sum(-1)]
@@ -215,6 +218,9 @@ class PredictionRows(Rows):
     def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Predictions:
         target, *readings = rows[0].long().unbind(2)
         return Predictions(sample_weight, self._form, target, by_vote(logits, *readings))
+
+    def spoiled(self, rows: State) -> Tensor:
+        return ((rows[0][..., 0] >= 0) & (rows[0][..., 1] == NAN)).any(1)
 
     def possible(self, rows: State) -> bool:
         codes = self._form.classes if self._settings.task == "multiclass" else 2

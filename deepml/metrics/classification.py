@@ -19,6 +19,7 @@ from deepml._batch.options import (
     parse_settings,
     spell,
 )
+from deepml._batch.samples import in_range
 from deepml._batch.tally import FLAGS, Form, Vote
 from deepml._engine import averaging
 from deepml._engine.averaging import Counts
@@ -209,6 +210,8 @@ class FBetaScore(ConfusionMetric):
     tensor(0.8333)
     """
 
+    _read_on_use = ("beta",)
+
     def __init__(
         self, num_classes: int = 1, is_multiclass: bool | None = None, *, beta: float, **kwargs: Any
     ) -> None:
@@ -250,8 +253,10 @@ class _WholeMatrixMetric(CountingMetric, Reportable):
     def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor: ...
 
     def _value(self, state: State, logits: Vote) -> Tensor:
-        cells = state[0][FLAGS:].to(wide_float(state[0].device))
-        return self._of_cells(self._form, cells[None], logits)[0]
+        return self._of_cells(self._form, self._wide(state[0][None, FLAGS:]), logits)[0]
+
+    def _wide(self, cells: Tensor) -> Tensor:
+        return (in_range(cells) if self._weighted else cells).to(wide_float(cells.device))
 
     def _of_cells(self, form: Form, cells: Tensor, logits: Vote = False) -> Tensor:
         """(R, cells) -> (R,)"""
@@ -379,7 +384,7 @@ class CohenKappa(_WholeMatrixMetric):
     def _value(self, state: State, logits: Vote) -> Tensor:
         if not self._power:
             return super()._value(state, logits)
-        matrix = self._matrix(state[0], logits).to(wide_float(state[0].device))
+        matrix = self._wide(self._matrix(state[0], logits))
         cost = (matrix * self._costs(matrix)).sum()
         return self._of_costs(cost, matrix.sum(0)[:-1], matrix.sum(1))
 
@@ -421,6 +426,7 @@ class ConfusionMatrix(CountingMetric):
     """
 
     higher_is_better = None
+    _read_on_use = ("class_names",)
 
     def __init__(
         self,

@@ -145,7 +145,22 @@ class ConfusionMetric(CountingMetric, Reportable):
         counts = counts_of(self._form, state[0][FLAGS:], logits)
         return self._averaging.value(self.score, counts, self._blank, scores)
 
+    def _stated_bound(self, name: str, open_end: float) -> float | None:
+        """None where a user's class has only inherited ours."""
+        if next(kind for kind in type(self).__mro__ if name in vars(kind)) is CountingMetric:
+            return None
+        return open_end if getattr(self, name) is None else getattr(self, name)
+
     def _scoring(self, frame: Frame) -> Scoring:
-        kind, rules = PerImage if self._settings.per_image else Pooled, mean_rules(self._averaging)
-        score = functools.partial(kind, formula=self.score, rules=rules, blank=self._blank)
+        stated = (
+            self._stated_bound("plot_lower_bound", -math.inf),
+            self._stated_bound("plot_upper_bound", math.inf),
+        )
+        kind, rules = (
+            PerImage if self._settings.per_image else Pooled,
+            mean_rules(self._averaging, self.num_classes),
+        )
+        score = functools.partial(
+            kind, formula=self.score, rules=rules, blank=self._blank, stated=stated
+        )
         return Scoring(count_rows(frame, self._settings), score, self._averaging.average is None)

@@ -84,6 +84,20 @@ class LesionWise(MeanOfCases):
         if score == "hd95":  # torchmetrics refuses an assignment to these.
             self.__dict__.update(higher_is_better=False, plot_upper_bound=None)
 
+    def _look_for_slips(self, samples: list["Sample"]) -> None:
+        from deepml._kernels.lesions import matching
+
+        found = [each for s in samples for each in matching.of_sample(s, *self._rule).values()]
+        if any(each.dropped < each.true.number for each in found):
+            self._watch.clear("all dropped")
+        elif any(each.dropped for each in found):
+            self._watch.warn_once(
+                f"All true lesions so far were dropped, being no larger than min_volume="
+                f"{self._rule[1]:g}, so missing them costs nothing. Lower min_volume, or check "
+                "the spacing.",
+                "all dropped",
+            )
+
     def _scores(self, sample: "Sample") -> dict[int, float]:
         from deepml._kernels.lesions import matching
 
@@ -157,7 +171,7 @@ class LesionF1(MaskMetric):
         return _f1(self._averaging, sums).overall
 
     def _in_report(self, samples: Terms) -> Score:
-        rules = mean_rules(self._averaging)
+        rules = mean_rules(self._averaging, self.num_classes)
         return Summed(samples, functools.partial(_f1, rules), _lesions, bounds=(0, 1), rules=rules)
 
 

@@ -131,7 +131,7 @@ class _RankingMetric(Reportable):
         return curves.bin_of(scores if logits else curves.odds_of_probabilities(scores), self._bins)
 
     def _scoring(self, frame: Frame) -> Scoring:
-        rules = mean_rules(self._averaging)
+        rules = mean_rules(self._averaging, self.num_classes)
         score = functools.partial(
             Ranked, area=self._area, rules=rules, kind=self._kind, of_roc=self._of_roc
         )
@@ -339,7 +339,7 @@ class SensitivityAtSpecificity(_RocMetric):
     tensor(0.6667)
     """
 
-    _kind = Kind.STEPPED
+    _kind, _read_on_use = Kind.STEPPED, ("specificity",)
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ from deepml._engine.metric import built_in
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels.counts import boundary
-from deepml._per_sample.base import Frame, Scoring, Values, mean_rules
+from deepml._per_sample.base import Frame, Scoring, Values, mean_rules, values_of
 from deepml._per_sample.reportable import Reportable
 from deepml._per_sample.terms import Summed, TermRows
 from deepml.metrics.classification import Accuracy
@@ -152,7 +152,10 @@ class BoundaryIoU(Reportable):
         return self._averaging.value(averaging.iou, counts, blank=1.0)
 
     def _scoring(self, frame: Frame) -> Scoring:
-        settings, rules = frame.agreed(self._settings), mean_rules(self._averaging)
+        settings, rules = (
+            frame.agreed(self._settings),
+            mean_rules(self._averaging, self.num_classes),
+        )
         if not frame.masks:
             raise ValueError("It scores masks. Put it into a SegmentationReport.")
 
@@ -161,10 +164,7 @@ class BoundaryIoU(Reportable):
             return flags, cells.to(wide_float(cells.device))
 
         def formula(sums: Tensor) -> Values:
-            counts = _counts_of_bands(sums)
-            scores = rules.scores(averaging.iou, rules.units(counts))
-            overall = rules.value(averaging.iou, counts, 1.0, scores)
-            return Values(overall, None if rules.average == "micro" else scores)
+            return values_of(rules, averaging.iou, _counts_of_bands(sums), blank=1.0)
 
         def union(terms: Tensor) -> Tensor:
             return terms[:, 1] + terms[:, 2] - terms[:, 0]

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,7 @@ from deepml._per_sample.base import Rows, Scoring, no_rows
 from deepml._per_sample.count_scores import Pooled, ShareRight
 from deepml._per_sample.counts import PredictionRows, Predictions
 from deepml._per_sample.terms import Terms
+from deepml.reports import contents
 from deepml.reports.contents import Labelling
 from deepml.reports.counting import CountingReport
 from deepml.reports.members import Metrics
@@ -146,10 +148,25 @@ class ClassificationReport(CountingReport):
             return self.class_names[code]
         return self.class_names[label] if code else f"not {self.class_names[label]}"
 
+    def _by_sample(self) -> contents.Columns:
+        snapshot, more = self._snapshot(), {}
+        if self._settings.task != "multilabel":
+            samples, named = (
+                self._predictions(snapshot),
+                np.array(["void", *self.class_names], object),
+            )
+            more["target"] = named[samples.target[:, 0].numpy().clip(-1) + 1]
+            more["predicted"] = named[samples.predicted[:, 0].numpy().clip(-1) + 1]
+            more["confidence"] = self._confidences(snapshot)[:, 0].numpy()
+        return contents.by_sample(snapshot, self._keys_of(snapshot, ["accuracy"]), more)
+
+    def _confidences(self, snapshot: Snapshot) -> Tensor:
+        return snapshot.scores.samples(_Confidences(self._settings)).terms[:, 0]
+
     def _all_mistakes(self) -> Iterator[Mistake]:
         snapshot = self._snapshot()
         samples, names = self._predictions(snapshot), snapshot.names
-        confidences = snapshot.scores.samples(_Confidences(self._settings)).terms[:, 0]
+        confidences = self._confidences(snapshot)
         wrong = samples.counted & ~samples.right
         columns = samples.target[wrong], samples.predicted[wrong], confidences[wrong]
         found = zip(wrong.nonzero().tolist(), *(column.tolist() for column in columns), strict=True)

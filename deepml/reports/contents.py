@@ -1,10 +1,11 @@
 """What a report says, as plain values."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from deepml._per_sample.base import Score
@@ -12,6 +13,8 @@ from deepml._stats.intervals import Estimate, Method
 from deepml._stats.resampling import Array
 from deepml.reports import words
 from deepml.reports.snapshot import Asked, Interval, Snapshot
+
+Columns = dict[str, Array]
 
 
 class Labelling(NamedTuple):
@@ -55,36 +58,46 @@ def summarised(snapshot: Snapshot, labelling: Labelling, asked: Asked) -> dict[s
     }
 
 
-def cases(
+def by_case(
     snapshot: Snapshot,
     classes: Sequence[str],
     keys: Sequence[str],
     counts: Sequence[Mapping[str, Tensor]],
-) -> Iterator[dict[str, Any]]:
-    """`counts` has each class's columns, each (N,)."""
-    names, scores = snapshot.names, snapshot.scores
-    overall = {
-        key: scores[key].each(None).tolist() for key in keys if not snapshot.has_classes(key)
-    }
-    tables = []
-    for label, counted in enumerate(counts):
-        table = {name: count.long().tolist() for name, count in counted.items()}
-        for key in keys:
-            table[key] = overall[key] if key in overall else scores[key].each(label).tolist()
-        tables.append(table)
-    for row, name in enumerate(names.ids):
-        sample = {"id": name, "group": None if names.groups is None else names.groups[row]}
-        for named, table in zip(classes, tables, strict=True):
-            yield sample | {"class": named} | {key: column[row] for key, column in table.items()}
+) -> Columns:
+    """A row for each sample and class. `counts` has each class's columns, each (N,)."""
+    each = {name: column.repeat(len(classes)) for name, column in _named(snapshot).items()}
+    each["class"] = np.tile(np.array(classes, object), len(snapshot.names.ids))
+    for name in counts[0]:
+        each[name] = torch.stack([of[name] for of in counts], 1).long().numpy().ravel()
+    for key in keys:
+        score = snapshot.scores[key]
+        if snapshot.has_classes(key):
+            each[key] = np.stack([score.each(label) for label in range(len(classes))], 1).ravel()
+        else:
+            each[key] = score.each(None).numpy().repeat(len(classes))
+    return each
 
 
+def by_sample(snapshot: Snapshot, keys: Sequence[str], more: Columns) -> Columns:
+    return _named(snapshot) | more | {key: snapshot.each(key, None) for key in keys}
+
+
+def _named(snapshot: Snapshot) -> Columns:
+    ids, groups = snapshot.names.ids, snapshot.names.groups
+    return {"id": np.array(ids, object), "group": np.full(len(ids), groups, object)}
+
+
+@np.errstate(invalid="ignore")
 def _spread(values: Array, snapshot: Snapshot) -> dict[str, float]:
     """Of the cases themselves, each counted once."""
     values = values[:0] if snapshot.spoiled else values[~np.isnan(values)]
-    with np.errstate(invalid="ignore"):
-        q1, median, q3 = np.percentile(values, [25, 50, 75]) if len(values) else [math.nan] * 3
-        sd = values.std(ddof=1) if len(values) > 1 else math.nan
-    return {"sd": float(sd), "median": float(median), "q1": float(q1), "q3": float(q3)}
+    q1 = median = q3 = math.nan
+    if len(values):
+        # Next to an infinite score, interpolating gives NaN.
+        found, above = (np.percentile(values, [25, 50, 75], method=m) for m in ("linear", "higher"))
+        q1, median, q3 = np.where(np.isnan(found), above, found).tolist()
+    sd = values.std(ddof=1).item() if len(values) > 1 else math.nan
+    return {"sd": sd, "median": median, "q1": q1, "q3": q3}
 
 
 def _one_sided_in_words(scores: Mapping[str, Score]) -> list[str]:

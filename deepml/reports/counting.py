@@ -17,7 +17,8 @@ from deepml._engine.counting import CountingMetric
 from deepml._engine.source import Source
 from deepml._per_sample.base import Frame
 from deepml._per_sample.counts import Counted
-from deepml.reports.members import Metrics, threshold_of
+from deepml._warnings import warn
+from deepml.reports.members import Metrics, lacks_its_threshold, threshold_of
 from deepml.reports.rendering.formats import visible
 from deepml.reports.report import Report
 from deepml.reports.snapshot import SAMPLE_WEIGHT, Snapshot
@@ -38,6 +39,12 @@ class CountingReport(Report, CountingMetric):
         self.class_names = parse_class_names(class_names, settings)
         self._row_names = self.class_names[1:] if settings.task == "binary" else self.class_names
         self._keep(metrics)
+        for key, metric in self._metrics.items():
+            if settings.thresholds != (0.5,) and lacks_its_threshold(metric):
+                warn(
+                    f"Metric {key!r} cuts at 0.5, and does not take over the report's threshold. "
+                    "Give it its own threshold=, even if that is 0.5."
+                )
 
     @abstractmethod
     def _matrix_of(self, samples: Any, once: Tensor) -> Tensor:

@@ -88,6 +88,10 @@ def threshold_of(metric: Reportable) -> Any:
     return None if options is None else (_defaults(type(metric)) | options).get("threshold")
 
 
+def lacks_its_threshold(metric: Reportable) -> bool:
+    return threshold_of(metric) == 0.5 and "threshold" not in described(metric)["options"]
+
+
 def rebuilt(saved: Mapping[str, Description]) -> dict[str, Reportable]:
     """Those of a file's metrics that are built in."""
     built_in = {key: each for key, each in saved.items() if each["built_in"]}

@@ -2,7 +2,7 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -22,6 +22,7 @@ from deepml._engine.metric import built_in
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._per_sample.base import Frame, Rows, Scoring
+from deepml._warnings import already_told
 from deepml.reports import contents, members, names, storage
 from deepml.reports.members import Metrics
 from deepml.reports.names import Id
@@ -174,6 +175,7 @@ class Report(FlaggedMetric):
 
     def _value(self, state: State, logits: Vote) -> dict[str, Tensor]:
         device, scorings = state[0].device, self._layout()[0]
+        state = [_widened(part, wide_float(device)) for part in state]
         scores = Scores(scorings, self._by_name(state), logits)
         once = state[2].new_ones(1, len(state[2]), dtype=wide_float(device))
         found = {}
@@ -269,16 +271,23 @@ class Report(FlaggedMetric):
         A score with no value a class is repeated in all of a sample's rows. One that a single
         sample cannot have, such as AUROC, is left out.
         """
-        return list(self._cases()[1])
+        columns = self._by_case()
+        rows = zip(*(column.tolist() for column in columns.values()), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
 
-    def _cases(self) -> tuple[list[str], Iterator[dict[str, Any]]]:
+    def _by_case(self) -> contents.Columns:
         snapshot = self._snapshot()
-        keys = [
-            key for key in (*self._case_keys, *self._metrics) if snapshot.scores[key].of_one_sample
-        ]
         counts = [self._case_counts(snapshot, label) for label in range(len(self._row_names))]
-        columns = ["id", "group", "class", *counts[0], *keys]
-        return columns, contents.cases(snapshot, self._row_names, keys, counts)
+        return contents.by_case(
+            snapshot, self._row_names, self._keys_of(snapshot, self._case_keys), counts
+        )
+
+    def _by_sample(self) -> contents.Columns:
+        snapshot = self._snapshot()
+        return contents.by_sample(snapshot, self._keys_of(snapshot, self._case_keys), {})
+
+    def _keys_of(self, snapshot: Snapshot, own: Sequence[str]) -> list[str]:
+        return [key for key in (*own, *self._metrics) if snapshot.scores[key].of_one_sample]
 
     def to_dict(
         self, *, level: float = 0.95, resamples: int = 2000, seed: int = 0
@@ -291,28 +300,33 @@ class Report(FlaggedMetric):
 
     # Output
 
+    @formats.returned
     def to_text(self, **options: Any) -> str:
         """What `print` shows. This and the other formats take the options of `to_dict`."""
         return formats.to_text(report_page.page(self.to_dict(**options)))
 
+    @formats.returned
     def to_markdown(self, **options: Any) -> str:
         """The tables in Markdown."""
         return formats.to_markdown(report_page.page(self.to_dict(**options)))
 
+    @formats.returned
     def to_latex(self, **options: Any) -> str:
         """Two `tabular` environments and the convention."""
         return formats.to_latex(report_page.page(self.to_dict(**options)))
 
+    @formats.returned
     def to_html(self, **options: Any) -> str:
         """What a notebook shows."""
         return formats.to_html(report_page.page(self.to_dict(**options)))
 
-    def to_csv(self, *, per: Literal["class", "case"] = "class", **options: Any) -> str:
-        """Unrounded: the per-class table with all its intervals, or the rows of `cases`."""
-        one_of("per", per, ("class", "case"))
-        if per == "case":
-            return formats.to_csv(*self._cases())
-        return report_page.to_csv(self.to_dict(**options))
+    @formats.returned
+    def to_csv(self, *, per: Literal["class", "case", "sample"] = "class", **options: Any) -> str:
+        """Unrounded: the per-class table with its intervals, `cases`, or one row a sample."""
+        one_of("per", per, ("class", "case", "sample"))
+        if per == "class":
+            return report_page.to_csv(self.to_dict(**options))
+        return formats.to_csv(self._by_case() if per == "case" else self._by_sample())
 
     def __str__(self) -> str:
         return self.to_text()
@@ -339,7 +353,11 @@ class Report(FlaggedMetric):
         groups = None if named.groups is None else [named.groups[row] for row in chosen]
         part = {name: held[chosen] for name, held in rows.items()}
         text = names.encode([named.ids[row] for row in chosen], groups)
-        return self._holding(self._tally_of_rows(tally[:FLAGS], part), text, part)
+        flags, own = tally[:FLAGS].clone(), self._layout()[1][0]
+        # Older reports have not marked the images that had NaN scores.
+        if (spoiled := own.spoiled([rows[name] for name in own.empty])).any():
+            flags[NAN_SCORES] *= spoiled[chosen].any()
+        return self._holding(self._tally_of_rows(flags, part), text, part)
 
     def _whole_state(self) -> tuple[Tensor, names.Names, dict[str, Tensor]]:
         with self._all_processes():
@@ -357,7 +375,8 @@ class Report(FlaggedMetric):
         """It is whole already, so it does not sync. A subclass may not know the newer options."""
         newer: dict[str, Any] = {"metrics": metrics, "sample_weights": weighted}
         used = {name: value for name, value in newer.items() if value}
-        return cls(**options, **used, sync_on_compute=False)
+        with already_told():
+            return cls(**options, **used, sync_on_compute=False)
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
         """Pool another report into this one, such as another fold. Their ids must differ."""
@@ -397,10 +416,12 @@ class Report(FlaggedMetric):
             metrics: The metrics of your own classes, under their keys. A file holds no code.
         """
         given = members.checked(metrics, ())
-        with storage.opened(Path(path), cls._kind) as saved:
+        with storage.opened(Path(path), cls._kind) as saved, already_told():
             options, weighted = saved.header["options"], saved.header["weighted"]
             rebuilt = members.rebuilt(saved.header["metrics"])
-            cls._made(options, rebuilt, weighted)
+            # If our own class refuses the options, the file is at fault, and no subclass.
+            base: Any = next(kind for kind in cls.__mro__ if "_kind" in vars(kind))
+            base._made(options, rebuilt, weighted)
             with storage.unblamed():
                 report = cls._made(
                     options, members.loaded(saved.header["metrics"], rebuilt, given), weighted
@@ -458,6 +479,6 @@ def _in_order(state: State, named: names.Names) -> State:
     return [*state[:2], *(part[named.rows] for part in state[2:])]
 
 
-def _widened(part: Tensor) -> Tensor:
+def _widened(part: Tensor, wide: torch.dtype = torch.float64) -> Tensor:
     """MPS keeps its terms in float32. Scores stay as they came, since they are only ranked."""
-    return part.double() if part.is_floating_point() and part.ndim != 2 else part
+    return part.to(wide) if part.is_floating_point() and part.ndim != 2 else part

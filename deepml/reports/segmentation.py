@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from deepml._batch.options import ClassNames, IgnoreIndex, Threshold, parse_settings
-from deepml._batch.tally import OUTSIDE_UNIT, Vote
+from deepml._batch.tally import OUTSIDE_UNIT, Vote, unmarked
 from deepml._engine import averaging
 from deepml._engine.averaging import Averaging
 from deepml._engine.counting import NoMatrixError
@@ -148,7 +148,7 @@ class SegmentationReport(CountingReport):
         return matrix
 
     def _targets(self, snapshot: Snapshot) -> Tensor:
-        cells = snapshot.scores.rows["image_counts"]
+        cells = unmarked(snapshot.scores.rows["image_counts"])
         return self._form.of_one_image.margins(cells, False)[2].flatten(1)
 
     def _labelling(self, snapshot: Snapshot) -> Labelling:

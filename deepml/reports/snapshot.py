@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from deepml._batch.arguments import one_of, positive_int
+from deepml._batch.samples import in_range
 from deepml._batch.tally import Vote
 from deepml._per_sample.base import Rows, Samples, Score, Scoring, Values
 from deepml._per_sample.sums import Weights
@@ -47,6 +48,7 @@ class Scores:
         self, scorings: Mapping[str, Scoring], rows: Mapping[str, Tensor], logits: Vote
     ) -> None:
         self.scorings, self.rows, self._logits = scorings, rows, logits
+        self._weights = in_range(rows[SAMPLE_WEIGHT]) if SAMPLE_WEIGHT in rows else None
         self._samples: dict[Hashable, Samples] = {}
         self._scores: dict[str, Score] = {}
 
@@ -60,7 +62,7 @@ class Scores:
         if rows.reading() not in self._samples:
             logits = self._logits if rows.from_logits is None else rows.from_logits
             kept = [self.rows[name] for name in rows.empty]
-            self._samples[rows.reading()] = rows.samples(kept, logits, self.rows.get(SAMPLE_WEIGHT))
+            self._samples[rows.reading()] = rows.samples(kept, logits, self._weights)
         return self._samples[rows.reading()]
 
     def under(self, key: str, weights: Weights) -> Values:

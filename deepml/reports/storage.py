@@ -114,7 +114,7 @@ def require(condition: Any, otherwise: str) -> None:
         raise ValueError(otherwise)
 
 
-class _CallersError(ValueError):
+class _CallersError(Exception):
     pass
 
 
@@ -123,8 +123,8 @@ def unblamed() -> Iterator[None]:
     """For steps inside `opened` that fail by what the caller has asked."""
     try:
         yield
-    except ValueError as error:
-        raise _CallersError(*error.args) from None
+    except Exception as error:
+        raise _CallersError(error) from None
 
 
 @contextlib.contextmanager
@@ -132,6 +132,6 @@ def _blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except _CallersError as error:
-        raise ValueError(*error.args) from None
+        raise error.args[0] from error.args[0].__cause__
     except Exception as error:
         raise ValueError(f"{path} is damaged or is not a deepml report.") from error

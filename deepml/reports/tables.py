@@ -106,26 +106,31 @@ class Table:
         """Plain values, unrounded: "rows" (one a model and key), "scores" and "convention"."""
         return copy.deepcopy(self._contents(options)[0])
 
+    @formats.returned
     def to_text(self, **options: Any) -> str:
         """What `print` shows. A star marks the best."""
         return formats.to_text(self._page(options))
 
+    @formats.returned
     def to_markdown(self, **options: Any) -> str:
         """The table in Markdown."""
         return formats.to_markdown(self._page(options))
 
+    @formats.returned
     def to_latex(self, **options: Any) -> str:
         """A `tabular` environment, and the text for its caption."""
         return formats.to_latex(self._page(options))
 
+    @formats.returned
     def to_html(self, **options: Any) -> str:
         """What a notebook shows."""
         return formats.to_html(self._page(options))
 
+    @formats.returned
     def to_csv(self, **options: Any) -> str:
         """The rows of `to_dict`."""
         rows = self._contents(options)[0]["rows"]
-        return formats.to_csv(list(rows[0]), rows)
+        return formats.to_csv(formats.columns_of(rows))
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
         """A forest plot, with a panel for each key. Returns (figure, axes).

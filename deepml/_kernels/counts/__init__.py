@@ -15,7 +15,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from deepml._batch.tally import FLAGS
+from deepml._batch.tally import FLAGS, NAN_MARK, NAN_SCORES
 from deepml._batch.tensors import Batch
 from deepml._batch.upsampled import UpsampledBatch
 from deepml._kernels.choice import choose
@@ -73,9 +73,9 @@ def _count_images(
         else:
             weighed = (cells * weights[start : start + step, None]).sum(0)
             pooled += torch.cat([rows[:, :FLAGS].sum(0), weighed])
-        images.append(
-            torch.cat(form.margins(cells, False), 1) if form.layout == "matrix" else cells
-        )
+        cells = torch.cat(form.margins(cells, False), 1) if form.layout == "matrix" else cells
+        cells[:, 0].sub_(rows[:, NAN_SCORES].sign(), alpha=NAN_MARK)
+        images.append(cells)
     return pooled, torch.cat(images) if plan.settings.per_image else None
 
 

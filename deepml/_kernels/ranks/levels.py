@@ -90,7 +90,7 @@ def average_precision_bounds(levels: Levels, lightest: float) -> tuple[Tensor, T
 
 def roc_area(levels: Levels, credit_for_ties: float = 0.5) -> Tensor:
     below = levels.all_negatives - levels.fp + credit_for_ties * levels.negatives
-    return levels.mean(below) / levels.all_negatives[:, 0]
+    return levels.mean(below / levels.all_negatives)
 
 
 def sensitivity(levels: Levels, specificity: float) -> Tensor:

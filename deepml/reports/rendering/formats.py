@@ -1,14 +1,21 @@
 """A page of tables and a note, written in each format. Nothing here knows what the cells mean."""
 
 import csv
+import functools
 import html
 import io
 import math
 import re
 import textwrap
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numpy as np
+
+from deepml._stats.resampling import Array
+
+Method = TypeVar("Method", bound=Callable[..., str])
 
 _NOTE_WIDTH = 88
 _LATEX = str.maketrans(
@@ -103,12 +110,37 @@ def to_html(page: Page) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(tables)}{note}</div>'
 
 
-def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_inert, columns))
-    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
-    return text.getvalue()
+def to_csv(columns: Mapping[str, Array]) -> str:
+    """Each distinct value is written once, because a million rows hold few of them."""
+    fields = []
+    for column in columns.values():
+        if column.dtype == object:
+            fields.append(list(map(functools.lru_cache(None, typed=True)(_field), column)))
+        else:
+            values, places = np.unique(column, return_inverse=True)
+            fields.append(np.array(list(map(_field, values.tolist())), object)[places].tolist())
+    lines = [map(_field, columns), *zip(*fields, strict=True)]
+    return "\n".join(map(",".join, lines)) + "\n"
+
+
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
+    return {name: np.array([row.get(name) for row in rows], object) for name in rows[0]}
+
+
+def returned(method: Method) -> Method:
+    """pandas' methods of these names take a path, and ours do not."""
+
+    @functools.wraps(method)
+    def wrapped(self: Any, *path: Any, **options: Any) -> str:
+        if path:
+            name = method.__name__
+            raise TypeError(
+                f"{name} returns the text, and takes its options by name. To write a file: "
+                f'Path({str(path[0])!r}).write_text(x.{name}(), "utf-8").'
+            )
+        return method(self, **options)
+
+    return cast(Method, wrapped)
 
 
 def visible(name: str) -> str:
@@ -148,6 +180,12 @@ def _for_markdown(text: str) -> str:
 
 def _for_latex(text: str) -> str:
     return text.translate(_LATEX)
+
+
+def _field(value: Any) -> str:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerow([_inert(value)])
+    return text.getvalue()[:-1]
 
 
 def _inert(value: Any) -> Any:

@@ -27,8 +27,7 @@ def page(contents: Contents) -> Page:
 
 
 def to_csv(contents: Contents) -> str:
-    rows = _class_rows(contents)
-    return formats.to_csv(list(rows[0]), rows)
+    return formats.to_csv(formats.columns_of(_class_rows(contents)))
 
 
 def _class_rows(contents: Contents) -> list[dict[str, Any]]:
