@@ -58,7 +58,7 @@ class Job:
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     parts = "metrics fit frozen outputs scans tokens refusals own_wrapper own_loss sorting resume"
-    parts += " upsampled"
+    parts += " upsampled unfreezing"
     return Job(tmp_path_factory.mktemp("two"), 1, 2, *parts.split())
 
 
@@ -182,6 +182,16 @@ def test_eval_sampler_follows_a_group_that_starts_later(monkeypatch):
     assert list(sampler) == [0, 1, 2, 3, 4]
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert (list(sampler), len(sampler)) == ([0, 2, 4], 3)
+
+
+def test_a_layer_that_a_callback_unfreezes_learns_from_all_processes(two):
+    plain = toy.trainer()
+    plain.model[0].requires_grad_(False)
+    for _ in range(2):
+        toy.epoch_by_hand(plain, toy.loader(8, 8))
+        plain.model.requires_grad_(True)
+    for results in two.ranks:
+        torch.testing.assert_close(results["unfreezing"], plain.model.state_dict())
 
 
 def test_two_processes_resume_bit_for_bit(two):

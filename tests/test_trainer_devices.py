@@ -55,8 +55,10 @@ def test_no_value_is_read_while_batches_come(monkeypatch, phase, weights):
         yield from ((inputs, target.float()) for inputs, target in with_void()[2])
         raise EOFError
 
+    # These two read the weights before and after the batches.
     monkeypatch.setattr("deepml.training.divergence._is_finite", lambda tensor: True)
-    options = {"gradient_accumulation_steps": 2, "gradient_clip_max_norm": 1}
+    monkeypatch.setattr("deepml.training.ema._sample", lambda model: {})
+    options = {"gradient_accumulation_steps": 2, "gradient_clip_max_norm": 1, "ema_decay": 0.9}
     trainer = toy.trainer(
         toy.network().to("meta"), nn.CrossEntropyLoss(weights), device="meta", **options
     )

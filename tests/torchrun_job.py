@@ -212,6 +212,16 @@ def resume(folder):
     return [resumable.run(folder / name).history for name in ("parts", "whole")]
 
 
+def unfreezing(folder):
+    def thaw(trainer, scores):
+        trainer.model.requires_grad_(True)
+
+    trainer = toy.trainer()
+    trainer.model[0].requires_grad_(False)
+    trainer.fit(toy.loader(8, 8 // WORLD), epochs=2, callbacks=[thaw])
+    return trainer.model.state_dict()
+
+
 def metrics(folder):
     values = {}
     for name, case in registry.CASES.items():

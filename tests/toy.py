@@ -62,6 +62,21 @@ def trainer(model=None, criterion=None, lr=0.1, scheduler=None, **options):
     )
 
 
+def epoch_by_hand(parts, batches, after_step=lambda: None):
+    """A plain loop over a Trainer's model and optimizer, in whatever modes they have."""
+    for inputs, target in batches:
+        parts.optimizer.zero_grad()
+        nn.functional.cross_entropy(parts.model(inputs), target).backward()
+        parts.optimizer.step()
+        after_step()
+
+
+def loss_by_hand(model):
+    """Over `loader()`."""
+    inputs, target = samples(23).tensors
+    return nn.functional.cross_entropy(model(inputs), target).item()
+
+
 class Scripted(nn.Module):
     """A plain metric that gives the next of its values for each batch."""
 

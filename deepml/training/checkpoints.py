@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from deepml._files import check_version, locked, partials, replacing
 
-_FORMAT, _VERSION = "deepml checkpoint", 2
+_FORMAT, _VERSION = "deepml checkpoint", 3
 _PARTS = "model", "criterion", "optimizer", "scheduler", "scaler"
-_KEYS = {*_PARTS, "kinds", "history", "best", "random", "trained", "schedule", "callbacks"}
+# What each version lacks of the next.
+_ADDED_AFTER: dict[int, dict[str, Any]] = {
+    1: {"trained": {}, "schedule": {}, "callbacks": [{}]},
+    2: {"unaveraged": [], "switched": {}},
+}
+_KEYS = {*_PARTS, "kinds", "history", "best", "random"}.union(*_ADDED_AFTER.values())
 
 
 class Checkpoints:
@@ -108,8 +114,9 @@ def _read(path: Path) -> dict[str, Any]:
         ) from error
     if not isinstance(contents, dict) or contents.get("format") != _FORMAT:
         raise ValueError(f"{path} is not a deepml checkpoint, and was left as it is.")
-    if contents.get("version") == 1:
-        contents |= {"version": 2, "trained": {}, "schedule": {}, "callbacks": [{}]}
+    for version, added in _ADDED_AFTER.items():
+        if contents.get("version") == version:
+            contents |= added | {"version": version + 1}
     check_version(path, contents.get("version"), _VERSION)
     if missing := _KEYS - contents.keys():
         raise ValueError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}.")
@@ -125,15 +132,15 @@ def plain_values(state: Any) -> Any:
     return type(state)(map(plain_values, state)) if type(state) in (list, tuple) else state
 
 
-def _plain_names(model: nn.Module) -> dict[str, str]:
-    """Each key of the state_dict, as it would be without torch.compile and DDP around any part."""
+def _plain_names(model: nn.Module, keys: Iterable[str]) -> dict[str, str]:
+    """Each key as it would be without torch.compile and DDP around any part."""
     wrapped = [
         f"{name}.module.".lstrip(".")
         for name, part in model.named_modules()
         if isinstance(part, DistributedDataParallel)
     ]
     names = {}
-    for key in model.state_dict():
+    for key in keys:
         prefix = next((prefix for prefix in wrapped if key.startswith(prefix)), "")
         plain = prefix.removesuffix("module.") + key.removeprefix(prefix)
         names[key] = plain.replace("_orig_mod.", "")
@@ -141,13 +148,20 @@ def _plain_names(model: nn.Module) -> dict[str, str]:
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
-    names = _plain_names(model)
-    return {names[key]: value for key, value in model.state_dict().items()}
+    state = model.state_dict()
+    return {plain: state[key] for key, plain in _plain_names(model, state).items()}
+
+
+def named_parts(model: nn.Module) -> dict[str, nn.Module | nn.Parameter]:
+    modules = {f"{name}.": module for name, module in model.named_modules()}
+    parts = modules | dict(model.named_parameters())
+    return {plain: parts[key] for key, plain in _plain_names(model, parts).items()}
 
 
 def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
     # The model's own state_dict carries the version marks that some layers look for.
-    state, names = model.state_dict(), _plain_names(model)
+    state = model.state_dict()
+    names = _plain_names(model, state)
     if differing := sorted(set(names.values()) ^ weights.keys()):
         raise ValueError(f"The checkpoint is of another model. These weights differ: {differing}")
     state.update({key: weights[plain] for key, plain in names.items()})

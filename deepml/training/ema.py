@@ -2,26 +2,20 @@
 
 import contextlib
 import numbers
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from deepml.training.modes import awake
+
+# By module, name and shape, so that a layer that is pruned or replaced counts as a new one.
+Weights = dict[tuple[nn.Module, str, torch.Size], Tensor]
 
 
-class _Tensors(nn.Module):
-    """Stands for the model before AveragedModel, since many a model cannot be deep-copied."""
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        super().__init__()
-        self.tensors = tensors
-
-    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
-        return iter(self.tensors)
-
-
-class Average:
+class MovingAverage:
     """Of the parameters and BatchNorm's statistics. Without a decay, it does nothing.
 
     It is used by putting it into the model for a while, so that a compiled model, a hook and a
@@ -32,85 +26,84 @@ class Average:
         if decay is not None and not (isinstance(decay, numbers.Real) and 0 <= float(decay) < 1):
             raise ValueError(f"ema_decay must be from 0 to below 1, such as 0.999, got {decay!r}.")
         self.decay = decay
-        self._averaged: AveragedModel | None = None
-        self._model: nn.Module | None = None
-        self._places: list[tuple[nn.Module, str]] = []
-        self._left_as: list[Tensor] | None = None
-
-    @property
-    def exists(self) -> bool:
-        return self._averaged is not None
+        self.means: Weights = {}
+        self._left_as: Weights = {}
 
     def forget(self) -> None:
-        self._averaged = self._left_as = None
+        self.means, self._left_as = {}, {}
 
-    def update(self, model: nn.Module) -> None:
+    def update(self, model: nn.Module, skipped: Container[int] = ()) -> None:
+        """A tensor's first update is a copy. `skipped` is what `not_yet_averaged` gave."""
         if self.decay is None:
             return
-        if self._averaged is None or model is not self._model:
-            self._averaged, self._model, self._places = None, model, list(_places(model))
-        # In 16 bits, a thousandth of a step would be rounded away.
-        wide = _Tensors([t.to(torch.promote_types(t.dtype, torch.float32)) for t in self._live()])
-        if self._averaged is None:
-            rule = get_ema_multi_avg_fn(float(self.decay))
-            self._averaged = AveragedModel(wide, multi_avg_fn=rule, use_buffers=True)
-        self._averaged.update_parameters(wide)
+        means, earlier, now = {}, [], []
+        for index, (key, tensor) in enumerate(_weights(model).items()):
+            # In 16 bits, a thousandth of a step would be rounded away.
+            wide = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+            if key in self.means:
+                means[key] = self.means[key].to(wide)
+                earlier.append(means[key])
+                now.append(wide)
+            elif index not in skipped:
+                means[key] = wide.clone()
+        if now:
+            get_ema_multi_avg_fn(float(self.decay))(earlier, now, None)
+        self.means = means
 
-    def tensors(self) -> list[Tensor]:
-        return list(self._averaged.module.buffers()) if self._averaged else []
+    def not_yet_averaged(self, model: nn.Module) -> list[int]:
+        return [index for index, key in enumerate(_weights(model)) if key not in self.means]
 
     @contextlib.contextmanager
-    def in_model(self) -> Iterator[None]:
-        self._forget_if_replaced()
-        trained = [tensor.clone() for tensor in self._live()] if self.exists else []
+    def in_model(self, model: nn.Module) -> Iterator[None]:
+        self._forget_if_replaced(model)
+        trained: Weights = {}
         try:
-            self._put(self.tensors())
+            if self.means:
+                with awake(model), torch.no_grad():
+                    for key, live in _weights(model).items():
+                        trained[key], mean = live.clone(), self.means.get(key, live).to(live.device)
+                        # The mean of two infinities, as in a mask, comes out as NaN.
+                        live.copy_(mean.where(mean.isfinite(), live))
             yield
         finally:
-            self._put(trained)
+            if trained:
+                with awake(model), torch.no_grad():
+                    for key, live in _weights(model).items():
+                        live.copy_(trained.get(key, live))
 
     @contextlib.contextmanager
-    def training(self) -> Iterator[None]:
+    def training(self, model: nn.Module) -> Iterator[None]:
         """Weights that change outside of this, as by loading best.pt, replace the average."""
-        self._forget_if_replaced()
-        self._left_as = None
+        self._forget_if_replaced(model)
+        self._left_as = {}
         try:
             yield
         finally:
-            self._left_as = self._sample() if self.exists else None
+            self._left_as = _sample(model) if self.means else {}
 
-    def _forget_if_replaced(self) -> None:
-        if self._left_as is None or self._model is None:
-            return
-        same_layers = self._places == list(_places(self._model))
-        if not (same_layers and all(map(torch.equal, self._left_as, self._sample()))):
-            self.forget()
-
-    def _sample(self) -> list[Tensor]:
-        """Enough of each parameter to tell that other weights were loaded."""
-        owned = (getattr(module, name) for module, name in self._places)
-        flat = (tensor.detach().flatten() for tensor in owned if isinstance(tensor, nn.Parameter))
-        return [values[:: len(values) // 64 + 1].to("cpu", copy=True) for values in flat]
-
-    def _live(self) -> list[Tensor]:
-        return [getattr(module, name).detach() for module, name in self._places]
-
-    def _put(self, tensors: list[Tensor]) -> None:
-        for live, tensor in zip(self._live(), tensors, strict=False):
-            live.copy_(tensor)
+    def _forget_if_replaced(self, model: nn.Module) -> None:
+        if old := self._left_as:
+            new = _sample(model)
+            if list(old) != list(new) or not all(map(torch.equal, old.values(), new.values())):
+                self.forget()
 
 
-def _places(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-    seen = set()
+def _sample(model: nn.Module) -> Weights:
+    """Enough of each parameter to tell that other weights were loaded."""
+    with awake(model):
+        return {
+            key: tensor.detach().flatten()[:: tensor.numel() // 64 + 1].to("cpu", copy=True)
+            for key, tensor in _weights(model).items()
+            if isinstance(tensor, nn.Parameter)
+        }
+
+
+def _weights(model: nn.Module) -> Weights:
+    keys = {}  # By tensor, since layers may share one.
     for module in model.modules():
         statistics = [item for item in module.named_buffers(recurse=False) if "running" in item[0]]
         for name, tensor in [*module.named_parameters(recurse=False), *statistics]:
-            if tensor in seen or nn.parameter.is_lazy(tensor) or not _can_be_averaged(tensor):
-                continue
-            seen.add(tensor)
-            yield module, name
-
-
-def _can_be_averaged(tensor: Tensor) -> bool:
-    """The mean of two infinities, as in a mask, would come out as NaN."""
-    return (tensor.is_floating_point() or tensor.is_complex()) and not tensor.isinf().any()
+            has_mean = tensor.is_floating_point() or tensor.is_complex()
+            if has_mean and not nn.parameter.is_lazy(tensor):
+                keys[tensor] = module, name, tensor.shape
+    return {key: tensor for tensor, key in keys.items()}

@@ -14,6 +14,7 @@ from deepml._engine.collectives import gather_objects
 from deepml._engine.members import Members
 from deepml.training.forward import Forward, Step
 from deepml.training.means import Means, pooled
+from deepml.training.modes import put_back, set_modes
 from deepml.training.output import Output
 from deepml.training.processes import Processes
 from deepml.training.progress import Bar
@@ -60,8 +61,7 @@ class Phase:
             return pooled([means.parts()]) | self.metrics.running()
 
         with (
-            torch.set_grad_enabled(learner is not None),
-            forward.phase(learner is not None),
+            torch.enable_grad() if learner else forward.evaluating(),
             contextlib.closing(Bar(title, steps, running)) as bar,
         ):
             for done, (batch, share) in enumerate(batches, 1):
@@ -108,10 +108,10 @@ class Phase:
                 real = forward.step(Output(preds, target))
             return real._replace(info=step.info[: share.real])
         # The padding cannot be cut from this output, so the real samples go through it again.
-        with forward.phase(training=True):
-            for module in forward.modules():
-                if next(module.buffers(recurse=False), None) is not None:
-                    module.training = False  # Its statistics have seen these samples.
+        with put_back(forward):
+            # Their statistics have seen these samples.
+            buffered = [each for each in forward.modules() if list(each.buffers(recurse=False))]
+            set_modes(forward, dict.fromkeys(buffered, False))
             return forward(self.shards.without_padding(share))
 
     @staticmethod

@@ -14,6 +14,7 @@ from deepml._batch.samples import SampleInfo, count_samples
 from deepml._batch.upsampled import resized
 from deepml.training.batches import Predict, to_device
 from deepml.training.loss import Loss
+from deepml.training.modes import put_back
 from deepml.training.output import Output
 
 
@@ -49,17 +50,10 @@ class Forward(nn.Module):
         self._predict, self._loss, self._device, self._narrow = predict, loss, device, narrow
 
     @contextlib.contextmanager
-    def phase(self, training: bool) -> Iterator[None]:
-        """Sets the modes for a while. What the criterion's owner has put in eval mode stays so."""
-        modes = {module: module.training for module in self.modules()}
-        self.train(training)
-        for module in modes.keys() - set(self.model.modules()):
-            module.training = module.training and modes[module]
-        try:
+    def evaluating(self) -> Iterator[None]:
+        with put_back(self), torch.no_grad():
+            self.eval()
             yield
-        finally:
-            for module, was_training in modes.items():
-                module.training = was_training
 
     def precision(self) -> contextlib.AbstractContextManager[Any]:
         if self._narrow is None:

@@ -148,12 +148,19 @@ class Learner:
         after_step: list[Callable[[], None]],
     ) -> None:
         self._stepper, self._processes, self._after_step = stepper, processes, after_step
-        self._forward: Callable[[Any], Step] = forward
+        self._plain = forward
+        self._forward: Callable[..., Step] = forward
         self._parallel = users_parallel(forward.model)
-        if processes.count > 1 and not self._parallel:
-            self._forward = self._parallel = DistributedDataParallel(forward)
+        self._wraps = processes.count > 1 and not self._parallel
+        self._synced: set[torch.nn.Parameter] | None = None
 
     def backward(self, batch: Any, last: bool) -> Step:
+        # DDP knows only the parameters that were trainable when it was made.
+        if self._wraps:
+            trainable = {each for each in self._plain.parameters() if each.requires_grad}
+            if trainable != self._synced:
+                self._forward = self._parallel = DistributedDataParallel(self._plain)
+                self._synced = trainable
         ends_group = last or self._stepper.completes_group
         deferred = None if ends_group else self._parallel
         with deferred.no_sync() if deferred else contextlib.nullcontext():

@@ -17,11 +17,11 @@ from deepml._batch.arguments import one_of, positive_int
 from deepml._engine.collectives import gather_objects
 from deepml.metrics.metric_set import MetricSet
 from deepml.tracking import Logger
-from deepml.training import journal, progress
+from deepml.training import journal, modes, progress
 from deepml.training.batches import Predict, predict_pair
 from deepml.training.callbacks import Callbacks
 from deepml.training.divergence import FiniteWeights
-from deepml.training.ema import Average
+from deepml.training.ema import MovingAverage
 from deepml.training.epoch import Phase, named_metrics
 from deepml.training.forward import Forward
 from deepml.training.loss import Criterion, Loss
@@ -99,7 +99,7 @@ class Trainer:
         self._processes = Processes(self.device)
         self._shows_progress = progress and self._processes.rank == 0
         self._folders: Folders = {}
-        self._average, self._finite = Average(ema_decay), FiniteWeights()
+        self._average, self._finite = MovingAverage(ema_decay), FiniteWeights()
         self._best_epoch: int | None = None
         self._training: Phase | None = None
         self._forward()
@@ -158,7 +158,8 @@ class Trainer:
             keeps_best=restore_best,
         )
         with contextlib.ExitStack() as held:
-            held.enter_context(self._average.training())
+            held.enter_context(self._average.training(self.model))
+            modes.rest(self.model, self.optimizer)
             if checkpoint_dir is not None:
                 run.open(Path(checkpoint_dir).resolve(), resume, self._folders, held)
             for logger in self._loggers():
@@ -166,7 +167,6 @@ class Trainer:
             forward, learner = self._forward(), self._learner(run.callbacks)
             self._finite.look(forward)
             self._best_epoch = run.best.epoch
-            self.model.eval()  # Each phase sets the modes for itself, and puts them back.
 
             while self._epochs_done() < last and run.best.epochs_without_gain < stop_after:
                 title = f"epoch {self._epochs_done() + 1}/{last}"
@@ -186,14 +186,17 @@ class Trainer:
         done, lr = self._epochs_done(), float(self._stepper.optimizer.param_groups[0]["lr"])
         self._training, bar = phases["train"], self._bar(f"{title} train")
         try:
+            modes.wake(self.model)
+            modes.set_optimizer(self.optimizer, training=True)
             scores = {"train": self._training.run(forward, bar, done, learner)}
         finally:
             self._training = None
+            modes.rest(self.model, self.optimizer)
         self._finite.check(forward, done + 1)
         # Each process has its own BatchNorm statistics, and so a model of its own.
-        self._processes.copy_from_first([*forward.buffers(), *self._average.tensors()])
+        self._processes.copy_from_first([*forward.buffers(), *self._average.means.values()])
         if "val" in phases:
-            with self._average.in_model():
+            with self._average.in_model(self.model):
                 scores["val"] = phases["val"].run(forward, self._bar(f"{title} val"))
         flat = {f"{name}_{key}": score for name in scores for key, score in scores[name].items()}
         return flat | {"lr": lr}
@@ -225,9 +228,13 @@ class Trainer:
         }
         phase, forward = Phase(loader, free, self._processes), self._forward()
         self._processes.copy_from_first([*forward.parameters(), *forward.buffers()])
-        self._processes.copy_from_first(self._average.tensors())
-        with self._average.in_model():
-            return phase.run(forward, self._bar("evaluate"))
+        self._processes.copy_from_first(self._average.means.values())
+        try:
+            modes.set_optimizer(self.optimizer, training=False)
+            with self._average.in_model(self.model):
+                return phase.run(forward, self._bar("evaluate"))
+        finally:
+            modes.set_optimizer(self.optimizer, bool(self._training) or self.model.training)
 
     def plot_history(self, ax: Any = None, *, keys: Iterable[str] | None = None) -> tuple[Any, Any]:
         """Draw a panel for each metric, and mark the best epoch. Returns (figure, list of axes).

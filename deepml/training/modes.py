@@ -1,0 +1,86 @@
+"""Train and eval mode. Always set through a module's own `train`, in which it may act."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+# The mode that a module's owner chose for training, or None for the usual one. It is kept beside
+# the model, which outlives its Trainer, because `eval()` wipes it from the model itself.
+_CHOSEN: weakref.WeakKeyDictionary[nn.Module, bool | None] = weakref.WeakKeyDictionary()
+
+
+def set_modes(root: nn.Module, modes: dict[nn.Module, bool]) -> None:
+    """The modules that `modes` leaves out keep theirs."""
+    modes = {module: module.training for module in root.modules()} | modes
+    for _, module in root.named_modules(remove_duplicate=False):
+        if module.training != modes[module]:
+            module.train(modes[module])
+
+
+@contextlib.contextmanager
+def put_back(root: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in root.modules()}
+    try:
+        yield
+    finally:
+        set_modes(root, modes)
+
+
+def wake(model: nn.Module) -> None:
+    """Train mode, but for the parts with nothing to train that their owner has put in eval mode."""
+    _note_choices(model)
+    if_unseen = None if model in _CHOSEN else True
+    modes = {model: True}
+    for module, parent in _with_parents(model):
+        chosen = module.training or _CHOSEN.get(module, if_unseen)
+        usual = _usual_mode(module, modes[parent]) if chosen is None else chosen
+        modes[module] = usual or _learns(module)
+    model.train()  # It may hold parts back by itself.
+    set_modes(model, {module: False for module, trains in modes.items() if not trains})
+
+
+def rest(model: nn.Module, optimizer: Any) -> None:
+    """Eval mode, until `wake`. The optimizer goes first: a layer may merge what it has moved."""
+    _note_choices(model)
+    set_optimizer(optimizer, training=False)
+    model.eval()
+
+
+@contextlib.contextmanager
+def awake(model: nn.Module) -> Iterator[None]:
+    """For reading and writing weights, which layers such as LoRA's merge in eval mode."""
+    with put_back(model):
+        wake(model)
+        yield
+
+
+def set_optimizer(optimizer: Any, training: bool) -> None:
+    """A schedule-free optimizer trains at other weights than those that are to be scored."""
+    if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
+        (optimizer.train if training else optimizer.eval)()
+
+
+def _note_choices(model: nn.Module) -> None:
+    for module, parent in _with_parents(model) if model.training else ():
+        # A dropout that is in eval mode with its trainable siblings was not singled out.
+        in_eval = (each for each in parent.children() if not each.training)
+        around = parent.training and not any(map(_learns, in_eval))
+        is_usual = module.training == _usual_mode(module, around)
+        _CHOSEN[module] = None if is_usual else module.training
+
+
+def _usual_mode(module: nn.Module, around: bool) -> bool:
+    return around if next(module.parameters(), None) is None else _learns(module)
+
+
+def _learns(module: nn.Module) -> bool:
+    return any(each.requires_grad for each in module.parameters())
+
+
+def _with_parents(model: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+    """The model is its own parent."""
+    named = dict(model.named_modules())
+    return [(module, named[name.rpartition(".")[0]]) for name, module in named.items()]
