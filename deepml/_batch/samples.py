@@ -2,10 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -115,21 +114,40 @@ def _weights(given: Any, samples: int) -> Tensor:
     return weights.where(valid, math.nan)
 
 
-def count_samples(preds: Any, target: Any) -> int:
-    """The length of whichever is an array, or else of what is inside the dicts and lists."""
-    parts = [target, preds]
-    for part in parts:
-        if getattr(part, "ndim", 0):
-            return len(part)
-        if isinstance(part, Mapping):
-            parts += part.values()
-        elif isinstance(part, list | tuple):
-            lengths = {len(item) if getattr(item, "ndim", 0) else None for item in part}
-            # Tensors of one length are several outputs. Anything else is one item a sample.
-            parts.append(
-                part[0] if len(lengths) == 1 and None not in lengths else np.empty(len(part))
-            )
-    return 1
+def count_samples(preds: Any, target: Any, inputs: Any = None, drawn: int | None = None) -> int:
+    """The length of `preds`, or else the length that best fits all that is known of the batch.
+
+    `drawn` is how many samples a loader took for it.
+    """
+    if _is_array(preds) and (not _is_array(target) or len(target) == len(preds)):
+        return len(preds)
+    scored, given = [*_lengths(target), *_lengths(preds)], list(_lengths(inputs))
+    fits = [n for lengths in scored + (given if _is_array(inputs) else []) for n in lengths]
+    # Where all else fits both ways, a list of inputs has one item a sample, and a tuple has not.
+    first = next(iter(inputs.values()), None) if isinstance(inputs, Mapping) else inputs
+    last = [len(first)] if isinstance(first, list) else []
+    for lengths in [[drawn] if drawn else [], *given, *scored, last]:
+        fits = [n for n in fits if n in lengths] or fits or lengths
+    return fits[0] if fits else 1
+
+
+def _lengths(part: Any) -> Iterator[list[int]]:
+    """For each array or list in it, the numbers of samples that it could hold."""
+    if _is_array(part):
+        yield [len(part)]
+    elif isinstance(part, Mapping):
+        for item in sorted(part.values(), key=_is_array, reverse=True):
+            yield from _lengths(item)
+    elif isinstance(part, list | tuple):
+        if not all(map(_is_array, part)) or len({len(item) for item in part}) != 1:
+            yield [len(part)]
+        else:  # Several outputs or inputs; or, if they have equally many axes, one item a sample.
+            alike = len({item.ndim for item in part}) == 1
+            yield [len(part[0]), len(part)] if alike else [len(part[0])]
+
+
+def _is_array(part: Any) -> bool:
+    return bool(getattr(part, "ndim", 0))
 
 
 def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:

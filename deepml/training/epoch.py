@@ -65,7 +65,8 @@ class Phase:
             contextlib.closing(Bar(title, steps, running)) as bar,
         ):
             for done, (batch, share) in enumerate(batches, 1):
-                step = learner.backward(batch, last=done == steps) if learner else forward(batch)
+                drawn, last = self.shards.drawn(share, done, steps), done == steps
+                step = learner.backward(batch, drawn, last) if learner else forward(batch, drawn)
                 self._refuse_taken_keys(step.logs, self._names)
                 if share and 0 < share.real < len(share.indices):
                     step = self._unpadded(forward, step, share)
@@ -105,14 +106,14 @@ class Phase:
             preds, target = (part[: share.real] for part in pair)
             preds = Upsampled(preds, small.align_corners) if small else preds
             with forward.precision():
-                real = forward.step(Output(preds, target))
+                real = forward.step(Output(preds, target), share.real)
             return real._replace(info=step.info[: share.real])
         # The padding cannot be cut from this output, so the real samples go through it again.
         with put_back(forward):
             # Their statistics have seen these samples.
             buffered = [each for each in forward.modules() if list(each.buffers(recurse=False))]
             set_modes(forward, dict.fromkeys(buffered, False))
-            return forward(self.shards.without_padding(share))
+            return forward(self.shards.without_padding(share), share.real)
 
     @staticmethod
     def _refuse_taken_keys(logs: Iterable[str], names: Iterable[str]) -> None:

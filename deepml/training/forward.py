@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from deepml._batch.losses import Weight
 from deepml._batch.samples import SampleInfo, count_samples
 from deepml._batch.upsampled import resized
-from deepml.training.batches import Predict, to_device
+from deepml.training.batches import Predict, predict_pair, to_device
 from deepml.training.loss import Loss
 from deepml.training.modes import put_back
 from deepml.training.output import Output
@@ -60,7 +60,8 @@ class Forward(nn.Module):
             return contextlib.nullcontext()
         return torch.autocast(self._device.type, self._narrow)
 
-    def forward(self, batch: Any) -> Step:
+    def forward(self, batch: Any, drawn: int | None = None) -> Step:
+        """`drawn` is how many samples the loader took for the batch."""
         with self.precision():
             output = self._predict(self.model, to_device(batch, self._device))
             if isinstance(output, tuple | list) and len(output) == 2:
@@ -70,10 +71,16 @@ class Forward(nn.Module):
                     "predict must return (preds, target) or a deepml.Output, got "
                     f"{type(output).__name__}."
                 )
-            return self.step(output)
+            inputs = self._inputs(batch)
+            return self.step(output, count_samples(output.preds, output.target, inputs, drawn))
 
-    def step(self, output: Output) -> Step:
-        samples = count_samples(output.preds, output.target)
+    def _inputs(self, batch: Any) -> Any:
+        """With a user's own `predict`, they may be any of the batch's fields."""
+        if self._predict is predict_pair:
+            return batch[0]
+        return dict(enumerate(batch)) if isinstance(batch, list | tuple) else batch
+
+    def step(self, output: Output, samples: int) -> Step:
         info = SampleInfo.of(
             samples,
             ids=output.ids,
@@ -87,7 +94,7 @@ class Forward(nn.Module):
             loss = _number("loss", output.loss)
         elif self._loss:
             preds = resized(output.preds, output.target)
-            (loss, weight), is_sum = self._loss(preds, output.target), self._loss.is_sum
+            (loss, weight), is_sum = self._loss(preds, output.target, samples), self._loss.is_sum
         if output.loss_weight is not None:
             weight = _loss_weight(output.loss_weight)
         return Step(output, samples, info, loss, weight, is_sum, _logs(output.logs))

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from deepml._batch.devices import on_host
 from deepml._batch.losses import Weight, class_weight, option, takes_classes
-from deepml._batch.samples import count_samples
 from deepml._batch.shapes import same_entries
 
 Criterion = Callable[[Any, Any], Tensor]
@@ -38,7 +37,7 @@ class Loss:
         self._first_call = True
         self.is_sum = option(self.criterion, "reduction", None) == "sum"
 
-    def __call__(self, preds: Any, target: Any) -> tuple[Tensor, Weight]:
+    def __call__(self, preds: Any, target: Any, samples: int) -> tuple[Tensor, Weight]:
         """The batch's loss, and its weight in the epoch's. A weight of 0 comes with a loss of 0."""
         if not (isinstance(preds, Tensor) and isinstance(target, Tensor)):
             if self._from_torch:
@@ -46,12 +45,12 @@ class Loss:
                     f"The criterion needs two tensors, got {type(preds).__name__} preds and a "
                     f"{type(target).__name__} target. Pick them with the Trainer's predict=."
                 )
-            return self._scalar(preds, target), count_samples(preds, target)
+            return self._scalar(preds, target), samples
         if not self._takes_classes:
             target = self._target(preds, target)
             if self._from_torch and target.is_floating_point():
                 preds = _as_floats(preds, preds)
-            return self._scalar(preds, target), count_samples(preds, target)
+            return self._scalar(preds, target), samples
 
         if self._from_torch:
             _refuse_one_class(preds, target)

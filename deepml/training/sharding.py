@@ -90,6 +90,15 @@ class Shards:
         self._feed.source = [share.indices for share in shares]
         return self._batches(shares, len(shares)), len(shares)
 
+    def drawn(self, share: Share | None, done: int, steps: int | None) -> int | None:
+        """How many samples the loader took for the batch that it has just given."""
+        if share:
+            return len(share.indices)
+        batcher, sampler = self.samplers()
+        size = getattr(batcher, "batch_size", None)
+        total = length(sampler) if size and done == steps else None
+        return min(size, total - (done - 1) * size) if size and total else size
+
     def positions(self, share: Share | None, rows: int) -> list[Any] | None:
         """The places in the data set of a batch's `rows`, if a metric wants them."""
         if not (share and self.indexed):

@@ -154,7 +154,7 @@ class Learner:
         self._wraps = processes.count > 1 and not self._parallel
         self._synced: set[torch.nn.Parameter] | None = None
 
-    def backward(self, batch: Any, last: bool) -> Step:
+    def backward(self, batch: Any, drawn: int | None, last: bool) -> Step:
         # DDP knows only the parameters that were trainable when it was made.
         if self._wraps:
             trainable = {each for each in self._plain.parameters() if each.requires_grad}
@@ -164,7 +164,7 @@ class Learner:
         ends_group = last or self._stepper.completes_group
         deferred = None if ends_group else self._parallel
         with deferred.no_sync() if deferred else contextlib.nullcontext():
-            step = self._forward(batch)
+            step = self._forward(batch, drawn)
             if step.loss is None:
                 raise ValueError(
                     "fit needs a loss. Give the Trainer a criterion, or let predict return "
