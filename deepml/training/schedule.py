@@ -26,6 +26,17 @@ def _parts(scheduler: Any) -> list[Any]:
     return getattr(scheduler, "_schedulers", [])
 
 
+def refuse_step_arguments(scheduler: Any) -> None:
+    try:
+        inspect.signature(scheduler.step).bind()
+    except TypeError as error:
+        raise TypeError(
+            f"The Trainer calls {type(scheduler).__name__}.step() without arguments: {error}. "
+            "Leave lr_scheduler out, and step it in a callback, such as "
+            'lambda trainer, scores: scheduler.step(len(trainer.history["lr"])).'
+        ) from None
+
+
 def meant_for_steps(scheduler: Any, epochs: int, steps_per_epoch: int | None) -> Iterator[str]:
     """Complaints about cycles that `epochs` steps do not finish."""
     for part in _parts(scheduler):

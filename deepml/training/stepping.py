@@ -15,7 +15,7 @@ from deepml._batch.losses import Weight
 from deepml._warnings import warn
 from deepml.training.forward import Forward, Step
 from deepml.training.processes import Processes, users_parallel
-from deepml.training.schedule import meant_for_steps, own_arguments
+from deepml.training.schedule import meant_for_steps, own_arguments, refuse_step_arguments
 
 
 def gradient_scaler(device: torch.device, enabled: bool) -> torch.amp.GradScaler:
@@ -66,6 +66,8 @@ class Stepper:
                     "ReduceLROnPlateau follows the monitored value once an epoch, so it needs "
                     f'lr_scheduler_step_policy="epoch" and mode="{mode}".'
                 )
+        elif scheduler is not None:
+            refuse_step_arguments(scheduler)
         self.optimizer, self.scheduler = optimizer, scheduler
         if optimizer.state and not all(map(on_host, self._parameters())):
             optimizer.load_state_dict(optimizer.state_dict())  # Moves it to where the model now is.
