@@ -37,3 +37,21 @@ def test_a_scheduler_that_needs_the_epoch_is_refused_with_a_fix_that_works(polic
     fix = eval(str(caught.value).split("such as ")[1][:-1], {"scheduler": trainer.lr_scheduler})
     trainer.lr_scheduler = None
     assert trainer.fit(toy.loader(), epochs=3, callbacks=[fix])["lr"] == [1, 1 / 2, 1 / 3]
+
+
+@pytest.mark.parametrize(("result", "epochs"), [(12, 1), ("text", 1), (torch.ones(()), 1), (0, 3)])
+def test_a_callbacks_result_that_is_no_boolean_gets_one_warning(result, epochs):
+    callbacks = [lambda *_: None, lambda *_: result]
+    with pytest.warns(DeepmlWarning, match=r"callbacks\[1\] \(<lambda>\) is no boolean") as caught:
+        history = toy.trainer().fit(toy.loader(5), epochs=3, callbacks=callbacks)
+    assert (len(history["lr"]), len(caught)) == (epochs, 1)
+
+
+@pytest.mark.parametrize("result", [True, np.True_, torch.tensor(True), torch.tensor([True])])
+def test_the_callback_that_stops_a_run_is_named(result, capsys):
+    class Enough:
+        def after_epoch(self, trainer, scores):
+            return result
+
+    toy.trainer(progress=True).fit(toy.loader(5), epochs=3, callbacks=[Enough()])
+    assert capsys.readouterr().err.endswith("early: callbacks[0] (Enough) gave a true result.\n")

@@ -10,11 +10,12 @@ from deepml._warnings import warn
 class Callbacks:
     def __init__(self, given: Any, trainer: Any) -> None:
         self._trainer = trainer
-        self._after_step, self._after_epoch = [], []
+        self._after_step, self._after_epoch = [], {}
         self._stateful: dict[str, Any] = {}
-        self.want_to_stop = False
+        self.stopping: list[str] = []
+        self._warned: set[str] = set()
         kinds: Counter[str] = Counter()
-        for callback in given if isinstance(given, Iterable) else [given]:
+        for index, callback in enumerate(given if isinstance(given, Iterable) else [given]):
             step, epoch = (getattr(callback, hook, None) for hook in ("after_step", "after_epoch"))
             if isinstance(callback, type) or not (step or epoch or callable(callback)):
                 raise TypeError(
@@ -24,7 +25,8 @@ class Callbacks:
             if step:
                 self._after_step.append(step)
             if epoch or not step:
-                self._after_epoch.append(epoch or callback)
+                name = getattr(callback, "__name__", type(callback).__name__)
+                self._after_epoch[f"callbacks[{index}] ({name})"] = epoch or callback
             if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
                 # By class, so that others may come and go between a run and its resumption.
                 kind = type(callback).__name__
@@ -40,8 +42,17 @@ class Callbacks:
             hook(self._trainer)
 
     def after_epoch(self, scores: dict[str, float]) -> None:
-        for hook in self._after_epoch:
-            self.want_to_stop |= bool(hook(self._trainer, dict(scores)))
+        for name, hook in self._after_epoch.items():
+            result = hook(self._trainer, dict(scores))
+            is_boolean = isinstance(result, bool) or "bool" in str(getattr(result, "dtype", ""))
+            if not (result is None or is_boolean or name in self._warned):
+                self._warned.add(name)
+                warn(
+                    f"The result of {name} is no boolean, but of type {type(result).__name__}. "
+                    "Any true result stops the run. Return None to go on, or True to stop."
+                )
+            if result:
+                self.stopping.append(name)
 
     def state_dict(self) -> dict[str, Any]:
         return {name: callback.state_dict() for name, callback in self._stateful.items()}

@@ -168,15 +168,18 @@ class Trainer:
             self._finite.look(forward)
             self._best_epoch = run.best.epoch
 
+            stopping: list[str] = []
             while self._epochs_done() < last and run.best.epochs_without_gain < stop_after:
                 title = f"epoch {self._epochs_done() + 1}/{last}"
                 scores = self._epoch(phases, forward, learner, title)
-                if self._end_epoch(run, scores, title):
+                if stopping := self._end_epoch(run, scores, title):
                     break
             if restore_best:
                 run.restore_best()
         if self._shows_progress and self._epochs_done() < last:
-            progress.say(f"Stopped early: {best.key} was best in epoch {run.best.epoch}.", {})
+            no_gain = f"{best.key} was best in epoch {run.best.epoch}"
+            cause = f"{stopping[0]} gave a true result" if stopping else no_gain
+            progress.say(f"Stopped early: {cause}.", {})
         return self.history
 
     def _epoch(
@@ -201,8 +204,8 @@ class Trainer:
         flat = {f"{name}_{key}": score for name in scores for key, score in scores[name].items()}
         return flat | {"lr": lr}
 
-    def _end_epoch(self, run: Run, scores: dict[str, float], title: str) -> bool:
-        """Record, tell and save an epoch. Gives whether a callback on any process wants to stop."""
+    def _end_epoch(self, run: Run, scores: dict[str, float], title: str) -> list[str]:
+        """Record, tell and save an epoch. Gives the callbacks of all processes that want to stop."""
         journal.record(self.history, scores)
         epoch = self._epochs_done()
         self._stepper.end_epoch(run.best.observe(scores, epoch))
@@ -216,7 +219,7 @@ class Trainer:
             actions.append(partial(progress.say, title, shown))
         # Saved last, with what the callbacks have changed, and even if one of the others fails.
         journal.do_all([*actions, partial(run.callbacks.after_epoch, scores), run.save])
-        return any(gather_objects(run.callbacks.want_to_stop))
+        return [name for names in gather_objects(run.callbacks.stopping) for name in names]
 
     def evaluate(self, loader: Iterable[Any], metrics: Metrics = None) -> dict[str, float]:
         """The loss and the metrics over a loader, each sample counted once. No history is kept."""
