@@ -55,3 +55,75 @@ def test_the_callback_that_stops_a_run_is_named(result, capsys):
 
     toy.trainer(progress=True).fit(toy.loader(5), epochs=3, callbacks=[Enough()])
     assert capsys.readouterr().err.endswith("early: callbacks[0] (Enough) gave a true result.\n")
+
+
+class Holding:
+    def __init__(self, *state):
+        self.states = list(state)
+
+    def after_epoch(self, trainer, scores):
+        self.states.append(1)
+
+    def step(self):
+        pass
+
+    def state_dict(self):
+        return {"first": self.states[0]}
+
+    def load_state_dict(self, state):
+        self.states = [state["first"]]
+
+
+@pytest.mark.parametrize("state", [np.ones(2), lambda: 1, threading.Lock(), ByEpoch(None)])
+@pytest.mark.parametrize("owner", ["callback Holding", "scheduler"])
+def test_a_state_that_cannot_be_stored(tmp_path, owner, state):
+    trainer, callbacks = toy.trainer(), [Holding(state)]
+    if owner == "scheduler":
+        trainer.lr_scheduler = callbacks.pop()
+    with pytest.raises(TypeError, match=f"{owner}.*plain Python values"):
+        trainer.fit(toy.loader(), callbacks=callbacks, checkpoint_dir=tmp_path)
+    assert_untrained(trainer)
+    assert len(trainer.fit(toy.loader(), callbacks=callbacks)["lr"]) == 1
+
+
+def test_a_callback_may_have_no_state_at_first(tmp_path):
+    toy.trainer().fit(toy.loader(), callbacks=[Holding()], checkpoint_dir=tmp_path)
+    assert torch.load(tmp_path / "last.pt")["callbacks"] == [{"Holding 1": {"first": 1}}]
+
+
+def with_own_loss(when):
+    def predict(model, batch):
+        preds = model(batch[0] + torch.rand(()))
+        loss = nn.functional.cross_entropy(preds, batch[1]) if when(model, batch) else None
+        return Output(preds, batch[1], loss=loss)
+
+    trainer = toy.trainer(predict=predict)
+    trainer.criterion = None
+    return trainer
+
+
+@pytest.mark.parametrize("monitor", [None, "val_loss"])
+def test_a_monitored_loss_that_only_training_has(monitor):
+    trainer = with_own_loss(lambda model, batch: model.training)
+    with pytest.raises(ValueError, match=r"'val_loss'.*monitor="):
+        trainer.fit(toy.loader(), toy.loader(), monitor=monitor)
+    assert_untrained(trainer)
+    assert "val_loss" not in trainer.fit(toy.loader(), toy.loader(), monitor="train_loss")
+
+
+@pytest.mark.parametrize(
+    "val",
+    [
+        lambda: toy.loader(shuffle=True, generator=torch.Generator().manual_seed(1)),
+        lambda: toy.loader(num_workers=1, persistent_workers=True),
+        lambda: iter(list(toy.loader())),
+    ],
+)
+def test_looking_for_the_validations_loss_leaves_the_run_alone(val):
+    """Only the short last batch has a loss there. Monitoring `train_loss` needs no look."""
+
+    def fit(monitor):
+        trainer = with_own_loss(lambda model, batch: model.training or len(batch[1]) < 5)
+        return trainer.fit(toy.loader(shuffle=True), val(), monitor=monitor), torch.rand(())
+
+    assert fit("val_loss") == fit("train_loss")

@@ -1,10 +1,12 @@
 """The user's own code between steps and between epochs."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from deepml._warnings import warn
+from deepml.training.checkpoints import check_storable
 
 
 class Callbacks:
@@ -56,6 +58,13 @@ class Callbacks:
 
     def state_dict(self) -> dict[str, Any]:
         return {name: callback.state_dict() for name, callback in self._stateful.items()}
+
+    def check_storable(self) -> None:
+        for name, callback in self._stateful.items():
+            state = None
+            with contextlib.suppress(Exception):  # It may have no state until an epoch has ended.
+                state = callback.state_dict()
+            check_storable(f"the callback {name}", state)
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
         new, gone = self._stateful.keys() - states.keys(), states.keys() - self._stateful.keys()

@@ -2,10 +2,11 @@
 
 import collections
 import contextlib
+import io
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ _ADDED_AFTER: dict[int, dict[str, Any]] = {
     2: {"unaveraged": [], "switched": {}},
 }
 _KEYS = {*_PARTS, "kinds", "history", "best", "random"}.union(*_ADDED_AFTER.values())
+_KEEP_PLAIN = "Keep only tensors and plain Python values in it."
 
 
 class Checkpoints:
@@ -88,15 +90,28 @@ def _write(path: Path, contents: dict[str, Any]) -> None:
             torch.save({"format": _FORMAT, "version": _VERSION, **contents}, file)
         except (OSError, RuntimeError) as error:  # torch reports a full disk as either.
             raise OSError(f"Could not write {path}; the last one is kept: {error}") from error
-        file.seek(0)
-        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
-            raise TypeError(
-                f"A state_dict holds {', '.join(unsafe)}, which torch.load(weights_only=True) "
-                "refuses. Keep only tensors and plain Python values in it."
-            )
+        _refuse_unsafe("A state_dict", file)
     for partial in partials(path):
         with contextlib.suppress(PermissionError):  # What kept it there may still hold it.
             partial.unlink()
+
+
+def check_storable(owner: str, state: Any) -> None:
+    what, file = f"The state_dict of {owner}", io.BytesIO()
+    try:
+        torch.save(plain_values(state), file)
+    except Exception as error:  # pickle raises many kinds.
+        raise TypeError(f"{what} cannot be stored: {error}. {_KEEP_PLAIN}") from error
+    _refuse_unsafe(what, file)
+
+
+def _refuse_unsafe(what: str, file: BinaryIO) -> None:
+    file.seek(0)
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+        raise TypeError(
+            f"{what} holds {', '.join(unsafe)}, which torch.load(weights_only=True) refuses. "
+            f"{_KEEP_PLAIN}"
+        )
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from deepml._batch.samples import SampleInfo
 from deepml._batch.upsampled import Upsampled
 from deepml._engine.collectives import gather_objects
 from deepml._engine.members import Members
+from deepml.training import randomness
 from deepml.training.forward import Forward, Step
 from deepml.training.means import Means, pooled
 from deepml.training.modes import put_back, set_modes
@@ -88,6 +89,19 @@ class Phase:
         own = pooled(parts)
         self._refuse_taken_keys(own.keys() - {"loss"}, scores)
         return own | scores
+
+    def lacks_loss(self, forward: Forward, device: torch.device) -> bool:
+        """Evaluates until a batch has a loss, and leaves the random state as it was."""
+        state, lacks = randomness.capture(device, [self.shards]), False
+        try:
+            with forward.evaluating():
+                for batch in self.shards.preview():
+                    if not (lacks := forward(batch).loss is None):
+                        break
+        except Exception:  # It may need a trained model. If not, validation raises it again.
+            lacks = False
+        randomness.rewind(state, device, [self.shards])
+        return all(gather_objects(lacks))
 
     def _info(self, step: Step, share: Share | None) -> SampleInfo:
         info = step.info.without_weights() if self._skips_weights else step.info

@@ -33,6 +33,10 @@ def restore(state: dict[str, Any], device: torch.device, loaders: Sequence[Shard
     for shards in loaders:
         if getattr(shards.loader, "persistent_workers", False):
             iter(shards.loader)  # Starting them draws a seed, which the first run did long ago.
+    rewind(state, device, loaders)
+
+
+def rewind(state: dict[str, Any], device: torch.device, loaders: Sequence[Shards]) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     torch.set_rng_state(state["cpu"])

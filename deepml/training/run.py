@@ -14,6 +14,7 @@ from deepml.training import modes, randomness
 from deepml.training.callbacks import Callbacks
 from deepml.training.checkpoints import (
     Checkpoints,
+    check_storable,
     load_weights,
     named_parts,
     plain_values,
@@ -51,6 +52,8 @@ class Run:
 
     def open(self, path: Path, resume: bool, known: Folders, held: contextlib.ExitStack) -> None:
         """Take up the run in a folder, which is ours until `held` closes."""
+        self.callbacks.check_storable()
+        check_storable("the scheduler", self._states("scheduler"))
         new = Checkpoints(path), self.best, self._switches()
         folder, earlier, self._first = known.get(path, new)
         saved = self.processes.on_first(lambda: folder.open(resume, held))

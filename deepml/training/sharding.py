@@ -90,6 +90,14 @@ class Shards:
         self._feed.source = [share.indices for share in shares]
         return self._batches(shares, len(shares)), len(shares)
 
+    def preview(self) -> Iterable[Any]:
+        """The user's batches, without using up a generator or starting persistent workers."""
+        loader = self._given
+        if getattr(loader, "persistent_workers", False):
+            loader = copy.copy(loader)
+            vars(loader).update(persistent_workers=False)
+        return () if isinstance(loader, Iterator) else loader
+
     def drawn(self, share: Share | None, done: int, steps: int | None) -> int | None:
         """How many samples the loader took for the batch that it has just given."""
         if share:

@@ -141,6 +141,13 @@ class Trainer:
             raise ValueError("resume=True needs a checkpoint_dir.")
         phases = self._phases(train_loader, val_loader, metrics, val_metrics)
         best = find_monitor(monitor, {name: phase.metrics for name, phase in phases.items()})
+        needs_own_loss = best.key == "val_loss" and self.criterion is None
+        if needs_own_loss and phases["val"].lacks_loss(self._forward(), self.device):
+            raise ValueError(
+                "fit needs a loss in validation to monitor 'val_loss'. Give the Trainer a "
+                "criterion, let predict return deepml.Output(..., loss=) in eval mode too, or "
+                'choose a metric or "train_loss" as monitor=.'
+            )
         last = epochs if resume else self._epochs_done() + epochs
         self._stepper.start(
             self.optimizer, self.lr_scheduler, best.higher_is_better, last, length(train_loader)
