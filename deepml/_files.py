@@ -2,12 +2,19 @@
 
 import contextlib
 import os
+import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import filelock
+
+from deepml._warnings import warn
+
+if sys.platform != "win32":
+    import fcntl
 
 _SECONDS_TO_RETRY = 2.0
 
@@ -54,13 +61,19 @@ def locked(folder: Path) -> Iterator[None]:
     """Keeps other runs out of a folder. The system releases the lock if the process is killed."""
     path = folder / ".lock"
     lock = filelock.FileLock(path, timeout=0, is_singleton=True)
-    try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise FileExistsError(
-            f"{folder} is in use by another run that is still going. Wait for it, stop it, or "
-            "choose another checkpoint_dir."
-        ) from None
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        try:
+            # Without flock, filelock sees a rival, or leaves a marker that outlives a killed run.
+            if sys.platform != "win32":
+                fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock.acquire()
+        except filelock.Timeout:
+            raise FileExistsError(
+                f"{folder} is in use by another run that is still going. Wait for it, stop it, or "
+                f"choose another checkpoint_dir. If there is no such run, delete {path}."
+            ) from None
+        except (OSError, NotImplementedError) as error:
+            warn(f"{folder} cannot be locked ({error}). See that no other run uses it meanwhile.")
     try:
         yield
     finally:

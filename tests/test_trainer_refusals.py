@@ -127,3 +127,25 @@ def test_looking_for_the_validations_loss_leaves_the_run_alone(val):
         return trainer.fit(toy.loader(shuffle=True), val(), monitor=monitor), torch.rand(())
 
     assert fit("val_loss") == fit("train_loss")
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks(tmp_path, monkeypatch, code):
+    def flock(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(pytest.importorskip("fcntl"), "flock", flock)
+    (tmp_path / ".lock").write_text("1\nanother-machine\n")  # As a killed run may leave it.
+    for epochs in (1, 2):
+        with pytest.warns(DeepmlWarning, match="cannot be locked") as caught:
+            toy.trainer().fit(toy.loader(), epochs=epochs, checkpoint_dir=tmp_path, resume=True)
+        assert len(caught) == 1
+    assert len(torch.load(tmp_path / "last.pt")["history"]["lr"]) == 2
+
+
+def test_a_lock_that_is_held_is_named(tmp_path):
+    fcntl = pytest.importorskip("fcntl")
+    with (tmp_path / ".lock").open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with pytest.raises(FileExistsError, match=r"no such run, delete .*\.lock"):
+            toy.trainer().fit(toy.loader(), checkpoint_dir=tmp_path)
