@@ -82,7 +82,7 @@ def test_a_list_has_one_item_a_sample(preds, target):
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_images_without_objects_have_a_gradient(size):
-    trainer = trainer_of("tensor", gradient_accumulation_steps=4)
+    trainer = trainer_of("terms", gradient_accumulation_steps=4)
     assert trainer.fit(cut(size, torch.tensor(LOSSES), TARGETS["boxes"]))["train_loss"] == [4]
     assert trainer.model.scale.item() == pytest.approx(1 - 0.1 * 4)
 

@@ -6,7 +6,7 @@ import io
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +23,6 @@ _ADDED_AFTER: dict[int, dict[str, Any]] = {
     2: {"unaveraged": [], "switched": {}},
 }
 _KEYS = {*_PARTS, "kinds", "history", "best", "random"}.union(*_ADDED_AFTER.values())
-_KEEP_PLAIN = "Keep only tensors and plain Python values in it."
 
 
 class Checkpoints:
@@ -90,28 +89,26 @@ def _write(path: Path, contents: dict[str, Any]) -> None:
             torch.save({"format": _FORMAT, "version": _VERSION, **contents}, file)
         except (OSError, RuntimeError) as error:  # torch reports a full disk as either.
             raise OSError(f"Could not write {path}; the last one is kept: {error}") from error
-        _refuse_unsafe("A state_dict", file)
+        file.seek(0)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+            raise TypeError(
+                f"A state_dict holds {', '.join(unsafe)}, which torch.load(weights_only=True) "
+                "refuses. Keep only tensors and plain Python values in it."
+            )
     for partial in partials(path):
         with contextlib.suppress(PermissionError):  # What kept it there may still hold it.
             partial.unlink()
 
 
 def check_storable(owner: str, state: Any) -> None:
-    what, file = f"The state_dict of {owner}", io.BytesIO()
     try:
-        torch.save(plain_values(state), file)
+        torch.save(plain_values(state), file := io.BytesIO())
+        torch.load(io.BytesIO(file.getbuffer()), map_location="cpu", weights_only=True)
     except Exception as error:  # pickle raises many kinds.
-        raise TypeError(f"{what} cannot be stored: {error}. {_KEEP_PLAIN}") from error
-    _refuse_unsafe(what, file)
-
-
-def _refuse_unsafe(what: str, file: BinaryIO) -> None:
-    file.seek(0)
-    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
         raise TypeError(
-            f"{what} holds {', '.join(unsafe)}, which torch.load(weights_only=True) refuses. "
-            f"{_KEEP_PLAIN}"
-        )
+            f"The state_dict of {owner} cannot be stored for torch.load(weights_only=True). Keep "
+            "only tensors and plain Python values in it."
+        ) from error
 
 
 def _read(path: Path) -> dict[str, Any]:
