@@ -40,6 +40,18 @@ def test_a_criterion_keeps_the_modes_that_its_owner_set():
     assert [module.training for module in criterion.modules()] == [True, False, True]
 
 
+def test_a_criterions_own_train_has_its_say():
+    class Fixed(Perceptual):
+        def train(self, mode=True):
+            super().train(mode)
+            self.features.eval()
+
+    criterion, batches = Fixed(), [(torch.arange(4.0)[:, None],) * 2]
+    criterion.features.train()
+    toy.trainer(nn.Linear(1, 1), criterion).fit(batches, batches, 2)
+    assert criterion.features.running_mean == 0
+
+
 def test_a_model_inside_its_criterion_still_trains():
     criterion, modes = nn.CrossEntropyLoss(), []
     criterion.model = toy.network().eval()

@@ -38,8 +38,12 @@ def wake(model: nn.Module) -> None:
         chosen = module.training or _CHOSEN.get(module, if_unseen)
         usual = _usual_mode(module, modes[parent]) if chosen is None else chosen
         modes[module] = usual or _learns(module)
-    model.train()  # It may hold parts back by itself.
-    set_modes(model, {module: False for module, trains in modes.items() if not trains})
+    train_except(model, [module for module, trains in modes.items() if not trains])
+
+
+def train_except(root: nn.Module, parts: list[nn.Module]) -> None:
+    root.train()  # It may hold more parts back by itself.
+    set_modes(root, dict.fromkeys(parts, False))
 
 
 def rest(model: nn.Module, optimizer: Any) -> None:

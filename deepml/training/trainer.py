@@ -197,6 +197,8 @@ class Trainer:
         self._training, bar = phases["train"], self._bar(f"{title} train")
         try:
             modes.wake(self.model)
+            # What the criterion's owner has put in eval mode stays so.
+            modes.train_except(forward, [each for each in forward.modules() if not each.training])
             modes.set_optimizer(self.optimizer, training=True)
             scores = {"train": self._training.run(forward, bar, done, learner)}
         finally:
@@ -212,7 +214,7 @@ class Trainer:
         return flat | {"lr": lr}
 
     def _end_epoch(self, run: Run, scores: dict[str, float], title: str) -> list[str]:
-        """Record, tell and save an epoch. Gives the callbacks of all processes that want to stop."""
+        """Record, tell and save an epoch. Gives the callbacks on any process that want to stop."""
         journal.record(self.history, scores)
         epoch = self._epochs_done()
         self._stepper.end_epoch(run.best.observe(scores, epoch))
