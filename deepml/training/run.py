@@ -53,7 +53,8 @@ class Run:
     def open(self, path: Path, resume: bool, known: Folders, held: contextlib.ExitStack) -> None:
         """Take up the run in a folder, which is ours until `held` closes."""
         self.callbacks.check_storable()
-        check_storable("the scheduler", self._states("scheduler"))
+        if self.stepper.scheduler is not None:
+            check_storable("the scheduler", self.stepper.scheduler.state_dict())
         new = Checkpoints(path), self.best, self._switches()
         folder, earlier, self._first = known.get(path, new)
         saved = self.processes.on_first(lambda: folder.open(resume, held))
