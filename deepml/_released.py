@@ -18,6 +18,7 @@ _MOVED = {
     "deepml.metrics.settings": {"Settings": "deepml._batch.options.Settings"},
     "deepml.metrics.tally": {"Form": "deepml._batch.tally.Form"},
     "deepml.reports.bootstrap": {"Interval": "deepml.reports.snapshot.Interval"},
+    "deepml.reports.names": {"Seen": "deepml._engine.names.Seen"},
 }
 _GONE = (
     "metrics.averaging",
@@ -25,6 +26,7 @@ _GONE = (
     "metrics.settings",
     "metrics.tally",
     "reports.bootstrap",
+    "reports.names",
 )
 
 

@@ -97,11 +97,16 @@ class Averaging(NamedTuple):
             settings.task == "multiclass",
         )
 
+    @property
+    def left_out(self) -> tuple[int, ...]:
+        """The classes that no mean takes."""
+        return (*self.ignored, 0) if self.skips_background else self.ignored
+
     def without_ignored(self, values: Tensor, other: float) -> Tensor:
         return _fill_classes(values, self.ignored, other)
 
     def only_averaged(self, values: Tensor, other: float) -> Tensor:
-        return _fill_classes(values, self.ignored + (0,) * self.skips_background, other)
+        return _fill_classes(values, self.left_out, other)
 
     def units(self, counts: Counts) -> Counts:
         """What the formula is applied to: each class, or for "micro" their sum."""
@@ -140,7 +145,7 @@ class Averaging(NamedTuple):
         scores = self.scores(formula, units) if scores is None else scores
         value = self.mean(scores, units.tp + units.fn if self.average == "weighted" else None)
         # If each entry has a class in the average, all are absent only when nothing was counted.
-        none_left_out = self.multiclass and not self.ignored and not self.skips_background
+        none_left_out = self.multiclass and not self.left_out
         if self.average is None or not math.isnan(self.absent) or none_left_out:
             return value
         together = self._replace(average="micro").units(counts)

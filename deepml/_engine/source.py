@@ -21,8 +21,8 @@ from deepml._batch.upsampled import (
 )
 from deepml._engine.faults import refuse_bad_values, with_weights
 from deepml._kernels import counts
-from deepml._kernels.counts import Counted
-from deepml._kernels.rows import Rows, read_rows, room
+from deepml._kernels.counts import Tallies
+from deepml._kernels.rows import Entries, read_rows, room
 
 _NO_INFO = SampleInfo()
 
@@ -42,7 +42,7 @@ class Source:
         self.info = info
         self.memo: dict[Any, Any] = {}  # What metrics have worked out and may share.
         self.suspects: list[Batch] = []  # Those readings that may be slips, as they were given.
-        self._counted: tuple[list[tuple[Plan, Counted]], ...] = [], []  # Plain, and weighted.
+        self._counted: tuple[list[tuple[Plan, Tallies]], ...] = [], []  # Plain, and weighted.
 
     @property
     def preds(self) -> Tensor:
@@ -67,19 +67,19 @@ class Source:
     def batch(self, settings: Settings) -> Batch:
         return canonical(self._plan(settings), self.preds, self.target)
 
-    def rows(self, settings: Settings, weights: Tensor | None = None) -> tuple[Tensor, Rows]:
+    def rows(self, settings: Settings, weights: Tensor | None = None) -> tuple[Tensor, Entries]:
         """The flags, and the scores as rows."""
         return _checked_rows(self.batch(settings), weights)
 
     def rows_in_pieces(
         self, settings: Settings, weights: Tensor | None
-    ) -> Iterator[tuple[Tensor, Rows]]:
+    ) -> Iterator[tuple[Tensor, Entries]]:
         batch = self.batch(settings)
         for samples, pieces in batch.strips(room(batch)):
             for piece in pieces:
                 yield _checked_rows(piece, None if weights is None else weights[samples])
 
-    def count(self, settings: Settings, weights: Tensor | None = None) -> Counted:
+    def count(self, settings: Settings, weights: Tensor | None = None) -> Tallies:
         """The tally in the form that the settings store. `weights` are this source's own."""
         wanted, counted = self._plan(settings), self._counted[weights is not None]
         for plan, tally in counted:  # noqa: B007
@@ -96,7 +96,7 @@ class Source:
             return plan.form.to_totals(tally[0]), None
         return tally
 
-    def _count(self, batch: Batch, weights: Tensor | None) -> Counted:
+    def _count(self, batch: Batch, weights: Tensor | None) -> Tallies:
         return counts.count(batch) if weights is None else counts.count_weighted(batch, weights)
 
 
@@ -119,7 +119,7 @@ class _UpsampledSource(Source):
             self.suspects.append(Batch(plan, self.given, target))
         return plan
 
-    def _count(self, batch: Batch, weights: Tensor | None) -> Counted:
+    def _count(self, batch: Batch, weights: Tensor | None) -> Tallies:
         plan, logits, target = batch
         if not len(logits):
             return super()._count(batch, weights)
@@ -132,7 +132,7 @@ def source_of(preds: Any, target: Any, info: SampleInfo = _NO_INFO) -> Source:
     return (_UpsampledSource if isinstance(preds, Upsampled) else Source)(preds, target, info)
 
 
-def _checked_rows(batch: Batch, weights: Tensor | None) -> tuple[Tensor, Rows]:
+def _checked_rows(batch: Batch, weights: Tensor | None) -> tuple[Tensor, Entries]:
     flags, rows = read_rows(batch, weights)
     refuse_bad_values(batch, flags)
     return with_weights(flags, weights), rows

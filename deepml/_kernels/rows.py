@@ -12,12 +12,12 @@ from deepml._batch.tally import BAD, VOID
 from deepml._batch.tensors import Batch
 from deepml._kernels import decode
 
-# Rows go through float64 in pieces that stay in a CPU's cache.
+# Entries go through float64 in pieces that stay in a CPU's cache.
 _PIECE = 2**17
 _PIECE_ON_A_DEVICE = 2**25
 
 
-class Rows(NamedTuple):
+class Entries(NamedTuple):
     """One row for each sample or pixel. Entries that are void or flagged have a negative target."""
 
     scores: Tensor  # (M, C), float32 or float64
@@ -30,9 +30,9 @@ class Rows(NamedTuple):
             return self.target == 1
         return self.target == torch.arange(self.scores.shape[1], device=self.target.device)
 
-    def pieces(self) -> Iterator["Rows"]:
+    def pieces(self) -> Iterator["Entries"]:
         step = max(1, _PIECE // self.scores.shape[1]) if on_host(self.scores) else 2**62
-        return map(Rows, *(part.split(step) for part in self if part is not None))
+        return map(Entries, *(part.split(step) for part in self if part is not None))
 
 
 def room(batch: Batch) -> int:
@@ -41,7 +41,7 @@ def room(batch: Batch) -> int:
     return max(1, scores // batch.plan.preds_shape[1])
 
 
-def read_rows(batch: Batch, weights: Tensor | None = None) -> tuple[Tensor, Rows]:
+def read_rows(batch: Batch, weights: Tensor | None = None) -> tuple[Tensor, Entries]:
     """The flags, and rows that may share memory with the batch. `weights` has one a sample."""
     plan = batch.plan
     target, scores = decode.targets(batch.target, plan), decode.widen(batch.preds)
@@ -51,7 +51,7 @@ def read_rows(batch: Batch, weights: Tensor | None = None) -> tuple[Tensor, Rows
     scores, target = (part.transpose(1, 2).flatten(0, 1) for part in (scores, target))
     if weights is not None:
         weights = weights.repeat_interleave(plan.preds_shape[2])[:, None]
-    return flags, Rows(scores, target, weights)
+    return flags, Entries(scores, target, weights)
 
 
 def flags_of_scores(plan: Plan, target: Tensor, low: Tensor, high: Tensor) -> Tensor:

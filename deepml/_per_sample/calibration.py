@@ -13,7 +13,7 @@ from deepml._batch.tally import FLAGS
 from deepml._engine.faults import refuse_bad_values
 from deepml._engine.source import Source
 from deepml._engine.state import State
-from deepml._kernels.rows import Rows, read_rows, room
+from deepml._kernels.rows import Entries, read_rows, room
 from deepml._per_sample.base import Values
 from deepml._per_sample.sums import Histogram, Sums, Weights
 from deepml._per_sample.terms import Summed
@@ -23,7 +23,7 @@ def gap_terms(
     source: Source,
     settings: Settings,
     bins: int,
-    binned: Callable[[Rows, bool], tuple[Tensor, Tensor, Tensor]],
+    binned: Callable[[Entries, bool], tuple[Tensor, Tensor, Tensor]],
 ) -> State:
     """The flags, and (N, readings, terms, labels): an image's for `of_gaps`, or for `SparseGaps`.
 

@@ -62,7 +62,7 @@ class ScoreRows(Rows):
         return flags, rows.scores.clone(), target
 
     def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Ranking:
-        found = scored.Rows(*(part.cpu() for part in rows))
+        found = scored.Entries(*(part.cpu() for part in rows))
         positive = found.positive()
         order = torch.cat([self._order(piece.scores, bool(logits)) for piece in found.pieces()])
         weight = None if sample_weight is None else sample_weight.cpu().double()

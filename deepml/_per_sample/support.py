@@ -56,8 +56,7 @@ def basis_of(
         # Where a few large units outweigh the rest, the error is known from little more than them.
         return Traits(kind, *bounds, units, np.sqrt(units * equal_units) - 1)
 
-    averaged = np.ones(shares.classes, bool)
-    averaged[[*rules.ignored, *[0] * rules.skips_background]] = False
+    averaged = ~np.isin(np.arange(shares.classes), rules.left_out)
     units, equal_units = shares.units(unit_of_sample, sample_weight)
     pooled = shares.together(averaged).units(unit_of_sample, sample_weight)
     if rules.average == "macro" and (present := averaged & (units > 0)).any():

@@ -16,7 +16,7 @@ from deepml._engine.faults import finished
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels.histograms import add_to_cells
-from deepml._kernels.rows import Rows, top_probability
+from deepml._kernels.rows import Entries, top_probability
 from deepml._per_sample.base import Frame, Scoring
 from deepml._per_sample.calibration import SparseGaps, gap_terms, of_gaps
 from deepml._per_sample.reportable import Reportable
@@ -86,7 +86,7 @@ class CalibrationError(Reportable):
         tally = torch.cat([flags, outcomes[0, :size].flatten(), outcomes[-1, :size].flatten()])
         return tally, sums[:, :size].expand(2, size).reshape(2, self._labels, self._bins)
 
-    def _binned(self, rows: Rows, logits: bool) -> tuple[Tensor, Tensor, Tensor]:
+    def _binned(self, rows: Entries, logits: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Each entry's (label, bin) as one number, whether it came true, and its confidence."""
         bins, size, device = self._bins, self._labels * self._bins, rows.scores.device
         wide = wide_float(device)

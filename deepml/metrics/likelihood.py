@@ -91,7 +91,9 @@ class _MeanLoss(Reportable):
         highest = (
             math.inf
             if self._rule == "log"
-            else 1 + (self._settings.task == "multiclass" and self.num_classes > 2)
+            else 2
+            if self._settings.task == "multiclass" and self.num_classes > 2
+            else 1
         )
         bounds = self.plot_lower_bound or 0, highest
         return Scoring(

@@ -21,7 +21,7 @@ from deepml._engine.state import State
 from deepml._kernels.histograms import add_to_cells
 from deepml._kernels.ranks import curves, levels
 from deepml._kernels.ranks.levels import Levels
-from deepml._kernels.rows import Rows, log_odds
+from deepml._kernels.rows import Entries, log_odds
 from deepml._per_sample.base import Frame, Scoring, mean_rules
 from deepml._per_sample.ranks import Ranked, ScoreRows
 from deepml._per_sample.reportable import Reportable
@@ -138,7 +138,7 @@ class _RankingMetric(Reportable):
         rows = ScoreRows(frame, self._settings, self._order)
         return Scoring(rows, score, self._averaging.average is None)
 
-    def _cells(self, rows: Rows) -> Tensor:
+    def _cells(self, rows: Entries) -> Tensor:
         """Each score's place in the histogram, which is (class, negative | positive, bin)."""
         bins, device = self._bins, rows.scores.device
         cells = self._order(rows.scores, bool(self._from_logits))
@@ -146,8 +146,8 @@ class _RankingMetric(Reportable):
         cells = cells.add_(rows.positive().int(), alpha=bins).add_(starts)
         return cells.masked_fill_(rows.target < 0, self.num_classes * 2 * bins)
 
-    def _rows(self, state: State, logits: Vote) -> Rows:
-        rows = Rows(*state[1:])
+    def _rows(self, state: State, logits: Vote) -> Entries:
+        rows = Entries(*state[1:])
         if not self._multiclass or logits is False:
             return rows
         odds = torch.cat([log_odds(piece.scores) for piece in rows.pieces()])

@@ -19,7 +19,7 @@ from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels import errors
 from deepml._kernels.decode import constant, count_true
-from deepml._kernels.errors.portable import Sums, merge_moments
+from deepml._kernels.errors.portable import ErrorSums, merge_moments
 from deepml._per_sample import errors as by_sample
 from deepml._per_sample.base import Frame, Score, Scoring
 from deepml._per_sample.reportable import Reportable
@@ -36,7 +36,7 @@ class _RegressionMetric(Reportable):
 
     _bad_values = faults.TARGETS_NOT_FINITE
     _sums_name: str
-    _sums: Sums
+    _sums: ErrorSums
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class _RegressionMetric(Reportable):
         counts = 2 * outputs if sample_weights else outputs
         self._declare(f"entries_outputs{outputs}{name}", FLAGS + counts)
         shape = len(self._sums.value), outputs
-        merge = self._merge if self._sums is Sums.MOMENTS else None
+        merge = self._merge if self._sums is ErrorSums.MOMENTS else None
         self._declare(self._sums_name, *shape, dtype=torch.float64, merge=merge)
 
     @staticmethod
@@ -133,7 +133,7 @@ class MeanSquaredError(_RegressionMetric):
 
     plot_lower_bound = 0.0
     _sums_name = "squared_errors"
-    _sums = Sums.SQUARED
+    _sums = ErrorSums.SQUARED
 
     def _scores(self, sums: Tensor, entries: Tensor, weight: Tensor) -> Tensor:
         return sums[0] / weight
@@ -167,7 +167,7 @@ class MeanAbsoluteError(_RegressionMetric):
 
     plot_lower_bound = 0.0
     _sums_name = "absolute_errors"
-    _sums = Sums.ABSOLUTE
+    _sums = ErrorSums.ABSOLUTE
 
     def _scores(self, sums: Tensor, entries: Tensor, weight: Tensor) -> Tensor:
         return sums[0] / weight
@@ -189,7 +189,7 @@ class R2Score(_RegressionMetric):
     higher_is_better = True
     plot_upper_bound = 1.0
     _sums_name = "moments"
-    _sums = Sums.MOMENTS
+    _sums = ErrorSums.MOMENTS
 
     def _by_output(self, preds: Tensor, target: Tensor) -> tuple[Tensor, ...]:
         shape = tuple(preds.shape)

@@ -16,6 +16,7 @@ from deepml._batch.options import ClassNames, IgnoreIndex, Settings, Threshold, 
 from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, Vote, by_vote
 from deepml._engine import averaging
 from deepml._engine.averaging import Averaging
+from deepml._engine.names import Id
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels import decode
@@ -28,7 +29,6 @@ from deepml.reports import contents
 from deepml.reports.contents import Labelling
 from deepml.reports.counting import CountingReport
 from deepml.reports.members import Metrics
-from deepml.reports.names import Id
 from deepml.reports.snapshot import Snapshot
 
 _FORMULAS: dict[str, averaging.Formula] = {
@@ -138,7 +138,8 @@ class ClassificationReport(CountingReport):
             samples = target[target >= 0].bincount(minlength=len(self._row_names))
         else:
             samples = (target == 1).sum(0)
-        words += ["Classes weigh the same, unless weighted."] * (self._settings.task != "binary")
+        if self._settings.task != "binary":
+            words.append("Classes weigh the same, unless weighted.")
         return Labelling(self._unit, self._row_names, {"samples": samples}, words)
 
     def _name(self, code: int, label: int) -> str:

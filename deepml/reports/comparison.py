@@ -6,11 +6,11 @@ import math
 import numpy as np
 import torch
 
+from deepml._engine.names import Id
 from deepml._per_sample.base import Score
 from deepml._stats import differences
 from deepml._stats.differences import Difference
 from deepml._stats.intervals import Kind, Method
-from deepml.reports.names import Id
 from deepml.reports.rendering import numbers
 from deepml.reports.runs import Reports, Runs
 from deepml.reports.snapshot import Asked

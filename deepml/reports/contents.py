@@ -38,7 +38,7 @@ def summarised(snapshot: Snapshot, labelling: Labelling, asked: Asked) -> dict[s
         score = snapshot.scores[key]
         if score.by_case and snapshot.scores.scorings[key].by_class:
             summary[key] |= _spread(score.each(None).numpy(), snapshot)
-            labels = range(len(labelling.classes) * snapshot.has_classes(key))
+            labels = range(len(labelling.classes)) if snapshot.has_classes(key) else ()
             for each in [_spread(score.each(label).numpy(), snapshot) for label in labels]:
                 for name, value in each.items():
                     columns[f"{key}_{name}"] = [*columns.get(f"{key}_{name}", ()), value]
@@ -107,7 +107,7 @@ def _one_sided_in_words(scores: Mapping[str, Score]) -> list[str]:
             left_out = all(score.each(at)[each].isnan().all() for at, each in enumerate(marks.T))
             keys.setdefault((int(marks.sum()), left_out), []).append(key)
     return [
-        f"In {count:,} case{'s' * (count != 1)} a class is in one mask only, which "
+        f"In {words.counted(count, 'case')} a class is in one mask only, which "
         f"{'is left out of' if left_out else 'counts as a miss in'} {words.listed(named)}."
         for (count, left_out), named in keys.items()
     ]
@@ -122,6 +122,6 @@ def _intervals_in_words(
     unit = labelling.sample if snapshot.names.groups is None else "group"
     found = words.methods({key: [each] for key, each in estimates.items()}, unit)
     if snapshot.names.groups is not None:
-        found.insert(0, f"The {labelling.sample}s form {count:,} group{'s' * (count != 1)}.")
+        found.insert(0, f"The {labelling.sample}s form {words.counted(count, 'group')}.")
     by_class = labelling.counts[f"{labelling.sample}s"].tolist()
     return found + words.cautions(count, unit, by_class, labelling.sample)

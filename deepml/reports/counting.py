@@ -89,14 +89,14 @@ class CountingReport(Report, CountingMetric):
         require(self._same_margins(tally, rows), "the counts disagree")
 
     def _same_margins(self, tally: Tensor, rows: Mapping[str, Tensor]) -> bool:
-        own = self._layout()[1][0]
+        own, slack = self._layout()[1][0], 1e-4 if self._weighted else 0
         for logits in (False, True):
             samples: Any = own.samples(
                 [rows[name] for name in own.empty], logits, rows.get(SAMPLE_WEIGHT)
             )
             summed = samples.counts(_once(rows))
             pooled = counts_of(self._form, tally[None, FLAGS:], logits)
-            if not torch.allclose(torch.cat(pooled), torch.cat(summed), 1e-4 * self._weighted, 0):
+            if not torch.allclose(torch.cat(pooled), torch.cat(summed), slack, 0):
                 return False
         return True
 
@@ -110,7 +110,7 @@ class CountingReport(Report, CountingMetric):
 
     def _conventions(self, snapshot: Snapshot) -> list[str]:
         settings, absent = self._settings, self._averaging.absent
-        weighted = "weighted " * self._weighted
+        weighted = "weighted " if self._weighted else ""
         words = [f"Counts are pooled over {len(snapshot.names.ids):,} {weighted}{self._unit}s."]
         if settings.task != "multiclass":
             cuts = f"{settings.thresholds[0]:g}" if len(settings.thresholds) == 1 else "its own cut"

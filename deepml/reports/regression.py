@@ -116,7 +116,7 @@ class RegressionReport(Report):
 
     def _labelling(self, snapshot: Snapshot) -> Labelling:
         entries = self._terms(snapshot)[:, errors.ENTRIES]
-        weighted = "weighted " * self._weighted
+        weighted = "weighted " if self._weighted else ""
         words = [f"Errors are pooled over {len(entries):,} {weighted}samples."]
         if self.num_outputs > 1:
             words.append("Each output is scored on its own, and then all weigh the same.")

@@ -15,19 +15,19 @@ from deepml import plotting
 from deepml._batch.arguments import one_of, positive_int
 from deepml._batch.devices import moved, wide_float, without_autocast
 from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote
-from deepml._engine import faults
+from deepml._engine import faults, names
 from deepml._engine import metric as ours
 from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.metric import built_in
+from deepml._engine.names import Id
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._per_sample.base import Frame, Rows, Scoring
 from deepml._warnings import already_told
-from deepml.reports import contents, members, names, storage
+from deepml.reports import contents, members, storage
 from deepml.reports.members import Metrics
-from deepml.reports.names import Id
 from deepml.reports.rendering import formats, numbers, report_page
-from deepml.reports.snapshot import SAMPLE_WEIGHT, Asked, Interval, Scores, Snapshot
+from deepml.reports.snapshot import SAMPLE_WEIGHT, Asked, Interval, ScoresByKey, Snapshot
 
 R = TypeVar("R", bound="Report")
 
@@ -176,7 +176,7 @@ class Report(FlaggedMetric):
     def _value(self, state: State, logits: Vote) -> dict[str, Tensor]:
         device, scorings = state[0].device, self._layout()[0]
         state = [_widened(part, wide_float(device)) for part in state]
-        scores = Scores(scorings, self._by_name(state), logits)
+        scores = ScoresByKey(scorings, self._by_name(state), logits)
         once = state[2].new_ones(1, len(state[2]), dtype=wide_float(device))
         found = {}
         with without_autocast(device):
@@ -206,7 +206,7 @@ class Report(FlaggedMetric):
         with self._reading() as (state, logits):
             named = names.decode(state[1])
             state = _in_order([_widened(part.cpu()) for part in state], named)
-        scores = Scores(self._layout()[0], self._by_name(state), logits)
+        scores = ScoresByKey(self._layout()[0], self._by_name(state), logits)
         return Snapshot(scores, named, bool(state[0][NAN_SCORES]))
 
     def _higher_is_better(self, key: str) -> bool | None:
@@ -480,5 +480,5 @@ def _in_order(state: State, named: names.Names) -> State:
 
 
 def _widened(part: Tensor, wide: torch.dtype = torch.float64) -> Tensor:
-    """MPS keeps its terms in float32. Scores stay as they came, since they are only ranked."""
+    """MPS keeps its terms in float32. ScoresByKey stay as they came, since they are only ranked."""
     return part.to(wide) if part.is_floating_point() and part.ndim != 2 else part

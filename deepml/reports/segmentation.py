@@ -9,14 +9,13 @@ from torch import Tensor
 
 from deepml._batch.options import ClassNames, IgnoreIndex, Threshold, parse_settings
 from deepml._batch.tally import OUTSIDE_UNIT, Vote, unmarked
-from deepml._engine import averaging
+from deepml._engine import averaging, names
 from deepml._engine.averaging import Averaging
 from deepml._engine.counting import NoMatrixError
 from deepml._per_sample.base import Scoring
 from deepml._per_sample.count_scores import PerImage, Pooled, ShareRight
 from deepml._per_sample.counts import ImageRows, Images
 from deepml._per_sample.image_means import MeanOfImages, WorstDecile, where_in_target
-from deepml.reports import names
 from deepml.reports.contents import Labelling
 from deepml.reports.counting import CountingReport
 from deepml.reports.members import Metrics

@@ -12,11 +12,11 @@ from torch import Tensor
 from deepml._batch.arguments import one_of, positive_int
 from deepml._batch.samples import in_range
 from deepml._batch.tally import Vote
+from deepml._engine.names import Names
 from deepml._per_sample.base import Rows, Samples, Score, Scoring, Values
 from deepml._per_sample.sums import Weights
 from deepml._stats.intervals import Estimate, Traits, measure
 from deepml._stats.resampling import Array, LeftOut, Resampling, Scorer
-from deepml.reports.names import Names
 
 SAMPLE_WEIGHT = "sample_weight"
 
@@ -41,7 +41,7 @@ class Asked:
         object.__setattr__(self, "resamples", positive_int("resamples", self.resamples))
 
 
-class Scores:
+class ScoresByKey:
     """Each key's score of some rows, made when it is first needed."""
 
     def __init__(
@@ -74,7 +74,7 @@ class Scores:
 class Snapshot:
     """A report over all processes, on the CPU, in the order of its ids."""
 
-    scores: Scores
+    scores: ScoresByKey
     names: Names
     spoiled: bool  # by a NaN score
     _traits: dict[str, tuple[Traits, Traits | None]] = dataclasses.field(default_factory=dict)

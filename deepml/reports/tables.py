@@ -229,7 +229,8 @@ class Table:
             "" if self._of_class is None else f" for class {formats.visible(str(self._of_class))}"
         )
         found = [f"Scores{scope} with {asked.level * 100:g}% intervals."]
-        found += ["The best of each column is marked."] * any(row["best"] for row in rows)
+        if any(row["best"] for row in rows):
+            found.append("The best of each column is marked.")
         grouped = any(runs.names.groups is not None for runs in self._rows.values())
         unit = "group" if grouped else first.sample
         found += words.methods({key: list(each.values()) for key, each in estimates.items()}, unit)
@@ -241,7 +242,7 @@ class Table:
             tests = sum(not math.isnan(row["p_value"]) for row in rows)
             found.append(
                 f"Each p-value is two-sided, against {formats.visible(str(self._baseline))}, and "
-                f"Holm-corrected for the table's {tests} test{'s' * (tests != 1)}."
+                f"Holm-corrected for the table's {words.counted(tests, 'test')}."
             )
         if any(pairing.values()):
             found.append(f"Models on the same {unit}s are compared {unit} by {unit}.")

@@ -39,6 +39,10 @@ _SENTENCES = {
 }
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def listed(names: Iterable[str]) -> str:
     *others, last = map(visible, names)
     return f"{', '.join(others)} and {last}" if others else last

@@ -26,7 +26,7 @@ _MAX_CELLS_AT_ONCE = 2**20
 _FEW_ENTRIES = 64
 
 # The batch's tally and, if the settings ask for them, (N, cells) in the form `of_one_image`.
-Counted = tuple[Tensor, Tensor | None]
+Tallies = tuple[Tensor, Tensor | None]
 AnyBatch = TypeVar("AnyBatch", Batch, UpsampledBatch)
 
 
@@ -35,7 +35,7 @@ def _kernel(forced: str | None, device: torch.device) -> ModuleType:
     return importlib.import_module(f"{__name__}.{choose(forced, device)}")
 
 
-def count(batch: Batch) -> Counted:
+def count(batch: Batch) -> Tallies:
     plan = batch.plan
     samples, _, pixels = plan.preds_shape
     form = plan.form
@@ -46,7 +46,7 @@ def count(batch: Batch) -> Counted:
     return _count_images(kernel, batch, None) if plan.settings.per_image else (kernel(batch), None)
 
 
-def count_upsampled(batch: UpsampledBatch, weights: Tensor | None) -> Counted:
+def count_upsampled(batch: UpsampledBatch, weights: Tensor | None) -> Tallies:
     """As `count` or `count_weighted` would count the resized scores, which have entries."""
     module = _kernel(os.environ.get("DEEPML_KERNEL"), batch.raw_preds.device)
     in_strips = functools.partial(strips.count, kernel=module.count)
@@ -58,7 +58,7 @@ def count_upsampled(batch: UpsampledBatch, weights: Tensor | None) -> Counted:
 
 def _count_images(
     kernel: Callable[[AnyBatch], Tensor], batch: AnyBatch, weights: Tensor | None
-) -> Counted:
+) -> Tallies:
     plan = batch.plan
     batch = batch._replace(plan=plan._replace(settings=plan.settings._replace(per_image=True)))
     samples, form = plan.preds_shape[0], plan.form
@@ -79,7 +79,7 @@ def _count_images(
     return pooled, torch.cat(images) if plan.settings.per_image else None
 
 
-def count_weighted(batch: Batch, weights: Tensor) -> Counted:
+def count_weighted(batch: Batch, weights: Tensor) -> Tallies:
     """The pooled cells are weighted. The flags, and each image's cells, are plain counts."""
     plan = batch.plan
     samples, _, pixels = plan.preds_shape

@@ -6,12 +6,12 @@ from torch import Tensor
 from deepml._batch.devices import on_host
 from deepml._kernels.choice import active_kernel
 from deepml._kernels.errors import portable
-from deepml._kernels.errors.portable import Sums
+from deepml._kernels.errors.portable import ErrorSums
 
 _WORTH_COMPILING = 2**14
 
 
-def sum_pieces(preds: Tensor, target: Tensor, weights: Tensor | None, wanted: Sums) -> Tensor:
+def sum_pieces(preds: Tensor, target: Tensor, weights: Tensor | None, wanted: ErrorSums) -> Tensor:
     """(pieces, the wanted sums, outputs). `weights` are floats, or bools that mark what counts."""
     suits_loop = (
         preds.shape[1] >= _WORTH_COMPILING

@@ -12,7 +12,7 @@ from deepml._batch.devices import on_host, wide_float
 _PIECE = 2**18
 
 
-class Sums(enum.Enum):
+class ErrorSums(enum.Enum):
     """Each is a run of the six sums that the fused loop gives.
 
     The moments are the entries, a pivot near the targets, their mean minus it, their squared
@@ -25,8 +25,8 @@ class Sums(enum.Enum):
     ABSOLUTE = range(5, 6)
 
 
-def sum_pieces(preds: Tensor, target: Tensor, weights: Tensor | None, wanted: Sums) -> Tensor:
-    is_plain = weights is None and wanted is not Sums.MOMENTS and target.is_floating_point()
+def sum_pieces(preds: Tensor, target: Tensor, weights: Tensor | None, wanted: ErrorSums) -> Tensor:
+    is_plain = weights is None and wanted is not ErrorSums.MOMENTS and target.is_floating_point()
     if is_plain and not on_host(preds):
         # An accelerator widens the target as it subtracts, without a copy.
         return _sums(preds.to(wide_float(preds.device), copy=True), target, None, wanted)[None]
@@ -61,12 +61,12 @@ def _pieces(
         yield guess, truth, share
 
 
-def _sums(preds: Tensor, target: Tensor, weights: Tensor | None, wanted: Sums) -> Tensor:
+def _sums(preds: Tensor, target: Tensor, weights: Tensor | None, wanted: ErrorSums) -> Tensor:
     errors = preds.sub_(target)
-    if wanted is Sums.ABSOLUTE:
+    if wanted is ErrorSums.ABSOLUTE:
         return _weighed(errors.abs_(), weights).sum(1)[None]
     squared_errors = _squares(errors, weights)
-    if wanted is Sums.SQUARED:
+    if wanted is ErrorSums.SQUARED:
         return squared_errors[None]
     if not target.shape[1]:
         return target.new_zeros(5, len(target))
@@ -87,7 +87,7 @@ def _weighed(values: Tensor, weights: Tensor | None) -> Tensor:
 
 
 def _squares(values: Tensor, weights: Tensor | None) -> Tensor:
-    """Sums the squares of each row."""
+    """ErrorSums the squares of each row."""
     if len(values) == 1 and values.dtype == torch.float64:
         return values[0].dot(_weighed(values, weights)[0])[None]
     return (values * _weighed(values, weights)).sum(1)

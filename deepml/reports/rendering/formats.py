@@ -45,11 +45,11 @@ class Marked(NamedTuple):
 
 
 Cell = str | Marked
-Grid = Sequence[Sequence[Cell]]  # The first row is the header, and the first column holds names.
+Cells = Sequence[Sequence[Cell]]  # The first row is the header, and the first column holds names.
 
 
 class Page(NamedTuple):
-    grids: Sequence[Grid]
+    grids: Sequence[Cells]
     note: str
 
 
@@ -148,7 +148,7 @@ def visible(name: str) -> str:
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda m: repr(m[0])[1:-1], name)
 
 
-def _written(grid: Grid, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+def _written(grid: Cells, escape: Callable[[str], str], bold: str) -> list[list[str]]:
     def write(cell: Cell) -> str:
         if isinstance(cell, Marked):
             return bold.format(write(cell.bold)) + write(cell.rest)

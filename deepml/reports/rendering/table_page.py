@@ -14,7 +14,9 @@ def page(contents: Contents, percent: bool, digits: int | None) -> Page:
     columns, tested = contents["scores"], contents["baseline"] is not None
     header: list[Cell] = ["model"]
     for key, column in columns.items():
-        header += [heading(key, column, percent), *["p"] * tested]
+        header.append(heading(key, column, percent))
+        if tested:
+            header.append("p")
     lines: dict[str, list[Cell]] = {}
     for row in contents["rows"]:
         in_percent = percent and columns[row["key"]]["share"]

@@ -1,0 +1,211 @@
+"""Metrics that are one formula on all classes at once."""
+
+import functools
+import math
+from abc import abstractmethod
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from deepml._batch.arguments import number, one_of
+from deepml._batch.devices import wide_float, without_autocast
+from deepml._batch.options import (
+    IgnoreIndex,
+    Threshold,
+    parse_settings,
+)
+from deepml._batch.samples import in_range
+from deepml._batch.tally import FLAGS, Form, Vote
+from deepml._engine.counting import CountingMetric
+from deepml._engine.source import Source
+from deepml._engine.state import State
+from deepml._per_sample import mistakes
+from deepml._per_sample.base import Frame, Scoring, Values
+from deepml._per_sample.count_scores import WholeMatrix
+from deepml._per_sample.counts import count_rows
+from deepml._per_sample.reportable import Reportable
+from deepml._per_sample.terms import Summed, TermRows, entries
+from deepml._stats.intervals import Kind
+
+
+class _WholeMatrixMetric(CountingMetric, Reportable):
+    """A formula on all classes at once. A multilabel task gives the mean over its labels."""
+
+    # Above 0, a mistake costs this power of the distance between labels, which takes the matrix.
+    _power = 0
+
+    def __init__(
+        self,
+        num_classes: int = 1,
+        is_multiclass: bool | None = None,
+        *,
+        threshold: Threshold = 0.5,
+        from_logits: bool | None = None,
+        ignore_index: IgnoreIndex = None,
+        zero_division: float = 0.0,
+        sample_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
+        settings = settings._replace(dense=self._power > 0)
+        super().__init__(settings, sample_weights=sample_weights, **kwargs)
+        self._zero_division = number("zero_division", zero_division)
+
+    @abstractmethod
+    def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor: ...
+
+    def _value(self, state: State, logits: Vote) -> Tensor:
+        return self._of_cells(self._form, self._wide(state[0][None, FLAGS:]), logits)[0]
+
+    def _wide(self, cells: Tensor) -> Tensor:
+        return (in_range(cells) if self._weighted else cells).to(wide_float(cells.device))
+
+    def _of_cells(self, form: Form, cells: Tensor, logits: Vote = False) -> Tensor:
+        """(R, cells) -> (R,)"""
+        hits, predicted, targets = form.margins(cells, logits)
+        total = targets.sum(-1, keepdim=True)
+        scores = self._score(hits, predicted, targets, total)
+        scores = scores.masked_fill(scores.isnan(), self._zero_division)
+        scores = scores.masked_fill(total[..., 0] == 0, math.nan)
+        return scores.nanmean(1) if form.layout == "binary" else scores
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        bounds = self.plot_lower_bound or 0, 1
+        score = functools.partial(WholeMatrix, formula=self._of_cells, bounds=bounds)
+        return Scoring(count_rows(frame, self._settings), score)
+
+
+def _covariance(hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
+    """As tp tn - fp fn, which does not cancel when one class holds nearly all of 10^12 pixels."""
+    fp, fn = predicted - hits, targets - hits
+    return (hits * (total - targets - fp) - fp * fn).sum(-1)
+
+
+class BalancedAccuracy(_WholeMatrixMetric):
+    """The mean recall of the classes in the targets. Binary tasks count both of their classes.
+
+    Takes scores (N, C, ...) or labels (N, ...). `ConfusionMetric` describes the arguments.
+
+    >>> BalancedAccuracy()(torch.tensor([0, 0, 0, 0]), torch.tensor([0, 0, 0, 1]))
+    tensor(0.5000)
+    """
+
+    def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
+        return (hits / targets).nanmean(-1)
+
+
+class MatthewsCorrCoef(_WholeMatrixMetric):
+    """The correlation of predictions and targets, from -1 to 1, over all classes at once.
+
+    Takes scores (N, C, ...) or labels (N, ...). `ConfusionMetric` describes the arguments.
+
+    >>> MatthewsCorrCoef()(torch.tensor([1, 0, 0, 0]), torch.tensor([1, 1, 0, 0]))
+    tensor(0.5774)
+    """
+
+    plot_lower_bound = -1.0
+
+    def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
+        # Predictions of a void label are one more predicted class.
+        columns = torch.cat([predicted, total - predicted.sum(-1, keepdim=True)], -1)
+        spread = [(margin * (total - margin)).sum(-1).sqrt() for margin in (columns, targets)]
+        scores = _covariance(hits, predicted, targets, total) / (spread[0] * spread[1])
+        # Sums of weights round, which would leave a constant prediction some spread.
+        is_constant = columns.amax(-1) >= total[..., 0] * (1 - 1e-15)
+        return scores.masked_fill(is_constant, math.nan)
+
+
+class CohenKappa(_WholeMatrixMetric):
+    """Agreement beyond what chance gives: 1 is perfect and 0 is chance.
+
+    Takes scores (N, C, ...) or labels (N, ...).
+
+    Args:
+        weights: For classes that are grades, a mistake costs the distance between the two labels
+            ("linear") or its square ("quadratic"). With None, all mistakes cost the same.
+            `ConfusionMetric` describes the other arguments.
+
+    >>> CohenKappa()(torch.tensor([1, 0, 0, 0]), torch.tensor([1, 1, 0, 0]))
+    tensor(0.5000)
+    >>> CohenKappa(3, weights="quadratic")(torch.tensor([0, 1, 1]), torch.tensor([0, 1, 2]))
+    tensor(0.6667)
+    """
+
+    plot_lower_bound = -1.0
+
+    def __init__(
+        self,
+        num_classes: int = 1,
+        is_multiclass: bool | None = None,
+        *,
+        threshold: Threshold = 0.5,
+        from_logits: bool | None = None,
+        ignore_index: IgnoreIndex = None,
+        zero_division: float = 0.0,
+        weights: Literal["linear", "quadratic"] | None = None,
+        sample_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        one_of("weights", weights, (None, "linear", "quadratic"))
+        # Between the two sides of a binary task there is only one distance.
+        if weights and is_multiclass is not False and num_classes != 1:
+            self._power = 1 if weights == "linear" else 2
+        super().__init__(
+            num_classes,
+            is_multiclass,
+            threshold=threshold,
+            from_logits=from_logits,
+            ignore_index=ignore_index,
+            zero_division=zero_division,
+            sample_weights=sample_weights,
+            **kwargs,
+        )
+
+    def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
+        by_chance = (targets * (total - predicted)).sum(-1)
+        return _covariance(hits, predicted, targets, total) / by_chance
+
+    def _costs(self, like: Tensor) -> Tensor:
+        """(C, C + 1). Predicting the void is as wrong as a prediction can be."""
+        classes = self._form.classes
+        labels = torch.arange(classes + 1, dtype=like.dtype, device=like.device)
+        distances = (labels[:-1, None] - labels).abs()
+        distances[:, -1] = classes - 1
+        return distances**self._power
+
+    def _of_costs(self, cost: Tensor, predicted: Tensor, targets: Tensor) -> Tensor:
+        """From the summed cost of the mistakes (...), and the margins (..., C)."""
+        total = targets.sum(-1)
+        columns = torch.cat([predicted, (total - predicted.sum(-1)).clamp(min=0)[..., None]], -1)
+        with without_autocast(cost.device):
+            by_chance = (targets @ self._costs(cost) * columns).sum(-1) / total
+        scores = 1 - cost / by_chance
+        scores = scores.masked_fill(scores.isnan(), self._zero_division)
+        return scores.masked_fill(total == 0, math.nan)
+
+    def _value(self, state: State, logits: Vote) -> Tensor:
+        if not self._power:
+            return super()._value(state, logits)
+        matrix = self._wide(self._matrix(state[0], logits))
+        cost = (matrix * self._costs(matrix)).sum()
+        return self._of_costs(cost, matrix.sum(0)[:-1], matrix.sum(1))
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        if not self._power:
+            return super()._scoring(frame)
+        settings = frame.agreed(self._settings)
+
+        def read(source: Source) -> State:
+            like = source.preds.new_zeros((), dtype=wide_float(source.preds.device))
+            return mistakes.cost_terms(source, settings, self._costs(like))
+
+        def formula(sums: Tensor) -> Values:
+            return Values(self._of_costs(sums[:, 0].sum(1), sums[:, 1], sums[:, 2]), None)
+
+        rows = TermRows(f"cost{self._power}_terms", (1, 3, self._form.classes), read)
+        kind = Kind.MEASURED if frame.masks else Kind.COUNTED
+        return Scoring(
+            rows,
+            functools.partial(Summed, formula=formula, size=entries, kind=kind, bounds=(-1, 1)),
+        )
