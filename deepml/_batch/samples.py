@@ -151,8 +151,9 @@ def _is_array(part: Any) -> bool:
 
 
 def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
-    """Of (N, K). A sample of no weight adds nothing, even if its row is infinite."""
-    return (rows * weights[:, None]).masked_fill_(weights[:, None] == 0, 0).sum(0)
+    """Of (N, ...). A sample of no weight adds nothing, even if its row is infinite."""
+    weights = weights.view(-1, *[1] * (rows.ndim - 1))
+    return (rows * weights).masked_fill_(weights == 0, 0).sum(0)
 
 
 def in_range(weights: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from deepml._batch.tally import BAD, VOID
 from deepml._batch.tensors import Batch
 from deepml._kernels import decode
 
-# Entries go through float64 in pieces that stay in a CPU's cache.
+# Rows go through float64 in pieces that stay in a CPU's cache.
 _PIECE = 2**17
 _PIECE_ON_A_DEVICE = 2**25
 

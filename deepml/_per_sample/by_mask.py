@@ -1,7 +1,6 @@
 """The base of the metrics that look at the shape of each class's mask, sample by sample."""
 
 import hashlib
-import math
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,26 +11,25 @@ from torch import Tensor
 
 from deepml import _released
 from deepml._batch.arguments import one_of
-from deepml._batch.devices import moved
 from deepml._batch.geometry import Spacing, for_axes, image_size, parse_spacing
 from deepml._batch.options import Settings
 from deepml._batch.shapes import make_plan
-from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, Vote, by_vote
+from deepml._batch.tally import FLAGS, OUTSIDE_UNIT
 from deepml._engine import faults
 from deepml._engine.averaging import Averaging
 from deepml._engine.metric import built_in
 from deepml._engine.source import Source
-from deepml._engine.state import State
 from deepml._extras import require
-from deepml._per_sample.base import Frame, Score, Scoring, mean_rules
-from deepml._per_sample.reportable import Reportable
-from deepml._per_sample.terms import ByCase, TermRows, Terms
+from deepml._per_sample.base import Frame, Score, Values
+from deepml._per_sample.case_means import CaseMean, summable
+from deepml._per_sample.summing import SumMetric
+from deepml._per_sample.terms import Terms
 
 if TYPE_CHECKING:
     from deepml._kernels.masks.reading import Sample
 
 
-class MaskMetric(Reportable):
+class MaskMetric(SumMetric):
     """Each sample gives a few terms for each class. Their sums are the state."""
 
     plot_lower_bound: float | None = 0.0
@@ -39,6 +37,7 @@ class MaskMetric(Reportable):
 
     # Each term, with its value for a sample that has no voxels.
     _blank_terms: ClassVar[dict[str, float]]
+    _adds_up, _of_masks = False, True
 
     def __init__(
         self, settings: Settings, averaging: Averaging, spacing: Spacing, **kwargs: Any
@@ -66,17 +65,6 @@ class MaskMetric(Reportable):
     def _terms(self, sample: "Sample") -> NDArray[np.float64]:
         """(term, class)"""
 
-    def _summable(self, rows: Tensor) -> Tensor:
-        """Terms (..., term, class) in the form in which samples add up."""
-        return rows
-
-    @abstractmethod
-    def _of_sums(self, sums: Tensor) -> Tensor:
-        """(..., term, class) -> the metric's value."""
-
-    @abstractmethod
-    def _in_report(self, samples: Terms) -> Score: ...
-
     @built_in
     def update(
         self, preds: Any, target: Any, *, spacing: Any = None, sample_weight: Any = None
@@ -95,28 +83,9 @@ class MaskMetric(Reportable):
     ) -> Source:
         return self._source_with(preds, target, spacing=spacing, sample_weight=sample_weight)
 
-    def _measure(self, source: Source) -> State:
-        weights, (flags, rows) = self._weights(source), self._by_sample(source)
-        rows = self._summable(rows)
-        if weights is not None:
-            each = weights.cpu().view(-1, 1, 1, 1)
-            rows = (rows * each).masked_fill(each == 0, 0)
-        return faults.with_weights(flags, weights), moved(rows.sum(0), flags.device)
-
-    def _value(self, state: State, logits: Vote) -> Tensor:
-        return self._of_sums(by_vote(logits, *state[1]))
-
-    def _scoring(self, frame: Frame) -> Scoring:
+    def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
         frame.agreed(self._settings)
-        if not frame.masks:
-            raise ValueError("It scores masks. Put it into a SegmentationReport.")
-
-        def read(source: Source) -> State:
-            flags, rows = self._by_sample(source)
-            return flags, moved(rows, flags.device)
-
-        rows = TermRows(self._terms_name, self._terms_shape, read, self._from_logits, adds_up=False)
-        return Scoring(rows, self._in_report, self._averaging.average is None)
+        return self._terms_name, self._terms_shape
 
     def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
         """The flags, and on the host each sample's terms, as (sample, reading, term, class)."""
@@ -183,21 +152,23 @@ class MeanOfCases(MaskMetric):
             terms[:, label] = score, prediction.empty or truth.empty
         return terms
 
-    def _summable(self, rows: Tensor) -> Tensor:
-        """The score, and 1 if there is one."""
-        scored = ~rows[..., 0, :].isnan()
-        return torch.stack([rows[..., 0, :].where(scored, 0), scored], -2)
+    def _summable(self, terms: Tensor) -> Tensor:
+        return summable(terms[..., 0, :])
 
-    def _of_sums(self, sums: Tensor) -> Tensor:
-        total, cases = sums.unbind(-2)
-        return self._averaging.mean(total / cases, cases)
+    def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:
+        total, cases = sums.unbind(1)
+        return Values(rules.mean(total / cases, None), total / cases)
 
-    def _in_report(self, samples: Terms) -> Score:
-        return ByCase(
-            samples,
-            mean_rules(self._averaging, self.num_classes),
-            (0, self.plot_upper_bound or math.inf),
-        )
+    def _in_report(self, samples: Terms, rules: Averaging) -> Score:
+        return CaseMean(samples, _first_term, rules, self._score_bounds(), _in_one_mask_only)
+
+
+def _first_term(samples: Terms) -> Tensor:
+    return samples.terms[:, 0]
+
+
+def _in_one_mask_only(samples: Terms) -> Tensor:
+    return samples.terms[:, 1] > 0
 
 
 def _read(

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,13 +14,52 @@ from deepml._batch.tally import Form
 from deepml._engine.averaging import Averaging, Counts, Formula
 from deepml._per_sample import support
 from deepml._per_sample.base import Basis, Score, Values, values_of
-from deepml._per_sample.counts import Counted, Images, Predictions
-from deepml._per_sample.sums import Sums, Weights, sums_for_a_mean
+from deepml._per_sample.case_means import CaseMean
+from deepml._per_sample.counts import Counted, Images
+from deepml._per_sample.sums import Sums, Weights
 from deepml._per_sample.support import Bounds, Shares
 from deepml._stats.intervals import Kind, Traits
 from deepml._stats.resampling import Array
 
 _TARGETS = True, False, True, False
+
+
+class Rule(NamedTuple):
+    """A formula on each class's counts, with all that turns it into one value."""
+
+    formula: Formula
+    averaging: Averaging
+    blank: float | None = None
+    stated: tuple[float | None, float | None] = None, None  # The bounds that its class gives.
+
+    def values(self, counts: Counts, scores: Tensor | None = None) -> Values:
+        return values_of(self.averaging, self.formula, counts, self.blank, scores)
+
+    def cases(self, samples: Counted) -> Tensor:
+        return self.averaging.scores(self.formula, self.averaging.units(samples.each(None)))
+
+    def probed(self, classes: int) -> tuple[tuple[bool, ...], Bounds, bool]:
+        """What made-up counts show of the formula, so that a user's needs no description.
+
+        That is which of tp, fp, fn and tn give a score all by themselves, its bounds, and whether
+        it is a proportion of those outcomes.
+        """
+
+        def scores(counts: Array) -> Array:
+            each = torch.from_numpy(counts)[..., None].expand(-1, -1, classes)
+            return self.formula(Counts(*each.contiguous())).numpy()
+
+        alone = scores(np.eye(4))
+        counts = np.random.default_rng(0).lognormal(5, 3, (4, 64)).round() + 1
+        found, scored, (low, high) = scores(counts), ~np.isnan(alone), self.stated
+        if low is None:
+            low = 0 if found.min() >= 0 else -1 if found.min() >= -1 else -math.inf
+        if high is None:
+            high = 1 if found.max() <= 1 else math.inf
+        if not scored.any():
+            return _TARGETS, (low, high), False
+        is_share = np.allclose(found, (counts.T @ (alone == 1)) / (counts.T @ scored), 1e-9, 0)
+        return tuple(bool(row.any()) for row in scored), (low, high), is_share
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,28 +68,18 @@ class _OfCounts(Score):
 
     @property
     def _kind(self) -> Kind:
-        return Kind.MEASURED if isinstance(self.samples, Images) else Kind.COUNTED
+        return Kind.COUNTED if self.samples.single else Kind.MEASURED
 
     @property
     def ties_by_luck(self) -> bool:
-        return isinstance(self.samples, Predictions)
-
-    def _countable(self, unit_of_sample: Array) -> bool:
-        """Whether a share of entries is a share of independent samples."""
-        single = isinstance(self.samples, Predictions)
-        return single and support.independent(unit_of_sample, self.samples.sample_weight)
+        return self.samples.single
 
     def _share_right(self) -> Tensor:
         right, counted = self.samples.right_and_counted().unbind(1)
         return right / counted
 
     def evidence(self, label: int | None) -> Tensor:
-        samples = self.samples
-        if label is not None:
-            return torch.stack(samples.each(label), 1)
-        if isinstance(samples, Predictions):
-            return samples.predicted.where(samples.counted, 0)
-        return torch.stack(samples.each(None), 1)
+        return self.samples.evidence(label)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,13 +93,11 @@ class ShareRight(_OfCounts):
         return Values(right / counted, None)
 
     def basis(self, unit_of_sample: Array) -> Basis:
-        counted = self.samples.right_and_counted()[:, 1:]
-        single = isinstance(self.samples, Predictions) and bool((counted <= 1).all())
-        exact = single and self._countable(unit_of_sample)
-        kind, rules = Kind.PROPORTION if exact else self._kind, Averaging("micro")
-        shares, weight = Shares.of(counted), self.samples.sample_weight
-        found = support.basis_of(kind, (0, 1), shares, unit_of_sample, weight, rules)
-        return support.weighted_share(found, counted, weight) if single and not exact else found
+        counted, weight = self.samples.right_and_counted()[:, 1:], self.samples.sample_weight
+        if self.samples.single and (counted <= 1).all():
+            return support.of_a_share(counted, unit_of_sample, weight)
+        shares, rules = Shares.of(counted), Averaging("micro")
+        return support.basis_of(self._kind, (0, 1), shares, unit_of_sample, weight, rules)
 
     def each(self, label: int | None) -> Tensor:
         return self._share_right()
@@ -87,7 +115,7 @@ class WholeMatrix(_OfCounts):
 
     @property
     def of_one_sample(self) -> bool:
-        return isinstance(self.samples, Images)
+        return not self.samples.single
 
     def under(self, weights: Weights) -> Values:
         return Values(self.formula(self.samples.form, self.samples.cells(weights)), None)
@@ -99,14 +127,8 @@ class WholeMatrix(_OfCounts):
             sides = zip(shares[:3], (no.sample, no.label + no.classes, no.size), strict=True)
             sample, label, size = (np.concatenate(side) for side in sides)
             shares = Shares(sample, label, size, 2 * no.classes)
-        found = support.basis_of(
-            self._kind,
-            self.bounds,
-            shares,
-            unit_of_sample,
-            samples.sample_weight,
-            Averaging("macro"),
-        )
+        weight, rules = samples.sample_weight, Averaging("macro")
+        found = support.basis_of(self._kind, self.bounds, shares, unit_of_sample, weight, rules)
         return Basis(found.overall, None)
 
     def each(self, label: int | None) -> Tensor:
@@ -117,139 +139,87 @@ class WholeMatrix(_OfCounts):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pooled(_OfCounts):
-    """A formula on each class's counts over all samples."""
+    """A rule on each class's counts over all samples."""
 
-    formula: Formula
-    rules: Averaging
-    blank: float | None = None
-    stated: tuple[float | None, float | None] = (None, None)  # The bounds that its class gives.
-
-    @functools.cached_property
-    def _shape(self) -> "Shape":
-        shape = Shape.of(self.formula, self.samples.form.classes)
-        low, high = (b if a is None else a for a, b in zip(self.stated, shape.bounds, strict=True))
-        return dataclasses.replace(shape, bounds=(low, high))
+    rule: Rule
 
     def under(self, weights: Weights) -> Values:
-        return values_of(self.rules, self.formula, self.samples.counts(weights), self.blank)
+        return self.rule.values(self.samples.counts(weights))
 
     def basis(self, unit_of_sample: Array) -> Basis:
-        samples, rules, shape = self.samples, self.rules, self._shape
-        weight, multiclass = samples.sample_weight, samples.form.layout != "binary"
-        shares = samples.shares(shape.outcomes)
+        samples, rules, weight = self.samples, self.rule.averaging, self.samples.sample_weight
+        outcomes, bounds, is_proportion = self.rule.probed(samples.form.classes)
+        shares = samples.shares(outcomes)
         overall, by_class = support.basis_of(
-            self._kind, shape.bounds, shares, unit_of_sample, weight, rules
+            self._kind, bounds, shares, unit_of_sample, weight, rules
         )
-        if isinstance(samples, Predictions) and multiclass and shape.outcomes[3]:
-            overall = by_class = Traits(self._kind, *shape.bounds)  # It rests on nearly all units.
-        if not (shape.is_proportion and isinstance(samples, Predictions)):
-            return Basis(overall, None if rules.average == "micro" else by_class)
-
-        def trials(sample_weight: Tensor | None) -> Tensor:
-            once = torch.from_numpy(np.ones((1, len(unit_of_sample))))
-            weighed = dataclasses.replace(samples, sample_weight=sample_weight)
-            counts = torch.cat(weighed.counts(once))
-            # An absent class's score is not measured.
-            measured = math.isnan(rules.absent) | (counts[:3].sum(0) > 0)
-            return counts[list(shape.outcomes)].sum(0) * measured
-
-        if self._countable(unit_of_sample):
-            by_class = Traits(Kind.PROPORTION, 0, 1, trials(None).numpy())
+        if samples.single and samples.form.layout != "binary" and outcomes[3]:
+            overall = by_class = Traits(self._kind, *bounds)  # It rests on nearly all units.
+        # Weights often follow the target, and then tell a precision's hits from its misses.
+        of_targets = outcomes[:2] == outcomes[2:]
+        if is_proportion and samples.single and support.independent(unit_of_sample, weight):
+            by_class = Traits(Kind.PROPORTION, 0, 1, self._trials(outcomes, None))
             overall = by_class if samples.form.classes == 1 else overall
-        elif weight is not None and support.unequal(weight) and shape.of_targets:
-            equal = (trials(weight) ** 2 / trials(weight**2)).numpy()  # Kish's count
+        elif (
+            is_proportion
+            and samples.single
+            and of_targets
+            and weight is not None
+            and support.unequal(weight)
+        ):
+            with np.errstate(invalid="ignore"):  # Kish's count
+                equal = self._trials(outcomes, weight) ** 2 / self._trials(outcomes, weight**2)
             by_class = by_class and by_class._replace(trials=equal)
             overall = overall._replace(trials=equal) if samples.form.classes == 1 else overall
         return Basis(overall, None if rules.average == "micro" else by_class)
 
-    def each(self, label: int | None) -> Tensor:
-        samples = self.samples
-        if isinstance(samples, Predictions) and label is None:
-            if samples.form.classes == 1:
-                label = 0
-            elif samples.form.layout != "binary":
-                right, counted = samples.right_and_counted().unbind(1)
-                wrong, others = counted - right, counted * (samples.form.classes - 2) + right
-                together = Counts(*(part[:, None] for part in (right, wrong, wrong, others)))
-                return self.formula(together)[:, 0]
-        if label is None:
-            return self.rules.value(self.formula, samples.each(None), self.blank)
-        return self._of_each_class[:, label] if self._is_dense else self._of_one_class(label)
+    def _trials(self, outcomes: tuple[bool, ...], sample_weight: Tensor | None) -> Array:
+        """For each class, what its proportion is of."""
+        weighed = dataclasses.replace(self.samples, sample_weight=sample_weight)
+        counts = torch.cat(weighed.counts(torch.from_numpy(np.ones((1, len(weighed))))))
+        # An absent class's score is not measured.
+        measured = math.isnan(self.rule.averaging.absent) | (counts[:3].sum(0) > 0)
+        return (counts[list(outcomes)].sum(0) * measured).numpy()
 
-    @property
-    def _is_dense(self) -> bool:
-        return isinstance(self.samples, Images) or self.samples.form.layout == "binary"
+    def each(self, label: int | None) -> Tensor:
+        samples, formula = self.samples, self.rule.formula
+        if samples.single and samples.form.layout != "binary":
+            if label is not None:  # All classes at once would take N x C.
+                return formula(Counts(*(count[:, None] for count in samples.each(label))))[:, 0]
+            right, counted = samples.right_and_counted().unbind(1)
+            wrong, others = counted - right, counted * (samples.form.classes - 2) + right
+            return formula(Counts(*(part[:, None] for part in (right, wrong, wrong, others))))[:, 0]
+        if label is None and not (samples.single and samples.form.classes == 1):
+            return self.rule.values(samples.each(None)).overall
+        return self._of_each_class[:, label or 0]
 
     @functools.cached_property
     def _of_each_class(self) -> Tensor:
-        return self.formula(self.samples.each(None))
-
-    def _of_one_class(self, label: int) -> Tensor:
-        return self.formula(Counts(*(count[:, None] for count in self.samples.each(label))))[:, 0]
+        return self.rule.formula(self.samples.each(None))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class PerImage(Pooled):
-    """The formula on each image, averaged over images and then over classes."""
+class PerImage(CaseMean):
+    """The pooled counts weigh the classes, and give the value where all are absent."""
 
-    by_case = True
+    samples: Counted
+    rule: Rule = dataclasses.field(kw_only=True)
 
-    @functools.cached_property
-    def _cases(self) -> Tensor:
-        return self.rules.scores(self.formula, self.rules.units(self.samples.each(None)))
-
-    @functools.cached_property
-    def _sums(self) -> Sums:
-        return sums_for_a_mean(self._cases, self.samples.sample_weight)
+    @classmethod
+    def of(cls, samples: Counted, rule: Rule) -> "PerImage":
+        return cls(samples, rule.cases, rule.averaging, (0, 1), rule=rule)
 
     def under(self, weights: Weights) -> Values:
-        total, cases = self._sums.under(weights).unbind(1)
-        scores, counts = total / cases, self.samples.counts(weights)
-        return values_of(self.rules, self.formula, counts, self.blank, scores)
+        return self.rule.values(self.samples.counts(weights), self.class_means(weights))
 
     def basis(self, unit_of_sample: Array) -> Basis:
-        shares, weight = Shares.of(~self._cases.isnan()), self.samples.sample_weight
-        rules = Averaging("micro") if self.rules.average == "micro" else self.rules
-        bounds = self._shape.bounds
-        return support.basis_of(Kind.MEASURED, bounds, shares, unit_of_sample, weight, rules)
+        _, bounds, _ = self.rule.probed(self.samples.form.classes)
+        return CaseMean(self.samples, lambda _: self.cases, self.rules, bounds).basis(
+            unit_of_sample
+        )
 
     def each(self, label: int | None) -> Tensor:
         if label is not None:
-            return self._cases[:, label]
+            return self.cases[:, label]
         counts = self.rules.units(self.samples.each(None))
-        return self.rules.mean(self._cases, counts.tp + counts.fn)
-
-
-@dataclasses.dataclass(frozen=True)
-class Shape:
-    """What a formula shows of itself on made-up counts, so that a user's needs no description."""
-
-    outcomes: tuple[bool, ...]  # Which of tp, fp, fn and tn give a score all by themselves.
-    bounds: Bounds
-    is_proportion: bool  # of those outcomes
-
-    @property
-    def of_targets(self) -> bool:
-        """Whether the target alone puts a sample among those outcomes, unlike for a precision.
-
-        Weights often follow the target, and then tell a precision's hits from its misses.
-        """
-        return self.outcomes[:2] == self.outcomes[2:]
-
-    @classmethod
-    def of(cls, formula: Formula, classes: int) -> "Shape":
-        def scores(counts: Array) -> Array:
-            each = torch.from_numpy(counts)[..., None].expand(-1, -1, classes)
-            return formula(Counts(*each.contiguous())).numpy()
-
-        alone = scores(np.eye(4))
-        counts = np.random.default_rng(0).lognormal(5, 3, (4, 64)).round() + 1
-        found, scored = scores(counts), ~np.isnan(alone)
-        low, high = found.min(), found.max()
-        bounds = 0 if low >= 0 else -1 if low >= -1 else -math.inf, 1 if high <= 1 else math.inf
-        if not scored.any():
-            return cls(_TARGETS, bounds, False)
-        as_share = (counts.T @ (alone == 1)) / (counts.T @ scored)
-        return cls(
-            tuple(bool(row.any()) for row in scored), bounds, np.allclose(found, as_share, 1e-9, 0)
-        )
+        return self.rules.mean(self.cases, counts.tp + counts.fn)

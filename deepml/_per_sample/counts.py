@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -25,6 +26,11 @@ from deepml._per_sample.support import Shares
 class Counted(Samples):
     form: Form  # "margins" or "binary"
 
+    single: ClassVar[bool]  # Whether a sample is one prediction, and no image.
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
     @abstractmethod
     def cells(self, weights: Weights) -> Tensor:
         """(R, cells) in the form. A binary one holds the same counts under both readings."""
@@ -44,10 +50,17 @@ class Counted(Samples):
     def counts(self, weights: Weights) -> Counts:
         return counts_of(self.form, self.cells(weights), False)
 
+    def evidence(self, label: int | None) -> Tensor:
+        return torch.stack(self.each(label), 1)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Images(Counted):
     rows: Tensor  # (N, cells), wide. Of a binary form, one reading's half.
+    single = False
+
+    def __len__(self) -> int:
+        return len(self.rows)
 
     @functools.cached_property
     def _sums(self) -> Sums:
@@ -79,6 +92,13 @@ class Predictions(Counted):
 
     target: Tensor
     predicted: Tensor
+    single = True
+
+    def __len__(self) -> int:
+        return len(self.target)
+
+    def evidence(self, label: int | None) -> Tensor:
+        return self.predicted.where(self.counted, 0) if label is None else super().evidence(label)
 
     @functools.cached_property
     def counted(self) -> Tensor:

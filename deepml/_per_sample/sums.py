@@ -75,12 +75,6 @@ class Histogram:
         return _rest(self._total, left)[:, :-1]
 
 
-def sums_for_a_mean(values: Tensor, sample_weight: Tensor | None) -> Sums:
-    """Sums (N, ...) to (R, total | count, ...), leaving out NaN."""
-    scored = ~values.isnan()
-    return Sums(torch.stack([values.where(scored, 0), scored.to(values.dtype)], 1), sample_weight)
-
-
 def _rest(total: Tensor, left_out: Tensor) -> Tensor:
     """What is left of a class whose only samples are left out must be 0, to the bit."""
     rest = total - left_out

@@ -65,12 +65,15 @@ def basis_of(
     return Basis(traits(*pooled), None if rules.average == "micro" else traits(units, equal_units))
 
 
-def weighted_share(basis: Basis, counted: Tensor, sample_weight: Tensor | None) -> Basis:
-    """For a share of the samples that (N, 1) marks, with Kish's count of those."""
+def of_a_share(counted: Tensor, unit_of_sample: Array, sample_weight: Tensor | None) -> Basis:
+    """For the share that is right of the samples that (N, 1) marks."""
+    kind = Kind.PROPORTION if independent(unit_of_sample, sample_weight) else Kind.COUNTED
+    shares = Shares.of(counted)
+    found = basis_of(kind, (0, 1), shares, unit_of_sample, sample_weight, Averaging("micro"))
     if not unequal(sample_weight):
-        return basis
-    _, trials = Shares.of(counted).units(np.arange(len(counted)), sample_weight)
-    return Basis(basis.overall._replace(trials=np.where(trials > 0, trials, np.nan)), None)
+        return found
+    _, trials = shares.units(np.arange(len(counted)), sample_weight)  # Kish's count
+    return Basis(found.overall._replace(trials=np.where(trials > 0, trials, np.nan)), None)
 
 
 def of_a_mean(units: Array) -> float:

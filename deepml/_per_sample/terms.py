@@ -14,7 +14,7 @@ from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._per_sample import support
 from deepml._per_sample.base import Basis, Rows, Samples, Score, Values, no_rows
-from deepml._per_sample.sums import Sums, Weights, sums_for_a_mean
+from deepml._per_sample.sums import Sums, Weights
 from deepml._per_sample.support import Bounds, Shares
 from deepml._stats.intervals import Kind
 from deepml._stats.resampling import Array
@@ -58,7 +58,7 @@ class Summed(Score):
 
     @property
     def ties_by_luck(self) -> bool:
-        return self.kind == Kind.PROPORTION
+        return self.kind == Kind.PROPORTION and bool((self.size(self.samples.terms) <= 1).all())
 
     @functools.cached_property
     def _sums(self) -> Sums:
@@ -72,13 +72,15 @@ class Summed(Score):
         return self.formula(self._sums.under(weights))
 
     def basis(self, unit_of_sample: Array) -> Basis:
-        kind, weight = self.kind, self.samples.sample_weight
-        if kind == Kind.PROPORTION and not support.independent(unit_of_sample, weight):
-            kind = Kind.COUNTED
-        sizes = self.size(self.samples.terms)
-        shares = Shares.of(sizes)
-        found = support.basis_of(kind, self.bounds, shares, unit_of_sample, weight, self.rules)
-        return found if kind == self.kind else support.weighted_share(found, sizes, weight)
+        sizes, weight = self.size(self.samples.terms), self.samples.sample_weight
+        kind = self.kind
+        if kind in (Kind.PROPORTION, Kind.COUNTED) and (sizes.sum(1) > 1).any():
+            kind = Kind.MEASURED  # These are no single predictions.
+        if kind == Kind.PROPORTION:
+            return support.of_a_share(sizes, unit_of_sample, weight)
+        return support.basis_of(
+            kind, self.bounds, Shares.of(sizes), unit_of_sample, weight, self.rules
+        )
 
     def each(self, label: int | None) -> Tensor:
         overall, by_class = self._each
@@ -91,46 +93,3 @@ class Summed(Score):
 def entries(terms: Tensor) -> Tensor:
     """The size of a sample whose last term counts its entries."""
     return terms[:, -1]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class ByCase(Score):
-    """A mean over cases, then classes.
-
-    A case's terms are its score, NaN if it is left out, and 1 if its class is in one mask only.
-    """
-
-    samples: Terms
-    rules: Averaging
-    bounds: Bounds
-
-    by_case = True
-
-    @functools.cached_property
-    def _cases(self) -> Tensor:
-        return self.samples.terms[:, 0]
-
-    @functools.cached_property
-    def _sums(self) -> Sums:
-        return sums_for_a_mean(self._cases, self.samples.sample_weight)
-
-    def under(self, weights: Weights) -> Values:
-        total, cases = self._sums.under(weights).unbind(1)
-        return Values(self.rules.mean(total / cases, cases), total / cases)
-
-    def basis(self, unit_of_sample: Array) -> Basis:
-        shares, weight = Shares.of(~self._cases.isnan()), self.samples.sample_weight
-        return support.basis_of(
-            Kind.MEASURED, self.bounds, shares, unit_of_sample, weight, self.rules
-        )
-
-    def each(self, label: int | None) -> Tensor:
-        if label is None:
-            return self.rules.mean(self._cases, torch.ones_like(self._cases))
-        return self._cases[:, label]
-
-    def evidence(self, label: int | None) -> Tensor:
-        return self._cases if label is None else self._cases[:, label]
-
-    def one_sided(self) -> Tensor:
-        return self.samples.terms[:, 1] > 0

@@ -1,6 +1,5 @@
 """The base of a metric that is a formula on sums."""
 
-import functools
 import hashlib
 import math
 from abc import abstractmethod
@@ -12,20 +11,18 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from deepml._batch.devices import moved, on_host, wide_float, without_autocast
-from deepml._batch.samples import weighted_sum
 from deepml._batch.shapes import same_entries
 from deepml._batch.tally import BAD_TARGETS, FLAGS, NAN_SCORES, Vote
-from deepml._engine import faults
+from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
 from deepml._engine.state import State
-from deepml._per_sample.base import Frame, Scoring, Values
-from deepml._per_sample.reportable import Reportable
-from deepml._per_sample.terms import Summed, TermRows
+from deepml._per_sample.base import Frame, Values
+from deepml._per_sample.summing import SumMetric
 
 _PLAIN = bool, int, float, str, tuple, list, Tensor, type(None)
 
 
-class AdditiveMetric(Reportable):
+class AdditiveMetric(SumMetric):
     """The base of a metric that is a formula on sums. Name the `terms`; give `measure` and `score`.
 
     It is exact under any batching, syncs between processes, and gets error bars in a report.
@@ -74,7 +71,6 @@ class AdditiveMetric(Reportable):
         """The value, from each term's sum. Work entry by entry: a report passes many at once."""
 
     def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
-        """The flags, and the (N, terms) sums of each sample."""
         preds, target = (_widened(part) for part in (source.preds, source.target))
         if len(preds) != len(target):
             raise ValueError(
@@ -83,7 +79,7 @@ class AdditiveMetric(Reportable):
             )
         flags, wide = preds.new_zeros(FLAGS, dtype=torch.int64), wide_float(preds.device)
         if not len(preds):
-            return flags, preds.new_zeros(0, len(self.terms), dtype=wide)
+            return flags, preds.new_zeros(0, 1, len(self.terms), 1, dtype=wide)
         if self._would_broadcast(preds, target):
             target = target.reshape(preds.shape)
         terms = (moved(term, preds.device) for term in self._terms(preds, target))
@@ -97,7 +93,7 @@ class AdditiveMetric(Reportable):
                 raise ValueError(
                     f"The batch has {self._bad_values.format(int(flags[BAD_TARGETS]))}"
                 )
-        return flags, sums
+        return flags, sums[:, None, :, None]
 
     def _terms(self, preds: Tensor, target: Tensor) -> list[Tensor]:
         with torch.no_grad(), without_autocast(preds.device):
@@ -118,11 +114,11 @@ class AdditiveMetric(Reportable):
         return any(term.numel() > preds[:2].numel() for term in self._terms(preds[:2], target[:2]))
 
     def _measure(self, source: Source) -> State:
-        (flags, sums), weights = self._by_sample(source), self._weights(source)
-        if weights is None:
-            return torch.cat([flags, flags.new_full((1,), len(sums))]), sums.sum(0)
-        total = weights.sum(0, keepdim=True)
-        return torch.cat([faults.with_weights(flags, weights), total]), weighted_sum(sums, weights)
+        (flags, sums), weights = super()._measure(source), self._weights(source)
+        samples = (
+            flags.new_full((1,), len(source.given)) if weights is None else weights.sum(0, True)
+        )
+        return torch.cat([flags, samples]), sums.flatten()
 
     def _value(self, state: State, logits: Vote) -> Tensor:
         value = self.score(*state[1].unbind())
@@ -131,29 +127,22 @@ class AdditiveMetric(Reportable):
             raise ValueError(f"score must give one number as a tensor, got {got}.")
         return value.to(state[1].dtype).where(state[0][FLAGS] > 0, math.nan)
 
-    def _scoring(self, frame: Frame) -> Scoring:
-        def read(source: Source) -> State:
-            flags, sums = self._by_sample(source)
-            return flags, sums[:, None, :, None]
-
-        def formula(sums: Tensor) -> Values:
-            values = self.score(*sums[..., 0].unbind(1))
-            if not isinstance(values, Tensor) or values.shape != sums.shape[:1]:
-                raise ValueError(
-                    f"{type(self).__name__}.score must work entry by entry, because a report "
-                    "passes it the sums of many resamples at once."
-                )
-            return Values(values.detach().to(sums.dtype), None)
-
-        def takes_part(terms: Tensor) -> Tensor:
-            return (terms != 0).any(1)
-
+    def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
         # Nothing tells what a user's terms depend on, so no other key may share them.
-        name = f"own_terms_{hashlib.sha256(frame.key.encode(errors='replace')).hexdigest()[:16]}"
-        low, high = self.plot_lower_bound, self.plot_upper_bound
-        bounds = -math.inf if low is None else low, math.inf if high is None else high
-        score = functools.partial(Summed, formula=formula, size=takes_part, bounds=bounds)
-        return Scoring(TermRows(name, (1, len(self.terms), 1), read), score)
+        digest = hashlib.sha256(frame.key.encode(errors="replace")).hexdigest()[:16]
+        return f"own_terms_{digest}", (1, len(self.terms), 1)
+
+    def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:
+        values = self.score(*sums[..., 0].unbind(1))
+        if not isinstance(values, Tensor) or values.shape != sums.shape[:1]:
+            raise ValueError(
+                f"{type(self).__name__}.score must work entry by entry, because a report passes it "
+                "the sums of many resamples at once."
+            )
+        return Values(values.detach().to(sums.dtype), None)
+
+    def _sample_sizes(self, terms: Tensor) -> Tensor:
+        return (terms != 0).any(1)
 
     def _scores_like(self, other: Metric) -> bool:
         return _own_parameters(self) == _own_parameters(other)

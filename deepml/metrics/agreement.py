@@ -204,8 +204,9 @@ class CohenKappa(_WholeMatrixMetric):
             return Values(self._of_costs(sums[:, 0].sum(1), sums[:, 1], sums[:, 2]), None)
 
         rows = TermRows(f"cost{self._power}_terms", (1, 3, self._form.classes), read)
-        kind = Kind.MEASURED if frame.masks else Kind.COUNTED
         return Scoring(
             rows,
-            functools.partial(Summed, formula=formula, size=entries, kind=kind, bounds=(-1, 1)),
+            functools.partial(
+                Summed, formula=formula, size=entries, kind=Kind.COUNTED, bounds=(-1, 1)
+            ),
         )

@@ -144,9 +144,8 @@ class TopKAccuracy(_ShareCorrect):
 
     def _scoring(self, frame: Frame) -> Scoring:
         read = functools.partial(mistakes.top_k_terms, settings=frame.agreed(self._settings))
-        kind = Kind.MEASURED if frame.masks else Kind.PROPORTION
         score = functools.partial(
-            Summed, formula=mistakes.share_right, size=entries, kind=kind, bounds=(0, 1)
+            Summed, formula=mistakes.share_right, size=entries, kind=Kind.PROPORTION, bounds=(0, 1)
         )
         return Scoring(TermRows(f"top{self._settings.top_k}_terms", (1, 2, 1), read), score)
 

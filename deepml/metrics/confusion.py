@@ -18,7 +18,7 @@ from deepml._engine.metric import is_built_in
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._per_sample.base import Frame, Scoring, mean_rules
-from deepml._per_sample.count_scores import PerImage, Pooled
+from deepml._per_sample.count_scores import PerImage, Pooled, Rule
 from deepml._per_sample.counts import count_rows
 from deepml._per_sample.reportable import Reportable
 
@@ -156,11 +156,6 @@ class ConfusionMetric(CountingMetric, Reportable):
             self._stated_bound("plot_lower_bound", -math.inf),
             self._stated_bound("plot_upper_bound", math.inf),
         )
-        kind, rules = (
-            PerImage if self._settings.per_image else Pooled,
-            mean_rules(self._averaging, self.num_classes),
-        )
-        score = functools.partial(
-            kind, formula=self.score, rules=rules, blank=self._blank, stated=stated
-        )
+        rule = Rule(self.score, mean_rules(self._averaging, self.num_classes), self._blank, stated)
+        score = functools.partial(PerImage.of if self._settings.per_image else Pooled, rule=rule)
         return Scoring(count_rows(frame, self._settings), score, self._averaging.average is None)

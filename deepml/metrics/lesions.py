@@ -1,6 +1,5 @@
 """Scores in which each lesion counts the same, whatever its size."""
 
-import functools
 import math
 import operator
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
@@ -13,9 +12,8 @@ from deepml._batch.arguments import at_least_zero, one_of, positive_float
 from deepml._batch.geometry import Spacing
 from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
 from deepml._engine.averaging import Average, Averaging, Counts, f_beta
-from deepml._per_sample.base import Score, Values, mean_rules
+from deepml._per_sample.base import Values
 from deepml._per_sample.by_mask import MaskMetric, MeanOfCases
-from deepml._per_sample.terms import Summed, Terms
 
 if TYPE_CHECKING:
     from deepml._kernels.masks.reading import Sample
@@ -167,22 +165,13 @@ class LesionF1(MaskMetric):
         terms[3, sample.unscored] = 0
         return terms
 
-    def _of_sums(self, sums: Tensor) -> Tensor:
-        return _f1(self._averaging, sums).overall
+    def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:
+        # F1 ignores true negatives. In their place, the scored samples tell absent from uncounted.
+        counts = rules.units(Counts(*sums.unbind(1)))
+        scores = rules.scores(f_beta, counts)
+        overall = rules.mean(scores, counts.tp + counts.fn)
+        return Values(overall, None if rules.average == "micro" else scores)
 
-    def _in_report(self, samples: Terms) -> Score:
-        rules = mean_rules(self._averaging, self.num_classes)
-        return Summed(samples, functools.partial(_f1, rules), _lesions, bounds=(0, 1), rules=rules)
-
-
-def _f1(rules: Averaging, sums: Tensor) -> Values:
-    # F1 ignores true negatives. In their place, the scored samples tell absent from uncounted.
-    counts = rules.units(Counts(*sums.unbind(-2)))
-    scores = rules.scores(f_beta, counts)
-    overall = rules.mean(scores, counts.tp + counts.fn)
-    return Values(overall, None if rules.average == "micro" else scores)
-
-
-def _lesions(terms: Tensor) -> Tensor:
-    matches, false_alarms, misses, _ = terms.unbind(-2)
-    return 2 * matches + false_alarms + misses
+    def _sample_sizes(self, terms: Tensor) -> Tensor:
+        matches, false_alarms, misses, _ = terms.unbind(1)
+        return 2 * matches + false_alarms + misses

@@ -1,27 +1,24 @@
 """Metrics of the probability that a model gives to what was true."""
 
-import functools
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deepml._batch.options import IgnoreIndex, parse_settings
-from deepml._batch.samples import weighted_sum
-from deepml._batch.tally import FLAGS, Vote, by_vote
+from deepml._batch.tally import FLAGS
 from deepml._engine import faults
+from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels import likelihood
-from deepml._per_sample.base import Frame, Scoring, Values
-from deepml._per_sample.reportable import Reportable
-from deepml._per_sample.terms import Summed, TermRows, entries
+from deepml._per_sample.base import Frame, Values
+from deepml._per_sample.summing import SumMetric
 
 __all__ = ["BrierScore", "LogLoss", "Perplexity"]
 
 
-class _MeanLoss(Reportable):
+class _MeanLoss(SumMetric):
     """The states are the flags with the entries, and their summed loss under both readings."""
 
     higher_is_better = False
@@ -48,57 +45,31 @@ class _MeanLoss(Reportable):
         self._declare(f"entries_{settings.spelled()}", FLAGS + 1)
         self._declare(f"{self._rule}_losses", 2, dtype=torch.float64)
 
+    def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
+        frame.agreed(self._settings)
+        return f"{self._rule}_loss_terms_{self._settings.spelled()}", (2, 2, 1)
+
     def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
-        """The flags, and (N, 3): the loss read as probabilities and as logits, and the entries."""
-        key = self._rule, self._settings
-        if key not in source.memo:
+        """The terms are the loss and the entries."""
+        if (key := (self._rule, self._settings)) not in source.memo:
             batch = source.batch(self._settings)
-            found = likelihood.by_sample(batch, self._rule)
-            faults.refuse_bad_values(batch, found[0])
-            source.memo[key] = found
+            flags, sums = likelihood.by_sample(batch, self._rule)
+            faults.refuse_bad_values(batch, flags)
+            source.memo[key] = flags, _terms(sums[:, :2], sums[:, 2:])
         return source.memo[key]
 
-    def _measure(self, source: Source) -> State:
-        (flags, sums), weights = self._by_sample(source), self._weights(source)
-        if weights is None:
-            return torch.cat([flags, sums[:, 2:].long().sum(0)]), sums[:, :2].sum(0)
-        totals = weighted_sum(sums, weights)
-        return torch.cat([faults.with_weights(flags, weights), totals[2:]]), totals[:2]
+    def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:
+        return Values(sums[:, 0, 0] / sums[:, 1, 0], None)
 
-    def _of_mean(self, mean_loss: Tensor) -> Tensor:
-        return mean_loss
+    def _as_state(self, flags: Tensor, sums: Tensor) -> State:
+        return torch.cat([flags, sums[0, 1].to(flags.dtype)]), sums[:, 0, 0]
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
-        return self._of_mean(by_vote(logits, *state[1]) / state[0][FLAGS])
+    def _sums_of(self, state: State) -> Tensor:
+        return _terms(state[1], state[0][FLAGS:].to(state[1].dtype))
 
-    def _scoring(self, frame: Frame) -> Scoring:
-        frame.agreed(self._settings)
 
-        def read(source: Source) -> State:
-            flags, sums = self._by_sample(source)
-            return flags, torch.stack([sums[:, :2], sums[:, 2:].expand(-1, 2)], 2)[..., None]
-
-        def formula(sums: Tensor) -> Values:
-            return Values(self._of_mean(sums[:, 0, 0] / sums[:, 1, 0]), None)
-
-        rows = TermRows(
-            f"{self._rule}_loss_terms_{self._settings.spelled()}",
-            (2, 2, 1),
-            read,
-            self._from_logits,
-        )
-        # A Brier score reaches 1, or 2 with more than two classes.
-        highest = (
-            math.inf
-            if self._rule == "log"
-            else 2
-            if self._settings.task == "multiclass" and self.num_classes > 2
-            else 1
-        )
-        bounds = self.plot_lower_bound or 0, highest
-        return Scoring(
-            rows, functools.partial(Summed, formula=formula, size=entries, bounds=bounds)
-        )
+def _terms(losses: Tensor, entries: Tensor) -> Tensor:
+    return torch.stack([losses, entries.expand_as(losses)], -1)[..., None]
 
 
 class LogLoss(_MeanLoss):
@@ -129,8 +100,8 @@ class Perplexity(_MeanLoss):
 
     _rule = "log"
 
-    def _of_mean(self, mean_loss: Tensor) -> Tensor:
-        return mean_loss.exp()
+    def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:
+        return Values(super()._of_sums(sums, rules).overall.exp(), None)
 
 
 class BrierScore(_MeanLoss):
@@ -144,3 +115,6 @@ class BrierScore(_MeanLoss):
     """
 
     _rule = "brier"
+
+    def _score_bounds(self) -> tuple[float, float]:
+        return 0, 2 if self._settings.task == "multiclass" and self.num_classes > 2 else 1

@@ -8,19 +8,17 @@ import torch
 from torch import Tensor
 
 from deepml._batch.arguments import positive_float
-from deepml._batch.devices import wide_float
 from deepml._batch.options import IgnoreIndex, Threshold, parse_settings, spell
-from deepml._batch.tally import FLAGS, Vote, by_vote
+from deepml._batch.tally import FLAGS
 from deepml._engine import averaging, slips
 from deepml._engine.averaging import Average, Averaging, Counts
-from deepml._engine.faults import refuse_bad_values, with_weights
+from deepml._engine.faults import refuse_bad_values
 from deepml._engine.metric import built_in
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels.counts import boundary
-from deepml._per_sample.base import Frame, Scoring, Values, mean_rules, values_of
-from deepml._per_sample.reportable import Reportable
-from deepml._per_sample.terms import Summed, TermRows
+from deepml._per_sample.base import Frame, Values, values_of
+from deepml._per_sample.summing import SumMetric
 from deepml.metrics.classification import Accuracy
 from deepml.metrics.confusion import ConfusionMetric
 
@@ -71,7 +69,7 @@ class PixelAccuracy(Accuracy):
     """
 
 
-class BoundaryIoU(Reportable):
+class BoundaryIoU(SumMetric):
     """IoU of the bands along the inside of each class's outline (Cheng et al. 2021).
 
     Takes scores (N, C, H, W) or labels (N, H, W) against labels (N, H, W). A band is a mask minus
@@ -91,6 +89,7 @@ class BoundaryIoU(Reportable):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     plot_legend_name = "Class"
+    _of_masks = True
 
     def __init__(
         self,
@@ -141,42 +140,20 @@ class BoundaryIoU(Reportable):
         refuse_bad_values(batch, flags)
         return flags, cells
 
-    def _measure(self, source: Source) -> State:
-        (flags, cells), weights = self._by_sample(source), self._weights(source)
-        cells = cells.flatten(1) if weights is None else cells.flatten(1) * weights[:, None]
-        return (torch.cat([with_weights(flags, weights), cells.sum(0)]),)
+    def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
+        name = f"band_terms_{frame.agreed(self._settings).spelled()}_ratio{spell(self._ratio)}"
+        return name, (2, 4, self.num_classes)
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
-        readings = state[0][FLAGS:].view(2, 4, -1).to(wide_float(state[0].device))
-        counts = _counts_of_bands(by_vote(logits, *readings))
-        return self._averaging.value(averaging.iou, counts, blank=1.0)
+    def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:
+        shared, predicted, true, counted = sums.unbind(1)
+        fp, fn = predicted - shared, true - shared
+        return values_of(rules, averaging.iou, Counts(shared, fp, fn, counted - true - fp), 1.0)
 
-    def _scoring(self, frame: Frame) -> Scoring:
-        settings, rules = (
-            frame.agreed(self._settings),
-            mean_rules(self._averaging, self.num_classes),
-        )
-        if not frame.masks:
-            raise ValueError("It scores masks. Put it into a SegmentationReport.")
+    def _sample_sizes(self, terms: Tensor) -> Tensor:
+        return terms[:, 1] + terms[:, 2] - terms[:, 0]
 
-        def read(source: Source) -> State:
-            flags, cells = self._by_sample(source)
-            return flags, cells.to(wide_float(cells.device))
+    def _as_state(self, flags: Tensor, sums: Tensor) -> State:
+        return (torch.cat([flags, sums.flatten()]),)
 
-        def formula(sums: Tensor) -> Values:
-            return values_of(rules, averaging.iou, _counts_of_bands(sums), blank=1.0)
-
-        def union(terms: Tensor) -> Tensor:
-            return terms[:, 1] + terms[:, 2] - terms[:, 0]
-
-        name = f"band_terms_{settings.spelled()}_ratio{spell(self._ratio)}"
-        rows = TermRows(name, (2, 4, self.num_classes), read, self._from_logits)
-        score = functools.partial(Summed, formula=formula, size=union, bounds=(0, 1), rules=rules)
-        return Scoring(rows, score, self._averaging.average is None)
-
-
-def _counts_of_bands(cells: Tensor) -> Counts:
-    """From (..., shared | predicted | true | counted, C)."""
-    shared, predicted, true, counted = cells.unbind(-2)
-    fp, fn = predicted - shared, true - shared
-    return Counts(shared, fp, fn, counted - shared - fp - fn)
+    def _sums_of(self, state: State) -> Tensor:
+        return state[0][FLAGS:].view(2, 4, -1)

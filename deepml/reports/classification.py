@@ -22,7 +22,7 @@ from deepml._engine.state import State
 from deepml._kernels import decode
 from deepml._kernels.rows import top_probability
 from deepml._per_sample.base import Rows, Scoring, no_rows
-from deepml._per_sample.count_scores import Pooled, ShareRight
+from deepml._per_sample.count_scores import Pooled, Rule, ShareRight
 from deepml._per_sample.counts import PredictionRows, Predictions
 from deepml._per_sample.terms import Terms
 from deepml.reports import contents
@@ -106,7 +106,7 @@ class ClassificationReport(CountingReport):
         scorings = {"accuracy": Scoring(rows, ShareRight)}
         for suffix, each in (("", rules), ("_weighted", rules._replace(average="weighted"))):
             for key, formula in _FORMULAS.items():
-                score = functools.partial(Pooled, formula=formula, rules=each)
+                score = functools.partial(Pooled, rule=Rule(formula, each))
                 has_own = self._settings.task == "binary" and key != "f1"
                 stand_in = None if has_own else "accuracy"
                 scorings[key + suffix] = Scoring(

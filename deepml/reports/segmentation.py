@@ -13,9 +13,9 @@ from deepml._engine import averaging, names
 from deepml._engine.averaging import Averaging
 from deepml._engine.counting import NoMatrixError
 from deepml._per_sample.base import Scoring
-from deepml._per_sample.count_scores import PerImage, Pooled, ShareRight
+from deepml._per_sample.case_means import CaseMean, WorstDecile, image_means, where_in_target
+from deepml._per_sample.count_scores import PerImage, Pooled, Rule, ShareRight
 from deepml._per_sample.counts import ImageRows, Images
-from deepml._per_sample.image_means import MeanOfImages, WorstDecile, where_in_target
 from deepml.reports.contents import Labelling
 from deepml.reports.counting import CountingReport
 from deepml.reports.members import Metrics
@@ -103,32 +103,30 @@ class SegmentationReport(CountingReport):
         rows, rules = ImageRows(self._settings, weighted=self._weighted), self._averaging
         unfilled = rules._replace(absent=math.nan, zero_division=math.nan)
 
-        def overall(kind: Any, ranked_by: str, **options: Any) -> Scoring:
-            score = functools.partial(kind, **options)
-            return Scoring(rows, score, by_class=False, ranked_by=f"{ranked_by}_by_image")
+        weighted = rules._replace(average="weighted")
+
+        def overall(ranked_by: str, score: Any, **options: Any) -> Scoring:
+            made = functools.partial(score, **options)
+            return Scoring(rows, made, by_class=False, ranked_by=f"{ranked_by}_by_image")
+
+        def by_image(key: str, score: Any) -> Scoring:
+            read = functools.partial(image_means, _FORMULAS[key], rules)
+            return overall(key, score, read=read, rules=Averaging("micro"), bounds=(0, 1))
 
         scorings = {
-            key: overall(Pooled, key, formula=formula, rules=rules, blank=1.0)._replace(
-                by_class=True
-            )
+            key: overall(key, Pooled, rule=Rule(formula, rules, 1.0))._replace(by_class=True)
             for key, formula in _FORMULAS.items()
         }
         scorings["pixel_accuracy"] = Scoring(rows, ShareRight)
-        scorings["class_accuracy"] = overall(
-            Pooled, "iou", formula=averaging.recall, rules=unfilled
-        )
-        weighted = rules._replace(average="weighted")
+        scorings["class_accuracy"] = overall("iou", Pooled, rule=Rule(averaging.recall, unfilled))
         scorings["frequency_weighted_iou"] = overall(
-            Pooled, "iou", formula=averaging.iou, rules=weighted, blank=1.0
+            "iou", Pooled, rule=Rule(averaging.iou, weighted, 1.0)
         )
         for key, formula in _FORMULAS.items():
-            scorings[f"{key}_by_image"] = overall(MeanOfImages, key, formula=formula, rules=rules)
-            present = functools.partial(where_in_target, formula)
-            scorings[f"{key}_by_class"] = overall(PerImage, key, formula=present, rules=unfilled)
-        scorings["iou_worst_decile"] = overall(
-            WorstDecile, "iou", formula=averaging.iou, rules=rules
-        )
-        return scorings
+            scorings[f"{key}_by_image"] = by_image(key, CaseMean)
+            present = Rule(functools.partial(where_in_target, formula), unfilled)
+            scorings[f"{key}_by_class"] = overall(key, PerImage.of, rule=present)
+        return scorings | {"iou_worst_decile": by_image("iou", WorstDecile)}
 
     def _matrix_of(self, samples: Images, once: Tensor) -> Tensor:
         """An image's counts do not say which class a pixel was taken for, so none is named."""

@@ -1,0 +1,116 @@
+"""A mean over cases, and then over classes. A case is one class in one sample."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepml._batch.tally import Form
+from deepml._engine.averaging import Averaging, Counts, Formula
+from deepml._per_sample import support
+from deepml._per_sample.base import Basis, Score, Values
+from deepml._per_sample.counts import Images
+from deepml._per_sample.sums import Sums, Weights
+from deepml._per_sample.support import Bounds, Shares
+from deepml._stats.intervals import Kind
+from deepml._stats.resampling import Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CaseMean(Score):
+    read: Callable[[Any], Tensor]  # From the samples to (N, C) scores, NaN where left out.
+    rules: Averaging
+    bounds: Bounds
+    # Likewise to marks, if the score treats a class that is in one mask only apart.
+    read_one_sided: Callable[[Any], Tensor] | None = None
+    by_case = True
+
+    @functools.cached_property
+    def cases(self) -> Tensor:
+        return self.read(self.samples)
+
+    @functools.cached_property
+    def _sums(self) -> Sums:
+        return Sums(summable(self.cases), self.samples.sample_weight)
+
+    def class_means(self, weights: Weights) -> Tensor:
+        total, cases = self._sums.under(weights).unbind(1)
+        return total / cases
+
+    def under(self, weights: Weights) -> Values:
+        means = self.class_means(weights)
+        return Values(
+            self.rules.mean(means, None), None if self.rules.average == "micro" else means
+        )
+
+    def basis(self, unit_of_sample: Array) -> Basis:
+        shares, weight = Shares.of(~self.cases.isnan()), self.samples.sample_weight
+        return support.basis_of(
+            Kind.MEASURED, self.bounds, shares, unit_of_sample, weight, self.rules
+        )
+
+    def each(self, label: int | None) -> Tensor:
+        return self.rules.mean(self.cases, None) if label is None else self.cases[:, label]
+
+    def evidence(self, label: int | None) -> Tensor:
+        return self.cases if label is None else self.cases[:, label]
+
+    def one_sided(self) -> Tensor | None:
+        return self.read_one_sided and self.read_one_sided(self.samples)
+
+
+def summable(cases: Tensor) -> Tensor:
+    """(..., C) -> (..., score | 1 if there is one, C)"""
+    scored = ~cases.isnan()
+    return torch.stack([cases.where(scored, 0), scored.to(cases.dtype)], -2)
+
+
+def where_in_target(formula: Formula, counts: Counts) -> Tensor:
+    return formula(counts).where(counts.tp + counts.fn > 0, math.nan)
+
+
+def image_means(formula: Formula, rules: Averaging, images: Images) -> Tensor:
+    """(N, 1): each image's mean over the classes in its target."""
+    counts = images.each(None)
+    means = rules.only_averaged(where_in_target(formula, counts), math.nan).nanmean(1, True)
+    if images.form != Form("binary", 1):
+        return means
+    tp, fp, fn, tn = counts
+    counted = images.right_and_counted()[:, 1:] > 0
+    return means.where(tp + fn > 0, (fp == 0).to(tn.dtype).where(counted, math.nan))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WorstDecile(CaseMean):
+    """The mean of the lowest tenth of one case a sample, rounded up to whole samples."""
+
+    by_case = False
+
+    @functools.cached_property
+    def _sorted(self) -> tuple[Tensor, Tensor]:
+        return self.cases[:, 0].sort()
+
+    def under(self, weights: Weights) -> Values:
+        assert isinstance(weights, Tensor)  # A score with kinks is never jackknifed.
+        (means, order), given = self._sorted, self.samples.sample_weight
+        weights = weights[:, order] * ~means.isnan()
+        wanted = (weights.sum(1, keepdim=True) / 10).ceil()
+        if given is not None:
+            images = (weights * (given[order] > 0)).sum(1, keepdim=True)
+            weights = weights * given[order]
+            total = weights.sum(1, keepdim=True)
+            # Whole weights stand for repeated images. Others have no scale of their own.
+            whole = (given == given.round()).all()
+            wanted = torch.where(whole, (total / 10).ceil(), total * (images / 10).ceil() / images)
+        taken = (wanted - weights.cumsum(1) + weights).clamp_(min=0).minimum(weights)
+        return Values((taken @ means.nan_to_num()) / wanted[:, 0], None)
+
+    def basis(self, unit_of_sample: Array) -> Basis:
+        traits = super().basis(unit_of_sample).overall
+        worst = np.ceil(traits.support / 10)
+        return Basis(traits._replace(kind=Kind.KINKED, support=worst, freedom=worst), None)
