@@ -16,7 +16,7 @@ from own_metrics import MeanRelativeError
 from scipy import ndimage, special
 
 from deepml import metrics as m
-from deepml.reports import ClassificationReport, RegressionReport, SegmentationReport
+from deepml.reports import ClassificationReport, MetricReport, RegressionReport, SegmentationReport
 
 VOID = 255
 
@@ -352,6 +352,14 @@ CASES = {
     "segmentation_report": Case(
         partial(SegmentationReport, 4, **void), masks, on_labels(sk.jaccard_score, **macro)
     ),
+    "metric_report": Case(
+        lambda **options: MetricReport(
+            {"iou": m.IoU(4, **void), "nll": m.LogLoss(4, **void)}, **options
+        ),
+        masks,
+        on_labels(sk.jaccard_score, **macro),
+        False,
+    ),
     "regression_report": Case(RegressionReport, regression, wide(sk.r2_score), False),
     "classification_report": Case(
         partial(ClassificationReport, 4, **void), multiclass, on_labels(sk.f1_score, **macro)
@@ -359,8 +367,33 @@ CASES = {
 }
 
 
+MEMBERS = [name for name in CASES if not name.endswith(("report", "confusion_matrix"))]
+BESIDE_OWN_SCORES = MEMBERS
+
+
+def holding(name, **options):
+    """A report of the kind and the task that a case's data call for."""
+    metric, (preds, target) = CASES[name].make(), data(name)
+    options["metrics"] = {"it": metric}
+    if target.is_floating_point():
+        return RegressionReport(getattr(metric, "num_outputs", 1 + 2 * (preds.ndim > 1)), **options)
+    kind = SegmentationReport if preds.ndim > 2 else ClassificationReport
+    classes = preds.shape[1] if preds.ndim > 1 else 1
+    void = metric._settings.ignore or None
+    return kind(classes, preds.shape != target.shape, ignore_index=void, **options)
+
+
 def data(name, samples=12, seed=0):
     return CASES[name].data(samples, np.random.default_rng(seed))
+
+
+def unlike_sizes(name, samples=5):
+    """Masks as two lists. Some have the same height, which must not make them several outputs."""
+    cropped = (
+        [one[..., : 2 + at % 3].contiguous() for at, one in enumerate(side)]
+        for side in data(name, samples)
+    )
+    return tuple(cropped)
 
 
 def whole_weights(samples, seed=0):

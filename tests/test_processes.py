@@ -10,7 +10,7 @@ import pytest
 import torch
 import torchrun_job
 import toy
-from registry import CASES, assert_right, data, repeated, whole_weights
+from registry import CASES, assert_right, data, fed, repeated, unlike_sizes, whole_weights
 from torch.nn import functional
 
 from deepml.distributed import EvalSampler
@@ -206,6 +206,10 @@ def test_every_metric_with_a_process_that_has_no_data(two, name):
             assert_right(name, value, *data(name))
         batch = repeated(data(name), whole_weights(12))
         assert_right(name, rank["metrics"][name, "weighted"], *batch)
+        if (name, "listed") in rank["metrics"]:
+            one_by_one = ((a[None], b[None]) for a, b in zip(*unlike_sizes(name), strict=True))
+            wanted = fed(CASES[name].make(), *one_by_one).compute()
+            torch.testing.assert_close(rank["metrics"][name, "listed"], wanted)
 
 
 def test_padding_an_empty_process_and_the_vote_by_hand(two):

@@ -13,7 +13,18 @@ import sklearn.metrics as sk
 import torch
 import torchmetrics
 from own_metrics import Cropped, MeanRelativeError, Tversky
-from registry import CASES, assert_right, data, expected, fed, masks, repeated, whole_weights
+from registry import BESIDE_OWN_SCORES as MEMBERS
+from registry import (
+    CASES,
+    assert_right,
+    data,
+    expected,
+    fed,
+    holding,
+    masks,
+    repeated,
+    whole_weights,
+)
 from torch.utils.data import DataLoader
 
 import deepml
@@ -22,20 +33,7 @@ from deepml._stats.intervals import ROUGH
 from deepml.reports import ClassificationReport, RegressionReport, SegmentationReport, compare
 from deepml.reports.snapshot import Asked
 
-MEMBERS = [name for name in CASES if not name.endswith(("report", "confusion_matrix"))]
 RANKINGS = m.AUROC, m.MeanAveragePrecision, m.SensitivityAtSpecificity
-
-
-def holding(name, **options):
-    """A report of the kind and the task that a case's data call for."""
-    metric, (preds, target) = CASES[name].make(), data(name)
-    options["metrics"] = {"it": metric}
-    if target.is_floating_point():
-        return RegressionReport(getattr(metric, "num_outputs", 1 + 2 * (preds.ndim > 1)), **options)
-    kind = SegmentationReport if preds.ndim > 2 else ClassificationReport
-    classes = preds.shape[1] if preds.ndim > 1 else 1
-    void = metric._settings.ignore or None
-    return kind(classes, preds.shape != target.shape, ignore_index=void, **options)
 
 
 def one_number(name, preds, target):
@@ -312,7 +310,7 @@ def test_five_folds_through_the_trainer_pool_into_one_report():
 
 
 def test_regression_by_hand():
-    metrics = {"relative": MeanRelativeError()}
+    metrics = {"relative": MeanRelativeError(ignore_index=-1)}
     report = RegressionReport(2, output_names=["age", "mass"], ignore_index=-1, metrics=metrics)
     report.update([[1, 2], [4, 2], [3, 9]], [[1, 4], [2, -1], [6, 8]], ids=list("abc"))
     assert report.interval("mae", of_class="age").value == pytest.approx(5 / 3)

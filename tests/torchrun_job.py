@@ -235,6 +235,9 @@ def metrics(folder):
         if RANK == 1:
             weighted.update(preds, target, sample_weight=weights)
         values[name, "weighted"] = weighted.compute()
+        if preds.ndim > 2:
+            dealt = (side[RANK::WORLD] for side in registry.unlike_sizes(name))
+            values[name, "listed"] = registry.fed(case.make(), dealt).compute()
     padded, ranked, vote = m.Accuracy(), m.MeanAveragePrecision(), m.BinaryAccuracy()
     for index in EvalSampler(range(3)):
         padded.update([[1, 0, 0][index]], [1])

@@ -170,3 +170,7 @@ def parse_missing(ignore_index: float | Sequence[float] | None) -> list[float]:
     if not all(type(value) in (int, float) for value in missing):
         raise ValueError(f"ignore_index must be a number or several, got {ignore_index!r}.")
     return [float(text) for text in sorted({repr(value + 0.0) for value in missing})]
+
+
+def spelled_missing(values: Sequence[float]) -> str:
+    return "".join(f"_ignore{spell(value)}" for value in values)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deepml._batch.arguments import as_list
-from deepml._batch.devices import on_host, wide_float
+from deepml._batch.devices import moved, on_host, wide_float
 from deepml._batch.tensors import as_tensor
 from deepml._warnings import warn
 
@@ -148,6 +148,15 @@ def _lengths(part: Any) -> Iterator[list[int]]:
 
 def _is_array(part: Any) -> bool:
     return bool(getattr(part, "ndim", 0))
+
+
+def weights_of(info: SampleInfo, samples: int, device: torch.device) -> Tensor:
+    """(N,) on that device, and 1 if none were given."""
+    if (given := info.sample_weight) is None:
+        return torch.ones(samples, dtype=wide_float(device), device=device)
+    if len(given) != samples:
+        raise ValueError(f"Got {len(given)} weights for preds of {samples} samples.")
+    return moved(given, device).to(wide_float(device))
 
 
 def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:

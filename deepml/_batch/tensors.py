@@ -70,6 +70,8 @@ def _convert(value: Any, name: str) -> Tensor:
         )
     text = None
     try:
+        if isinstance(value, list | tuple) and value and all(type(x) is Tensor for x in value):
+            return torch.stack(list(value))  # NumPy takes no gradient, bfloat16 or device.
         array = np.asarray(value)
         if array.dtype.kind in "OSTU":
             text = next((item for item in array.flat if isinstance(item, str | bytes)), None)

@@ -20,7 +20,7 @@ from deepml._engine import metric as ours
 from deepml._engine.batch_mean import BatchMean, scalars
 from deepml._engine.metric import StreamingMetric
 from deepml._engine.slips import Watch
-from deepml._engine.source import source_of
+from deepml._engine.source import Source, source_of
 from deepml._engine.stock import computing, grows
 
 
@@ -58,6 +58,10 @@ class Members(nn.ModuleList):
     @property
     def wants_positions(self) -> bool:
         return any(map(ours.names_samples, self.modules()))
+
+    @property
+    def reads_lists(self) -> bool:
+        return any(map(ours.takes_source, self.modules()))
 
     @property
     def takes_weights(self) -> bool:
@@ -99,7 +103,11 @@ class Members(nn.ModuleList):
             self._watch.look(source.suspects, info, may_wait)
 
         if isinstance(preds, Upsampled) and not all(map(_is_a_set, others.values())):
-            preds = source.preds.to(preds.logits.device) if source else resized(preds, target)
+            preds = (
+                source.preds.to(preds.logits.device)
+                if isinstance(source, Source)
+                else resized(preds, target)
+            )
         if others and isinstance(preds, Tensor) and preds.is_floating_point():
             preds = preds.detach().to(torch.promote_types(preds.dtype, torch.float32))
         if isinstance(target, Tensor) and target.shape[:1] == (0,):

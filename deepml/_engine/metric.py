@@ -16,7 +16,7 @@ from deepml._engine.adapter import SlotMetric
 from deepml._engine.collectives import Route
 from deepml._engine.commits import LOCK, all_at_once
 from deepml._engine.slips import Watch
-from deepml._engine.source import Source, source_of
+from deepml._engine.source import AnySource, Listed, Source, source_of
 from deepml._engine.state import State
 from deepml._extras import require
 
@@ -69,6 +69,11 @@ class StreamingMetric(SlotMetric):
     @abstractmethod
     def _measure(self, source: Source) -> State: ...
 
+    def _measure_list(self, source: Listed) -> State:
+        """What the samples give one by one."""
+        by_slot = zip(self._slots.values(), *source.each(self._measure), strict=True)
+        return [slot.merged(parts) for slot, *parts in by_slot]
+
     @abstractmethod
     def _stream_value(self, state: State) -> Any:
         """The value of all batches. It may look at the state, and raise or warn."""
@@ -120,13 +125,13 @@ class StreamingMetric(SlotMetric):
         """Keeps what a batch's value needs to know of the earlier ones, through that reset."""
         return contextlib.nullcontext()
 
-    def _source(self, preds: Any, target: Any, *, sample_weight: Any = None) -> Source:
+    def _source(self, preds: Any, target: Any, *, sample_weight: Any = None) -> AnySource:
         """Takes the arguments of `update`."""
         if sample_weight is None and _LENT.get() is None:
             return source_of(preds, target)
         return self._source_with(preds, target, sample_weight=sample_weight)
 
-    def _source_with(self, preds: Any, target: Any, **given: Any) -> Source:
+    def _source_with(self, preds: Any, target: Any, **given: Any) -> AnySource:
         """`given` has all the sample info that this metric uses, with None for what is missing."""
         if not self._weighted and given.pop("sample_weight", None) is not None:
             self._watch.warn_once(
@@ -140,8 +145,8 @@ class StreamingMetric(SlotMetric):
         source.info = SampleInfo.of(len(source.given), **given)
         return source
 
-    def _add(self, source: Source) -> State:
-        batch = self._measure(source)
+    def _add(self, source: AnySource) -> State:
+        batch = self._measure(source) if isinstance(source, Source) else self._measure_list(source)
         if source.suspects:
             self._watch.look(source.suspects, source.info)
         with LOCK:
@@ -194,8 +199,8 @@ def detail(metric: StreamingMetric) -> tuple[bool, bool]:
     return (settings.per_image, settings.classes is not None) if settings else (False, False)
 
 
-def measure(metric: StreamingMetric, source: Source) -> State:
-    return metric._measure(source)
+def measure(metric: StreamingMetric, source: AnySource) -> State:
+    return metric._measure(source) if isinstance(source, Source) else metric._measure_list(source)
 
 
 def commit_together(measured: Sequence[tuple[StreamingMetric, State]]) -> None:

@@ -1,15 +1,17 @@
 """One batch as the user gave it, counted at most once for each way of reading it."""
 
 import functools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from deepml._batch.devices import moved, wide_float
+from deepml._batch.arguments import as_list
+from deepml._batch.devices import moved
+from deepml._batch.listed import LISTS, as_batch, is_listed, items_of
 from deepml._batch.options import Settings
-from deepml._batch.samples import SampleInfo
+from deepml._batch.samples import SampleInfo, weights_of
 from deepml._batch.shapes import Plan, covers, make_plan
 from deepml._batch.tensors import Batch, as_tensor, canonical
 from deepml._batch.upsampled import (
@@ -24,6 +26,7 @@ from deepml._kernels import counts
 from deepml._kernels.counts import Tallies
 from deepml._kernels.rows import Entries, read_rows, room
 
+T = TypeVar("T")
 _NO_INFO = SampleInfo()
 
 
@@ -49,13 +52,7 @@ class Source:
         return self.given
 
     def weights(self) -> Tensor:
-        """(N,) on the batch's device, and 1 if none were given."""
-        device, given = self.given.device, self.info.sample_weight
-        if given is None:
-            return self.given.new_ones(len(self.given), dtype=wide_float(device))
-        if len(given) != len(self.given):
-            raise ValueError(f"Got {len(given)} weights for preds of {len(self.given)} samples.")
-        return moved(given, device).to(wide_float(device))
+        return weights_of(self.info, len(self.given), self.given.device)
 
     def _plan(self, settings: Settings) -> Plan:
         preds, target = self.given, self.target
@@ -128,8 +125,49 @@ class _UpsampledSource(Source):
         return counts.count_upsampled(small, weights)
 
 
-def source_of(preds: Any, target: Any, info: SampleInfo = _NO_INFO) -> Source:
+class Listed:
+    """A batch with one item a sample. Metrics of objects read the items, and others the `parts`."""
+
+    def __init__(self, preds: Any, target: Any, info: SampleInfo) -> None:
+        self.given, self.target, self.info = items_of(preds, target), list(target), info
+        self.memo: dict[Any, Any] = {}
+        self.suspects: list[Batch] = []
+        self._parts: dict[int, Source] = {}
+
+    def each(self, measure: Callable[[Source], T]) -> list[T]:
+        """Of each sample, as a batch of its own."""
+        found = []
+        for at in range(len(self.given)):
+            try:
+                found.append(measure(self._parts.get(at) or self._part(at)))
+            except ValueError as error:
+                raise ValueError(f"{self.name_of(at)}: {error}") from error.__cause__
+        return found
+
+    def _part(self, at: int) -> Source:
+        preds, target = as_batch(self.given[at], "preds"), as_batch(self.target[at], "target")
+        part = self._parts[at] = _dense(preds, target, self.info[at : at + 1])
+        part.suspects = self.suspects
+        return part
+
+    def name_of(self, at: int) -> str:
+        ids = self.info.ids
+        return f"Sample {at} of the batch" + ("" if ids is None else f" (id {as_list(ids)[at]!r})")
+
+
+AnySource = Source | Listed
+
+
+def source_of(preds: Any, target: Any, info: SampleInfo = _NO_INFO) -> AnySource:
+    if isinstance(target, LISTS) and is_listed(preds, target):
+        return Listed(preds, target, info)
     return (_UpsampledSource if isinstance(preds, Upsampled) else Source)(preds, target, info)
+
+
+def _dense(preds: Any, target: Any, info: SampleInfo) -> Source:
+    source = source_of(preds, target, info)
+    assert isinstance(source, Source)
+    return source
 
 
 def _checked_rows(batch: Batch, weights: Tensor | None) -> tuple[Tensor, Entries]:

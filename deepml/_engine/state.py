@@ -32,6 +32,12 @@ class Slot(NamedTuple):
             return held
         return torch.cat(held) if held else self._placed(self.empty, device)
 
+    def merged(self, parts: Sequence[Tensor]) -> Tensor:
+        if self.grows:
+            return torch.cat(list(parts))
+        stacked = torch.stack(list(parts))
+        return self.merge(stacked) if self.merge else stacked.sum(0)
+
     def moved_to(self, held: Held, device: torch.device) -> Held:
         """What was on the meta device has no values, and starts anew."""
         if not self.grows:
@@ -43,10 +49,8 @@ class Slot(NamedTuple):
         """All processes' parts as one."""
         if self.grows:
             # Every process has to send the same dtype, also one that saw no data.
-            return torch.cat(route.gathered(part.to(self._placed(self.empty, part.device).dtype)))
-        if self.merge:
-            return self.merge(torch.stack(route.gathered(part)))
-        return route.total(part)
+            part = part.to(self._placed(self.empty, part.device).dtype)
+        return self.merged(route.gathered(part)) if self.grows or self.merge else route.total(part)
 
     def _placed(self, part: Tensor, device: torch.device) -> Tensor:
         return part.cpu() if self.stays_on_host else moved(part, device)

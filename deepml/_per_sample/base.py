@@ -7,28 +7,29 @@ same rows, so a report keeps those once.
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from deepml._batch.options import Settings
-from deepml._batch.tally import Vote
+from deepml._batch.tally import FLAGS, Vote
 from deepml._engine.averaging import Averaging, Counts, Formula
-from deepml._engine.source import Source
+from deepml._engine.source import Listed, Source
 from deepml._engine.state import State
 from deepml._per_sample.sums import Weights
 from deepml._stats.intervals import Traits
 from deepml._stats.resampling import Array
 
+PER_SAMPLE = "_per_sample"
 S = TypeVar("S", bound="Samples")
 T = TypeVar("T", bound="Score")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Samples:
-    """Every field that is a tensor has one row a sample."""
+    """Every field that is a tensor has its rows sample by sample."""
 
     sample_weight: Tensor | None
 
@@ -42,15 +43,22 @@ class Samples:
 
 class Rows(ABC):
     # A tensor of no samples for each state. The names spell every option that the rows depend on,
-    # and are a stored format.
+    # and are a stored format. The first has one row a sample. Another has any number, if an earlier
+    # one counts them under its name with `PER_SAMPLE` added.
     empty: dict[str, Tensor]
     from_logits: bool | None = None
     # Whether the rows of a volume's slices add up to those of the volume.
     adds_up = False
+    takes_records = False
 
     @abstractmethod
     def measure(self, source: Source) -> State:
         """A tensor that starts with the batch's flags, then the rows for each name."""
+
+    def measure_list(self, source: Listed) -> State:
+        """What the samples give one by one."""
+        flags, *rows = zip(*source.each(self.measure), strict=True)
+        return torch.stack([each[:FLAGS] for each in flags]).sum(0), *map(torch.cat, rows)
 
     @abstractmethod
     def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Samples: ...
@@ -138,29 +146,51 @@ class Scoring(NamedTuple):
 
 
 class Frame(NamedTuple):
-    """What a report asks of the metrics in it."""
+    """What a report asks of the metrics in it. A report without scores of its own asks nothing."""
 
     report: str
     key: str
-    settings: Settings | None = None  # None for regression, which has the two fields below.
-    outputs: int = 0
+    settings: Settings | None = None  # Of a report on classes.
+    outputs: int = 0  # Of a regression, as are the missing values.
     missing: tuple[float, ...] = ()
 
     @property
+    def is_open(self) -> bool:
+        return self.settings is None and not self.outputs
+
+    @property
     def masks(self) -> bool:
-        return self.settings is not None and self.settings.per_image
+        """Whether a sample may have many entries."""
+        return self.settings.per_image if self.settings else self.is_open
+
+    @property
+    def void(self) -> tuple[float, ...]:
+        return self.settings.ignore if self.settings else self.missing
+
+    def named(self, rows: str, options: str) -> str:
+        """Where the report does not settle the options, the name of some rows has to spell them."""
+        return f"{rows}_{options}" if self.is_open else rows
 
     def check_outputs(self, outputs: int, missing: Sequence[float]) -> None:
         if self.settings is not None:
             raise ValueError("It scores real values. Put it into a RegressionReport.")
-        if outputs != self.outputs:
+        if self.outputs not in (0, outputs):
             raise ValueError(f"It has num_outputs={outputs}, but the report has {self.outputs}.")
-        if repr(tuple(missing)) != repr(self.missing):  # As text, NaN equals NaN.
-            raise ValueError(_other_void(missing, self.missing))
+        self.check_void(missing)
+
+    def check_void(self, void: Sequence[float]) -> None:
+        own, given = (sorted(repr(value + 0.0) for value in each) for each in (self.void, void))
+        if own != given and not self.is_open:  # As text, NaN equals NaN.
+            raise ValueError(
+                f"It has ignore_index={list(void) or None}, but the report has "
+                f"{list(self.void) or None}. Give both the same."
+            )
 
     def agreed(self, settings: Settings) -> Settings:
         """A metric's settings, with what it leaves open taken from the report's."""
         own = self.settings
+        if self.is_open:
+            return settings._replace(per_image=True)
         if own is None:
             raise ValueError(f"It scores classes, and a {self.report} has none.")
         task, classes = settings.task or own.task, settings.classes or own.classes
@@ -170,16 +200,8 @@ class Frame(NamedTuple):
                 f"It is {task} with num_classes={classes}, but the report is {own.task} with "
                 f"num_classes={own.classes}. Give both the same num_classes and is_multiclass."
             )
-        if settings.ignore != own.ignore:
-            raise ValueError(_other_void(settings.ignore, own.ignore))
+        self.check_void(settings.ignore)
         return settings._replace(task=task, classes=classes, per_image=own.per_image)
-
-
-def _other_void(given: Sequence[float], own: Sequence[float]) -> str:
-    return (
-        f"It has ignore_index={list(given) or None}, but the report has {list(own) or None}. Give "
-        "both the same."
-    )
 
 
 def mean_rules(rules: Averaging, classes: int | None) -> Averaging:
@@ -203,3 +225,16 @@ def values_of(
 
 def no_rows(*shape: int, dtype: torch.dtype) -> Tensor:
     return torch.zeros(0, *shape, dtype=dtype, device="cpu")
+
+
+def taken(rows: Mapping[str, Tensor], samples: Any) -> dict[str, Tensor]:
+    """The rows of these samples, in that order."""
+    found = {}
+    for name, part in rows.items():
+        if (counts := rows.get(name + PER_SAMPLE)) is None:
+            found[name] = part[samples]
+        else:
+            starts, counts = (counts.cumsum(0) - counts)[samples], counts[samples]
+            offsets = (starts - counts.cumsum(0) + counts).repeat_interleave(counts)
+            found[name] = part[offsets + torch.arange(len(offsets), device=part.device)]
+    return found

@@ -18,7 +18,7 @@ from deepml._batch.tally import FLAGS, OUTSIDE_UNIT
 from deepml._engine import faults
 from deepml._engine.averaging import Averaging
 from deepml._engine.metric import built_in
-from deepml._engine.source import Source
+from deepml._engine.source import AnySource, Source
 from deepml._extras import require
 from deepml._per_sample.base import Frame, Score, Values
 from deepml._per_sample.case_means import CaseMean, summable
@@ -80,7 +80,7 @@ class MaskMetric(SumMetric):
 
     def _source(
         self, preds: Any, target: Any, *, spacing: Any = None, sample_weight: Any = None
-    ) -> Source:
+    ) -> AnySource:
         return self._source_with(preds, target, spacing=spacing, sample_weight=sample_weight)
 
     def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:

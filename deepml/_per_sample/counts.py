@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepml._batch.devices import wide_float
+from deepml._batch.devices import on_host, wide_float
 from deepml._batch.options import Settings
-from deepml._batch.tally import FLAGS, NAN, NAN_MARK, Form, Vote, by_vote, unmarked
+from deepml._batch.tally import FLAGS, NAN, NAN_MARK, VOID, Form, Vote, by_vote, unmarked
 from deepml._engine.averaging import Counts, counts_of
 from deepml._engine.source import Source
 from deepml._engine.state import State
@@ -194,7 +194,7 @@ class ImageRows(Rows):
         assert images is not None
         return pooled, images
 
-    def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Images:
+    def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Counted:
         cells = unmarked(rows[0])
         if self._form.layout == "binary":
             cells = by_vote(logits, *cells.chunk(2, 1))
@@ -210,6 +210,24 @@ class ImageRows(Rows):
             hits, predicted, targets = self._form.margins(cells, logits)
             checks += [hits <= predicted, hits <= targets, predicted.sum(-1) <= targets.sum(-1)]
         return all(check.all() for check in checks)
+
+
+class _RowsOfAnySize(ImageRows):
+    """Only the samples show whether they are single predictions, which have exact intervals."""
+
+    def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Counted:
+        images = super().samples(rows, logits, sample_weight)
+        tp, fp, fn, tn = images.each(None)
+        if not (on_host(tp) and (tp + fp + fn + tn <= 1).all()):
+            return images
+        true, guessed = tp + fn, tp + fp
+        sides = (true, fp + tn), (guessed, tn)
+        if self._form.layout == "binary":
+            # A prediction of the void on a positive is a miss all the same.
+            codes = [yes.where(yes + no + fn > 0, VOID) for yes, no in sides]
+        else:
+            codes = [yes.argmax(1, True).where(yes.sum(1, True) > 0, VOID) for yes, _ in sides]
+        return Predictions(sample_weight, self._form, *(code.long() for code in codes))
 
 
 class PredictionRows(Rows):
@@ -250,7 +268,8 @@ class PredictionRows(Rows):
 def count_rows(frame: Frame, settings: Settings) -> Rows:
     """The report's own rows, unless a metric cuts the scores elsewhere."""
     settings, own = frame.agreed(settings), frame.settings
-    assert own is not None
+    if own is None:
+        return _RowsOfAnySize(settings._replace(dense=False), f"_{settings.spelled()}")
     kind = ImageRows if frame.masks else PredictionRows
     same_reading = settings.from_logits in (None, own.from_logits)
     if settings.task == "multiclass" or (same_reading and settings.thresholds == own.thresholds):

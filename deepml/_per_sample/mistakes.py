@@ -12,11 +12,12 @@ from deepml._kernels import decode
 from deepml._per_sample.base import Values
 
 
-def top_k_terms(source: Source, settings: Settings) -> State:
-    """The flags, and (N, 1, right | counted, 1)."""
+def right_terms(source: Source, settings: Settings) -> State:
+    """The flags, and (N, readings, right | counted, 1). Only a threshold has two readings."""
     flags, target, predicted = _decoded(source, settings)
-    marks = torch.stack([(target >= 0) & (predicted == target), target >= 0], 1)
-    return flags, marks.sum(2, dtype=wide_float(target.device))[:, None, :, None]
+    counted = (target >= 0).expand(1 if settings.task == "multiclass" else 2, -1, -1)
+    marks = torch.stack([counted & (predicted == target), counted], 2)
+    return flags, marks.sum(3, dtype=wide_float(target.device)).transpose(0, 1)[..., None]
 
 
 def share_right(sums: Tensor) -> Values:
@@ -30,17 +31,17 @@ def cost_terms(source: Source, settings: Settings, costs: Tensor) -> State:
     """
     flags, target, predicted = _decoded(source, settings)
     classes, counted = len(costs), (target >= 0).to(costs.dtype)
-    target, predicted = target.clamp(min=0), predicted.where(predicted >= 0, classes)
+    target, predicted = target.clamp(min=0), predicted[0].where(predicted[0] >= 0, classes)
     parts = (target, costs[target, predicted] * counted), (predicted, counted), (target, counted)
     sums = [costs.new_zeros(len(target), classes + 1).scatter_add_(1, *part) for part in parts]
     return flags, torch.stack(sums, 1)[:, None, :, :-1]
 
 
 def _decoded(source: Source, settings: Settings) -> tuple[Tensor, Tensor, Tensor]:
-    """The flags, and the (N, P) codes of a multiclass task's targets and predictions."""
+    """The flags, and the codes of the targets (N, P) and of the predictions (readings, N, P)."""
     batch = source.batch(settings)
     target = decode.targets(batch.target, batch.plan)
-    predicted = decode.predictions(batch, target)[0] if target.numel() else target
-    flags = decode.flags(batch, target, predicted).sum(0)
+    predicted = decode.predictions(batch, target) if target.numel() else target[None]
+    flags = decode.flags(batch, target, predicted[0]).sum(0)
     refuse_bad_values(batch, flags)
-    return flags, target[:, 0], predicted[:, 0]
+    return flags, target.flatten(1), predicted.flatten(2)

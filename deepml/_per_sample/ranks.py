@@ -24,6 +24,10 @@ from deepml._stats.resampling import Array
 
 # Resamples are scored about this many cells at a time, which stay in a CPU's cache.
 _CELLS_AT_ONCE = 2**19
+_OF_PIXELS = (
+    "It ranks pixels, so a report would have to keep and resample every pixel's score. Use it "
+    "beside the report, in a MetricSet."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,16 +45,13 @@ class ScoreRows(Rows):
     ) -> None:
         """`order` turns (N, C) scores, and whether they are logits, into what is ranked."""
         self._settings, self._order = frame.agreed(settings), order
-        if frame.masks:
-            raise ValueError(
-                "It ranks pixels, so a report would have to keep and resample every pixel's score. "
-                "Use it beside the report, in a MetricSet."
-            )
+        if frame.masks and not frame.is_open:
+            raise ValueError(_OF_PIXELS)
         self.from_logits, classes = settings.from_logits, settings.classes or 1
-        labels = 1 if settings.task == "multiclass" else classes
+        self._labels = labels = 1 if settings.task == "multiclass" else classes
         self.empty = {
-            "scores": no_rows(classes, dtype=torch.float64),
-            "targets": no_rows(labels, dtype=torch.int32),
+            frame.named("scores", settings.spelled()): no_rows(classes, dtype=torch.float64),
+            frame.named("targets", settings.spelled()): no_rows(labels, dtype=torch.int32),
         }
 
     def reading(self) -> Hashable:
@@ -58,7 +59,9 @@ class ScoreRows(Rows):
 
     def measure(self, source: Source) -> State:
         flags, rows = source.rows(self._settings)
-        target = rows.target.int().reshape(len(rows.scores), self.empty["targets"].shape[1])
+        if len(rows.scores) != len(source.given):
+            raise ValueError(f"A ranking metric got several entries a sample. {_OF_PIXELS}")
+        target = rows.target.int().reshape(len(rows.scores), self._labels)
         return flags, rows.scores.clone(), target
 
     def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Ranking:

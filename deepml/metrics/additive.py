@@ -11,8 +11,10 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from deepml._batch.devices import moved, on_host, wide_float, without_autocast
+from deepml._batch.options import parse_missing, spelled_missing
 from deepml._batch.shapes import same_entries
 from deepml._batch.tally import BAD_TARGETS, FLAGS, NAN_SCORES, Vote
+from deepml._batch.tensors import not_missing
 from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
 from deepml._engine.state import State
@@ -28,6 +30,8 @@ class AdditiveMetric(SumMetric):
     It is exact under any batching, syncs between processes, and gets error bars in a report.
 
     Args:
+        ignore_index: One or several target values whose entries' terms are dropped; NaN may be one.
+            Each term must then have the target's shape.
         sample_weights: Whether `update` takes a `sample_weight`, which multiplies a sample's terms.
         kwargs: The keyword arguments of `torchmetrics.Metric`.
 
@@ -47,7 +51,15 @@ class AdditiveMetric(SumMetric):
 
     _bad_values = "{} samples with NaN or infinite targets, which `measure` does not leave out."
 
-    def __init__(self, *, sample_weights: bool = False, **kwargs: Any) -> None:
+    _void_values: Sequence[float] = ()
+
+    def __init__(
+        self,
+        *,
+        ignore_index: float | Sequence[float] | None = None,
+        sample_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(sample_weights=sample_weights, **kwargs)
         if isinstance(self.terms, str) or not self.terms:
             raise TypeError(
@@ -55,8 +67,11 @@ class AdditiveMetric(SumMetric):
                 f'("error", "entries"); got {self.terms!r}.'
             )
         name = "_".join(["sums", type(self).__name__.lower(), *self.terms]).replace(".", "_")
+        self._void_values = parse_missing(ignore_index)
         self._declare("samples", FLAGS + 1)
-        self._declare(name, len(self.terms), dtype=torch.float64)
+        self._declare(
+            name + spelled_missing(self._void_values), len(self.terms), dtype=torch.float64
+        )
         self._keep_apart()
 
     @abstractmethod
@@ -82,7 +97,10 @@ class AdditiveMetric(SumMetric):
             return flags, preds.new_zeros(0, 1, len(self.terms), 1, dtype=wide)
         if self._would_broadcast(preds, target):
             target = target.reshape(preds.shape)
-        terms = (moved(term, preds.device) for term in self._terms(preds, target))
+        terms = [moved(term, preds.device) for term in self._terms(preds, target)]
+        if (counted := not_missing(target, self._void_values)) is not None:
+            terms = [_where_counted(term, counted) for term in terms]
+            target = target.where(counted, torch.zeros_like(target))
         sums = torch.stack([_rows(term).sum(1, dtype=wide) for term in terms], 1)
         # `measure` may leave out missing values, so one is a fault only if it shows in the sums.
         spoiled = ~sums.isfinite().all(1)
@@ -128,6 +146,13 @@ class AdditiveMetric(SumMetric):
         return value.to(state[1].dtype).where(state[0][FLAGS] > 0, math.nan)
 
     def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
+        if self._void_values:
+            frame.check_void(self._void_values)
+        elif frame.void:
+            self._watch.warn_once(
+                f"The report ignores targets of {list(frame.void)}, but {type(self).__name__} gets "
+                "them all. Give it the same ignore_index, unless its `measure` leaves them out."
+            )
         # Nothing tells what a user's terms depend on, so no other key may share them.
         digest = hashlib.sha256(frame.key.encode(errors="replace")).hexdigest()[:16]
         return f"own_terms_{digest}", (1, len(self.terms), 1)
@@ -146,6 +171,15 @@ class AdditiveMetric(SumMetric):
 
     def _scores_like(self, other: Metric) -> bool:
         return _own_parameters(self) == _own_parameters(other)
+
+
+def _where_counted(term: Tensor, counted: Tensor) -> Tensor:
+    if not same_entries(term.shape, counted.shape):
+        raise ValueError(
+            f"With ignore_index, measure must give terms of the target's shape "
+            f"{tuple(counted.shape)}, got {tuple(term.shape)}."
+        )
+    return term.masked_fill(~counted.view_as(term), 0)
 
 
 def _rows(values: Tensor) -> Tensor:

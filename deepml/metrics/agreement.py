@@ -203,7 +203,11 @@ class CohenKappa(_WholeMatrixMetric):
         def formula(sums: Tensor) -> Values:
             return Values(self._of_costs(sums[:, 0].sum(1), sums[:, 1], sums[:, 2]), None)
 
-        rows = TermRows(f"cost{self._power}_terms", (1, 3, self._form.classes), read)
+        rows = TermRows(
+            frame.named(f"cost{self._power}_terms", settings.spelled()),
+            (1, 3, self._form.classes),
+            read,
+        )
         return Scoring(
             rows,
             functools.partial(

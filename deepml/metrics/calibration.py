@@ -116,7 +116,13 @@ class CalibrationError(Reportable):
         settings, bins = frame.agreed(self._settings), self._bins
         read = functools.partial(gap_terms, settings=settings, bins=bins, binned=self._binned)
         shape = 2, bins + 1 if frame.masks else 3, self._labels
-        rows = TermRows(f"gap{bins}_terms", shape, read, self._from_logits, adds_up=frame.masks)
+        rows = TermRows(
+            frame.named(f"gap{bins}_terms", settings.spelled()),
+            shape,
+            read,
+            self._from_logits,
+            adds_up=frame.masks,
+        )
         kind: Any = Summed if frame.masks else functools.partial(SparseGaps, bins=bins)
         return Scoring(
             rows,

@@ -52,7 +52,16 @@ __all__ = [
 
 class _ShareCorrect(CountingMetric, Reportable):
     def _scoring(self, frame: Frame) -> Scoring:
-        return Scoring(count_rows(frame, self._settings), ShareRight)
+        settings = frame.agreed(self._settings)
+        if settings.classes and not settings.needs_scores:
+            return Scoring(count_rows(frame, self._settings), ShareRight)
+        name = frame.named(f"top{settings.top_k}_terms", settings.spelled())
+        read = functools.partial(mistakes.right_terms, settings=settings)
+        shape = 1 if settings.task == "multiclass" else 2, 2, 1
+        score = functools.partial(
+            Summed, formula=mistakes.share_right, size=entries, kind=Kind.PROPORTION, bounds=(0, 1)
+        )
+        return Scoring(TermRows(name, shape, read, settings.from_logits), score)
 
     def _value(self, state: State, logits: Vote) -> Tensor:
         tally = state[0]
@@ -141,13 +150,6 @@ class TopKAccuracy(_ShareCorrect):
         super().__init__(
             settings._replace(top_k=positive_int("k", k)), sample_weights=sample_weights, **kwargs
         )
-
-    def _scoring(self, frame: Frame) -> Scoring:
-        read = functools.partial(mistakes.top_k_terms, settings=frame.agreed(self._settings))
-        score = functools.partial(
-            Summed, formula=mistakes.share_right, size=entries, kind=Kind.PROPORTION, bounds=(0, 1)
-        )
-        return Scoring(TermRows(f"top{self._settings.top_k}_terms", (1, 2, 1), read), score)
 
 
 class Precision(ConfusionMetric):

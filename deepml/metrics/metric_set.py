@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from deepml import _released
+from deepml._batch.listed import is_listed
 from deepml._batch.samples import SampleInfo, count_samples
 from deepml._engine.members import Members
 from deepml._engine.metric import built_in, lent_to
@@ -87,5 +88,9 @@ class MetricSet(nn.Module):
                 f"Sample info is ids, groups, spacing or sample_weight, got {min(unknown)!r}."
             )
         if given:
-            return SampleInfo.of(count_samples(preds, target), **given)
+            # To a plain module, two lists may be the several outputs of one model.
+            by_sample = is_listed(preds, target) and self.members.reads_lists
+            return SampleInfo.of(
+                len(target) if by_sample else count_samples(preds, target), **given
+            )
         return lent_to(self) or SampleInfo()

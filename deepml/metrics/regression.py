@@ -10,7 +10,7 @@ from torch import Tensor
 
 from deepml._batch.arguments import one_of, positive_int
 from deepml._batch.devices import on_host
-from deepml._batch.options import parse_missing, spell
+from deepml._batch.options import parse_missing, spelled_missing
 from deepml._batch.shapes import has_channels
 from deepml._batch.tally import FLAGS, Vote
 from deepml._batch.tensors import by_output, not_missing
@@ -51,7 +51,7 @@ class _RegressionMetric(Reportable):
         one_of("average", average, ("macro", None))
         self._missing, self._average = parse_missing(ignore_index), average
         self.num_outputs = outputs = positive_int("num_outputs", num_outputs)
-        name = "".join(f"_ignore{spell(value)}" for value in self._missing)
+        name = spelled_missing(self._missing)
         counts = 2 * outputs if sample_weights else outputs
         self._declare(f"entries_outputs{outputs}{name}", FLAGS + counts)
         shape = len(self._sums.value), outputs
@@ -113,7 +113,8 @@ class _RegressionMetric(Reportable):
 
     def _scoring(self, frame: Frame) -> Scoring:
         frame.check_outputs(self.num_outputs, self._missing)
-        rows = TermRows("error_terms", (1, 5, self.num_outputs), self._by_sample, adds_up=False)
+        name = frame.named("error_terms", f"{self.num_outputs}{spelled_missing(self._missing)}")
+        rows = TermRows(name, (1, 5, self.num_outputs), self._by_sample, adds_up=False)
         return Scoring(rows, self._score_of_terms(), self._average is None)
 
 

@@ -1,5 +1,6 @@
 """A paper's table, its error bars and the samples behind the number, from one pass."""
 
+from deepml.reports.any_metrics import MetricReport
 from deepml.reports.classification import ClassificationReport
 from deepml.reports.comparison import compare
 from deepml.reports.folders.scoring import score_folders
@@ -9,6 +10,7 @@ from deepml.reports.tables import table
 
 __all__ = [
     "ClassificationReport",
+    "MetricReport",
     "RegressionReport",
     "SegmentationReport",
     "compare",

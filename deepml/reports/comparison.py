@@ -4,7 +4,6 @@ import dataclasses
 import math
 
 import numpy as np
-import torch
 
 from deepml._engine.names import Id
 from deepml._per_sample.base import Score
@@ -66,6 +65,7 @@ def compare(
     side may be a list of reports, one a training seed. Their mean is then compared, and the
     interval and the p-value cover the seeds too.
 
+    >>> import torch
     >>> from deepml.reports import ClassificationReport
     >>> a, b, target = ClassificationReport(), ClassificationReport(), torch.ones(40).long()
     >>> a.update(torch.arange(40) >= 10, target)
@@ -141,5 +141,5 @@ def _is_one_model(a: Runs, b: Runs, key: str, label: int | None, asked: Asked) -
         return False
     if not first.scores[key].ties_by_luck:
         return True
-    confidences = [side.scores.rows["confidences"] for side in (first, second)]
-    return torch.equal(*confidences)
+    ours, theirs = (side.scores.rows.get("confidences") for side in (first, second))
+    return ours is not None and theirs is not None and ours.equal(theirs)

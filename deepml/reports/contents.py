@@ -123,5 +123,5 @@ def _intervals_in_words(
     found = words.methods({key: [each] for key, each in estimates.items()}, unit)
     if snapshot.names.groups is not None:
         found.insert(0, f"The {labelling.sample}s form {words.counted(count, 'group')}.")
-    by_class = labelling.counts[f"{labelling.sample}s"].tolist()
+    by_class = labelling.counts.get(f"{labelling.sample}s", torch.ones(0)).tolist()
     return found + words.cautions(count, unit, by_class, labelling.sample)

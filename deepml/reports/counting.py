@@ -69,8 +69,8 @@ class CountingReport(Report, CountingMetric):
     def _class_numbers(self) -> range:
         return range(1, 2) if self._settings.task == "binary" else super()._class_numbers()
 
-    def _tally_of_batch(self, source: Source) -> Tensor:
-        return source.count(self._settings, self._weights(source))[0]
+    def _cells_of_batch(self, source: Source) -> Tensor:
+        return source.count(self._settings, self._weights(source))[0][FLAGS:]
 
     def _tally_of_rows(self, flags: Tensor, rows: Mapping[str, Tensor]) -> Tensor:
         own = self._layout()[1][0]

@@ -1,7 +1,7 @@
 """The metrics in a report: which it takes, what it keeps for them, and how a file names them."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import deepml.metrics
@@ -20,8 +20,6 @@ Description = dict[str, Any]
 
 # Each model may have its own operating point, and its own kind of output.
 _FREE_TO_DIFFER = "threshold", "from_logits"
-# A report has checked these against its own, or has no use for them.
-_SETTLED = "num_classes", "is_multiclass", "num_outputs", "ignore_index"
 _ENDINGS = "_low", "_high", "_sd", "_median", "_q1", "_q3", "_one_sided"
 
 
@@ -101,7 +99,9 @@ def rebuilt(saved: Mapping[str, Description]) -> dict[str, Reportable]:
     return {key: kind(**built_in[key]["options"]) for key, kind in kinds.items()}
 
 
-def loaded(saved: Mapping[str, Description], built_in: Metrics, given: Metrics) -> Metrics:
+def loaded(
+    saved: Mapping[str, Description], built_in: Metrics, given: Metrics, settled: Sequence[str]
+) -> Metrics:
     """A file's metrics in their order, and after them any new ones."""
     for key, description in saved.items():
         if key not in given and key not in built_in:
@@ -109,19 +109,19 @@ def loaded(saved: Mapping[str, Description], built_in: Metrics, given: Metrics) 
                 f"The report holds {key!r}, of your own class {description['class']}. Pass "
                 f"metrics={{{key!r}: {description['class']}(...)}}, with the options that it had."
             )
-        if key in given and (found := _difference(description, given[key])):
+        if key in given and (found := _difference(description, given[key], settled)):
             raise ValueError(f"The saved metric {key!r} and the given one differ: {found}.")
     metrics = {**built_in, **given}
     return {key: metrics[key] for key in (*saved, *given)}
 
 
-def unlike(first: Reportable, second: Reportable) -> str | None:
+def unlike(first: Reportable, second: Reportable, settled: Sequence[str]) -> str | None:
     """In words, what keeps two metrics from giving the same score."""
-    found = _difference(described(first), second)
+    found = _difference(described(first), second, settled)
     return found or (None if scores_alike(first, second) else "their own parameters")
 
 
-def _difference(first: Description, metric: Reportable) -> str | None:
+def _difference(first: Description, metric: Reportable, settled: Sequence[str]) -> str | None:
     second, defaults = described(metric), _defaults(type(metric))
     if first["class"] != second["class"]:
         return f"{first['class']} and {second['class']}"
@@ -131,7 +131,7 @@ def _difference(first: Description, metric: Reportable) -> str | None:
     for each in (options, others):
         if each.get("include_background", True) is None:
             each["include_background"] = task_of(metric) == "multilabel"
-    for name in sorted(options.keys() & others.keys() - {*_FREE_TO_DIFFER, *_SETTLED}):
+    for name in sorted(options.keys() & others.keys() - {*_FREE_TO_DIFFER, *settled}):
         values = options[name], others[name]
         if values[0] != values[1] and repr(values[0]) != repr(values[1]):  # As text, NaN is NaN.
             return f"{name}={values[0]} and {name}={values[1]}"

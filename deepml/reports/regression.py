@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from deepml._batch.arguments import as_list, positive_int
-from deepml._batch.options import parse_missing, spell
+from deepml._batch.options import parse_missing, spelled_missing
 from deepml._batch.tally import FLAGS
 from deepml._engine import faults
-from deepml._engine.source import Source
 from deepml._per_sample import errors
 from deepml._per_sample.base import Frame, Scoring
 from deepml.metrics import MeanAbsoluteError, R2Score, RootMeanSquaredError
@@ -66,8 +65,7 @@ class RegressionReport(Report):
         if len(names) != outputs:
             raise ValueError(f"Got {len(names)} output_names for num_outputs={outputs}.")
         self.output_names = self._row_names = tuple(map(str, names))
-        voids = "".join(f"_ignore{spell(value)}" for value in self._missing)
-        self._declare(f"flags_outputs{outputs}{voids}", FLAGS)
+        self._declare(f"flags_outputs{outputs}{spelled_missing(self._missing)}", FLAGS)
         self._keep(metrics)
 
     def _options(self) -> dict[str, Any]:
@@ -91,16 +89,9 @@ class RegressionReport(Report):
     def _higher_is_better(self, key: str) -> bool | None:
         return _OWN[key].higher_is_better if key in _OWN else super()._higher_is_better(key)
 
-    def _tally_of_batch(self, source: Source) -> Tensor:
-        flags = source.preds.new_zeros(FLAGS, dtype=torch.int64)
-        return faults.with_weights(flags, self._weights(source))
-
-    def _tally_of_rows(self, flags: Tensor, rows: Mapping[str, Tensor]) -> Tensor:
-        return flags
-
     def _terms(self, snapshot: Snapshot) -> Tensor:
         """(N, terms, outputs)"""
-        return next(iter(snapshot.scores.rows.values()))[:, 0]
+        return snapshot.scores.rows["error_terms"][:, 0]
 
     def _targets(self, snapshot: Snapshot) -> Tensor:
         terms = self._terms(snapshot)

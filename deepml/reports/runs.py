@@ -46,7 +46,7 @@ class Runs:
             for report in runs._reports:
                 one_of(f"A score of {runs.name}", key, tuple(report.snapshot.scores.scorings))
                 if key in first.metrics and (
-                    unlike := members.unlike(first.metrics[key], report.metrics[key])
+                    unlike := members.unlike(first.metrics[key], report.metrics[key], first.settled)
                 ):
                     raise ValueError(f"The reports differ in the metric {key!r}: {unlike}.")
 

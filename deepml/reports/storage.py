@@ -57,7 +57,9 @@ class Saved:
         self._check_digest("header", _described(self.header))
         options = self.header["options"]
         # The names are in the file, so they limit what its number of classes can cost.
-        require(len(options.get("class_names", ())) >= options.get("num_classes", 0), "names lack")
+        require(
+            len(options.get("class_names") or ()) >= options.get("num_classes", 0), "names lack"
+        )
 
     def _check_digest(self, name: str, array: Any) -> None:
         if self.has_digests:

@@ -13,21 +13,28 @@ _ONLY_IN_THE_CSV = "low", "high", "sd", "median", "q1", "q3"
 
 def page(contents: Contents) -> Page:
     """Only the first score shows its interval for each class. The CSV and the dict have all."""
-    rows, interval = _class_rows(contents), f"{contents['level'] * 100:g}% interval"
+    interval = f"{contents['level'] * 100:g}% interval"
+    summary = [["score", "value", interval]] + [
+        [key, number(ends["value"]), span(ends["low"], ends["high"])]
+        for key, ends in contents["summary"].items()
+    ]
+    if not contents["classes"]:
+        return Page([summary], contents["convention"])
+    rows = _class_rows(contents)
     extras = {f"{key}_{name}" for key in contents["summary"] for name in _ONLY_IN_THE_CSV}
     keys = [key for key in rows[0] if key not in extras]
     keys.insert(2, f"{keys[1]}_low")
     header = [interval if at == 2 else title(key) for at, key in enumerate(keys)]
     classes = [header, *([_cell(row, key, at == 2) for at, key in enumerate(keys)] for row in rows)]
-    summary = [
-        [key, number(ends["value"]), span(ends["low"], ends["high"])]
-        for key, ends in contents["summary"].items()
-    ]
-    return Page([classes, [["score", "value", interval], *summary]], contents["convention"])
+    return Page([classes, summary], contents["convention"])
 
 
 def to_csv(contents: Contents) -> str:
-    return formats.to_csv(formats.columns_of(_class_rows(contents)))
+    """Without classes, a row for each score."""
+    scores = [{"score": key} | ends for key, ends in contents["summary"].items()]
+    return formats.to_csv(
+        formats.columns_of(_class_rows(contents) if contents["classes"] else scores)
+    )
 
 
 def _class_rows(contents: Contents) -> list[dict[str, Any]]:

@@ -1,0 +1,116 @@
+"""The report that has no scores of its own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deepml._batch.devices import wide_float, without_autocast
+from deepml._batch.options import ClassNames, Settings, parse_class_names
+from deepml._batch.tally import FLAGS
+from deepml._engine.source import Source
+from deepml._engine.state import State
+from deepml._per_sample.base import Rows, Scoring
+from deepml._per_sample.terms import TermRows
+from deepml.reports.contents import Labelling
+from deepml.reports.ledger import widened
+from deepml.reports.members import Metrics
+from deepml.reports.report import Report
+from deepml.reports.snapshot import Snapshot
+
+_MARKED_ENTRIES = 4096
+
+
+class MetricReport(Report):
+    """Intervals, worst samples and paired tests for any of our metrics, or for your own.
+
+    It takes what its metrics take. The first key is the headline.
+
+    Args:
+        metrics: The scores by name. Those with a value for each class share one table, so the
+            first of them sets the number of classes.
+        class_names: One name for each of those classes.
+        sample_weights: Whether `update` takes a `sample_weight`, which weighs every score.
+
+    >>> from deepml.metrics import Perplexity
+    >>> report = MetricReport({"perplexity": Perplexity(2, ignore_index=-100)})
+    >>> chances = torch.tensor([[[0.5, 0.5], [0.5, 0.5]], [[0.25, 0.5], [0.75, 0.5]]])
+    >>> report.update(chances, torch.tensor([[0, 1], [0, -100]]), ids=["long", "short"])
+    >>> report.worst(1)
+    [('short', 4.0)]
+    """
+
+    _kind, _settled = "metric", ("is_multiclass",)
+
+    def __init__(
+        self,
+        metrics: Metrics,
+        *,
+        class_names: ClassNames = None,
+        sample_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(sample_weights=sample_weights, **kwargs)
+        if not metrics:
+            raise ValueError('metrics is empty. Name at least one, as in {"iou": IoU(3)}.')
+        self._declare("flags", FLAGS)
+        self._keep(metrics)
+        self._main_key = next(iter(self._metrics))
+        classes = next(filter(None, map(_classes, self._layout()[0].values())), 0)
+        task = Settings("binary" if classes == 1 else "multiclass", classes)
+        if class_names is not None and not classes:
+            raise ValueError("Got class_names, but no metric here has a value for each class.")
+        self.class_names = parse_class_names(class_names, task)
+        self._row_names = self.class_names[1:] if classes == 1 else self.class_names
+        directions = {metric.higher_is_better for metric in self._metrics.values()}
+        # torchmetrics refuses an assignment to it.
+        vars(self)["higher_is_better"] = directions.pop() if len(directions) == 1 else None
+
+    def _options(self) -> dict[str, Any]:
+        return {"class_names": list(self.class_names) or None}
+
+    def _scorings(self) -> dict[str, Scoring]:
+        found = super()._scorings()
+        counts = {key: _classes(scoring) for key, scoring in found.items()}
+        classes = next(filter(None, counts.values()), 0)
+        return {
+            key: each if counts[key] == classes else each._replace(by_class=False, vector=False)
+            for key, each in found.items()
+        }
+
+    def _class_numbers(self) -> range:
+        return range(1, 2) if len(self._row_names) == 1 else super()._class_numbers()
+
+    def _more_rows(self) -> list[Rows]:
+        """Rows of objects say enough of their targets."""
+        if any(scoring.rows.takes_records for scoring in self._scorings().values()):
+            return []
+        return [TermRows("target_marks", (1, 2, 1), _marks)]
+
+    def _targets(self, snapshot: Snapshot) -> Tensor:
+        rows = snapshot.scores.rows
+        return rows["target_marks" if "target_marks" in rows else next(iter(rows))].flatten(1)
+
+    def _labelling(self, snapshot: Snapshot) -> Labelling:
+        weighted = "weighted " if self._weighted else ""
+        words = [f"Scores are over {len(snapshot.names.ids):,} {weighted}samples."]
+        return Labelling(self._unit, self._row_names, {}, words)
+
+
+def _classes(scoring: Scoring) -> int:
+    """How many classes have a value of their own, as scoring no samples shows."""
+    cpu = torch.device("cpu")
+    rows = [widened(part, wide_float(cpu)) for part in scoring.rows.empty.values()]
+    with without_autocast(cpu):
+        score = scoring.score(scoring.rows.samples(rows, False, None))
+        _, by_class = score.under(torch.ones(1, 0, dtype=wide_float(cpu), device=cpu))
+    return 0 if by_class is None else by_class.shape[1]
+
+
+def _marks(source: Source) -> State:
+    """Two sums of each target, which tell whether two reports are of the same samples."""
+    target, wide = source.target, wide_float(source.target.device)
+    flat = target.reshape(len(target), target[:1].numel())
+    sizes = flat[:, :: flat.shape[1] // _MARKED_ENTRIES + 1].to(wide).nan_to_num(0, 0, 0).abs()
+    marks = torch.stack([sizes.sum(1), sizes.square().sum(1)], 1)
+    return target.new_zeros(FLAGS, dtype=torch.int64), marks[:, None, :, None]

@@ -1,0 +1,330 @@
+"""What all reports keep: rows for each sample, and how those are pooled, parted and stored."""
+
+import functools
+import os
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from deepml._batch.devices import moved, wide_float, without_autocast
+from deepml._batch.samples import weights_of
+from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote
+from deepml._engine import faults, names
+from deepml._engine import metric as ours
+from deepml._engine.flagged import FlaggedMetric
+from deepml._engine.metric import built_in
+from deepml._engine.source import AnySource, Listed, Source
+from deepml._engine.state import State
+from deepml._per_sample.base import PER_SAMPLE, Frame, Rows, Scoring, taken
+from deepml._warnings import already_told
+from deepml.reports import members, storage
+from deepml.reports.members import Metrics
+from deepml.reports.snapshot import SAMPLE_WEIGHT, ScoresByKey, Snapshot
+
+R = TypeVar("R", bound="Ledger")
+
+
+class Ledger(FlaggedMetric):
+    """The states are a tally, the names of the samples, and then the rows.
+
+    A subclass declares the tally, which may be the flags alone, and then calls `_keep`.
+    """
+
+    _kind: str
+    _columns: Sequence[str] = ("samples",)  # Its other names in tables, which no metric may take.
+    _row_names: Sequence[str]
+    _names_samples = True
+    _metrics: Metrics = {}  # noqa: RUF012  It is only ever replaced.
+    # Its metrics' options that it has checked against its own, so that they need no comparing.
+    _settled: Sequence[str] = "num_classes", "is_multiclass", "num_outputs", "ignore_index"
+
+    @abstractmethod
+    def _options(self) -> dict[str, Any]:
+        """The constructor's arguments, but for the metrics and the weights. A stored format."""
+
+    def _frame(self, key: str) -> Frame:
+        return Frame(type(self).__name__, key)
+
+    def _own_scorings(self) -> dict[str, Scoring]:
+        """The first one's rows are the report's own."""
+        return {}
+
+    def _more_rows(self) -> list[Rows]:
+        """Those that no score needs."""
+        return []
+
+    def _cells_of_batch(self, source: Source) -> Tensor | None:
+        """What the tally holds after its flags."""
+        return None
+
+    def _tally_of_rows(self, flags: Tensor, rows: Mapping[str, Tensor]) -> Tensor:
+        return flags
+
+    def _check_tally(self, tally: Tensor, rows: Mapping[str, Tensor]) -> None:
+        """Raise unless the rows add up to it."""
+
+    def _keep(self, metrics: Metrics | None) -> None:
+        used = ["id", "group", "class", *self._columns, *self._own_scorings()]
+        self._metrics = members.checked(metrics, used)
+        for key, metric in self._metrics.items():
+            if ours.is_weighted(metric) and not self._weighted:
+                raise ValueError(
+                    f"Metric {key!r} takes weights, but the report does not. Give the report "
+                    "sample_weights=True, which weighs all its scores."
+                )
+        self._declare("names", 0, dtype=torch.uint8, stays_on_host=True)
+        for rows in self._layout()[1]:
+            for name, empty in rows.empty.items():
+                self._declare(name, *empty.shape, dtype=empty.dtype)
+        if self._weighted:
+            self._declare(SAMPLE_WEIGHT, 0, dtype=torch.float64)
+        self._seen = names.Seen()
+
+    def _scorings(self) -> dict[str, Scoring]:
+        given = {
+            key: members.scoring(each, self._frame(key)) for key, each in self._metrics.items()
+        }
+        return self._own_scorings() | given
+
+    def _layout(self) -> tuple[dict[str, Scoring], list[Rows]]:
+        """How each key is scored, and the rows that this takes."""
+        if "_made_layout" not in vars(self):
+            scorings = self._scorings()
+            vars(self)["_made_layout"] = (
+                scorings,
+                members.distinct_rows(scorings, self._more_rows()),
+            )
+        return vars(self)["_made_layout"]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The layout holds closures, and is made again from the options."""
+        return {
+            name: held for name, held in super().__getstate__().items() if name != "_made_layout"
+        }
+
+    @built_in
+    def update(
+        self,
+        preds: Any,
+        target: Any,
+        ids: Any = None,
+        groups: Any = None,
+        *,
+        spacing: Any = None,
+        sample_weight: Any = None,
+    ) -> None:
+        """Add a batch. If it is refused, the report stays as it was.
+
+        Args:
+            ids: A unique integer, string or path for each sample. By default, its position.
+            groups: For each sample, the patient, video or the like that it belongs to. Intervals
+                and tests then treat each group as one unit.
+            spacing: Each sample's voxel size, for the surface and lesion metrics.
+            sample_weight: A finite weight of 0 or more for each sample. Needs a report that was
+                made with `sample_weights=True`.
+        """
+        self._add(
+            self._source(preds, target, ids, groups, spacing=spacing, sample_weight=sample_weight)
+        )
+
+    def _source(
+        self,
+        preds: Any,
+        target: Any,
+        ids: Any = None,
+        groups: Any = None,
+        *,
+        spacing: Any = None,
+        sample_weight: Any = None,
+    ) -> AnySource:
+        return self._source_with(
+            preds, target, ids=ids, groups=groups, spacing=spacing, sample_weight=sample_weight
+        )
+
+    def _measure(self, source: Source) -> State:
+        measured = [rows.measure(source) for rows in self._layout()[1]]
+        return self._state_of(source, measured, [self._cells_of_batch(source)])
+
+    def _measure_list(self, source: Listed) -> State:
+        measured = [rows.measure_list(source) for rows in self._layout()[1]]
+        has_cells = len(self._tally) > FLAGS
+        return self._state_of(
+            source, measured, source.each(self._cells_of_batch) if has_cells else []
+        )
+
+    def _state_of(self, source: AnySource, measured: list[State], cells: list[Any]) -> State:
+        rows = [part for _, *parts in measured for part in parts]
+        samples, device = len(rows[0]), measured[0][0].device
+        weights = weights_of(source.info, samples, device) if self._weighted else None
+        flags = torch.stack([each[0][:FLAGS].long() for each in measured]).amax(0)
+        tally = faults.with_weights(flags, weights)
+        if len(self._tally) > FLAGS:
+            tally = torch.cat([tally, functools.reduce(torch.add, cells)])
+        text = self._seen.encode(source.info, samples, self.__dict__["names"])
+        return tally, text, *rows, *([] if weights is None else [weights.clone()])
+
+    def _by_name(self, state: State) -> dict[str, Tensor]:
+        return dict(zip(list(self._slots)[2:], state[2:], strict=True))
+
+    def _in_order(self, state: State, named: names.Names) -> State:
+        """Of the ids, so that no result depends on the order of arrival."""
+        if named.rows is None:
+            return state
+        return [*state[:2], *taken(self._by_name(state), named.rows).values()]
+
+    def _value(self, state: State, logits: Vote) -> dict[str, Tensor]:
+        device, scorings = state[0].device, self._layout()[0]
+        state = [widened(part, wide_float(device)) for part in state]
+        scores = ScoresByKey(scorings, self._by_name(state), logits)
+        once = state[2].new_ones(1, len(state[2]), dtype=wide_float(device))
+        found = {}
+        with without_autocast(device):
+            for key, scoring in scorings.items():
+                overall, by_class = scores.under(key, once)
+                value = (
+                    by_class[0].squeeze(0)
+                    if scoring.vector and by_class is not None
+                    else overall[0]
+                )
+                found[key] = moved(value, device)
+        return found
+
+    def _checked(self, state: State) -> tuple[State, Vote]:
+        checked = super()._checked(state)
+        if self._from_logits is not False and state[0][OUTSIDE_UNIT]:
+            for key, scoring in self._layout()[0].items():
+                if scoring.rows.from_logits is False:
+                    faults.warn_of_logits(f"Metric {key!r}")
+        return checked
+
+    def _stream_value(self, state: State) -> Any:
+        """Two processes may have given the same id."""
+        return super()._stream_value(self._in_order(state, names.decode(state[1])))
+
+    def _snapshot(self) -> Snapshot:
+        with self._reading() as (state, logits):
+            named = names.decode(state[1])
+            state = self._in_order([widened(part.cpu()) for part in state], named)
+        scores = ScoresByKey(self._layout()[0], self._by_name(state), logits)
+        return Snapshot(scores, named, bool(state[0][NAN_SCORES]))
+
+    # Other reports from this one
+
+    def subset(self: R, ids: Any) -> R:
+        """A new report on these samples alone, such as those of one site."""
+        tally, named, rows = self._whole_state()
+        chosen = names.places(named, ids)
+        groups = None if named.groups is None else [named.groups[row] for row in chosen]
+        part = taken(rows, chosen)
+        text = names.encode([named.ids[row] for row in chosen], groups)
+        flags, own = tally[:FLAGS].clone(), self._layout()[1][0]
+        # Older reports have not marked the images that had NaN scores.
+        if (spoiled := own.spoiled([rows[name] for name in own.empty])).any():
+            flags[NAN_SCORES] *= spoiled[chosen].any()
+        return self._holding(self._tally_of_rows(flags, part), text, part)
+
+    def _whole_state(self) -> tuple[Tensor, names.Names, dict[str, Tensor]]:
+        with self._all_processes():
+            state = [widened(part.cpu()) for part in self._state()]
+        named = names.decode(state[1])
+        return state[0], named, self._by_name(self._in_order(state, named))
+
+    def _holding(self: R, tally: Tensor, text: Tensor, rows: Mapping[str, Tensor]) -> R:
+        report = self._made(self._options(), self._metrics, self._weighted)
+        report._commit([tally, text, *rows.values()])
+        return report
+
+    @classmethod
+    def _made(cls: type[R], options: Mapping[str, Any], metrics: Metrics, weighted: bool) -> R:
+        """It is whole already, so it does not sync. A subclass may not know the newer options."""
+        newer: dict[str, Any] = {"metrics": metrics, "sample_weights": weighted}
+        used = {name: value for name, value in newer.items() if value}
+        with already_told():
+            return cls(**options, **used, sync_on_compute=False)
+
+    def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
+        """Pool another report into this one, such as another fold. Their ids must differ."""
+        if isinstance(incoming_state, Ledger):
+            own, theirs = self._row_names, incoming_state._row_names
+            if own != theirs and sorted(own) == sorted(theirs):
+                raise ValueError(
+                    "Cannot merge: the reports have the same names in another order, so their "
+                    "numbers mean different things. Number them alike in every fold."
+                )
+        other = getattr(incoming_state, "metric_state", incoming_state)
+        if isinstance(other, dict) and other.keys() == self.metric_state.keys():
+            names.refuse_clashes(self.__dict__["names"], other["names"])
+        super().merge_state(incoming_state)
+
+    def _scores_like(self, other: Metric) -> bool:
+        theirs = other._metrics if isinstance(other, Ledger) else {}
+        shared = theirs.keys() & self._metrics.keys()
+        return not any(
+            members.unlike(self._metrics[key], theirs[key], self._settled) for key in shared
+        )
+
+    # Files
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the report to one file, which replaces an older one only when it is complete."""
+        with self._all_processes():
+            state = dict(zip(self._slots, self._state(), strict=True))
+        names.decode(state["names"])
+        metrics = {key: members.described(metric) for key, metric in self._metrics.items()}
+        header = {"options": self._options(), "metrics": metrics, "weighted": self._weighted}
+        storage.write(Path(path), self._kind, header, state)
+
+    @classmethod
+    def load(cls: type[R], path: str | os.PathLike[str], metrics: Metrics | None = None) -> R:
+        """Read a saved report. It is whole already, so it does not sync between processes.
+
+        Args:
+            metrics: The metrics of your own classes, under their keys. A file holds no code.
+        """
+        given = members.checked(metrics, ())
+        with storage.opened(Path(path), cls._kind) as saved, already_told():
+            options, weighted, kept = (saved.header[k] for k in ("options", "weighted", "metrics"))
+            rebuilt = members.rebuilt(kept)
+            with storage.unblamed():
+                metrics = members.loaded(kept, rebuilt, given, cls._settled)
+            if not given:  # If our own class refuses the options, the file is at fault.
+                base: Any = next(kind for kind in cls.__mro__ if "_kind" in vars(kind))
+                base._made(options, metrics, weighted)
+            with storage.unblamed():
+                report = cls._made(options, metrics, weighted)
+                if given and (lacking := [name for name in report._slots if name not in saved]):
+                    raise ValueError(f"{path} lacks {lacking}, which the given metrics need.")
+            report._commit(report._read(saved))
+        return report
+
+    def _read(self, saved: storage.Saved) -> State:
+        (tally_name, tally), _, *empty = ((name, slot.empty) for name, slot in self._slots.items())
+        samples, (letters,) = saved.shape(empty[0][0])[0], saved.shape("names")
+        storage.require(letters <= names.most_letters(samples), "the names are too long")
+        text = saved.read("names", (letters,), torch.uint8)
+        names.check(text, samples)
+        tally = saved.read(tally_name, tuple(tally.shape), tally.dtype)
+        rows: dict[str, Tensor] = {}
+        for name, like in empty:
+            counts = rows.get(name + PER_SAMPLE)
+            storage.require(counts is None or (counts >= 0).all(), "a count is negative")
+            length = samples if counts is None else int(counts.sum())
+            rows[name] = saved.read(name, (length, *like.shape[1:]), like.dtype)
+        for kept in self._layout()[1]:
+            storage.require(
+                kept.possible([rows[name] for name in kept.empty]), "a row is impossible"
+            )
+        storage.require((tally >= 0).all(), "a count is negative")
+        if not saved.has_digests and not tally[:OUTSIDE_UNIT].any():
+            self._check_tally(tally, rows)  # Entries with a fault would be in the rows alone.
+        return tally, text, *rows.values()
+
+
+def widened(part: Tensor, wide: torch.dtype = torch.float64) -> Tensor:
+    """MPS keeps its terms in float32. ScoresByKey stay as they came, since they are only ranked."""
+    return part.to(wide) if part.is_floating_point() and part.ndim != 2 else part
