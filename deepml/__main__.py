@@ -62,6 +62,21 @@ def _without_collecting() -> Iterator[None]:
         gc.enable()
 
 
+@contextlib.contextmanager
+def _without_native_output() -> Iterator[None]:
+    """ITK's reader of MHA writes straight to descriptor 2, and has no switch."""
+    with (
+        open(os.dup(2), "w", buffering=1, errors="backslashreplace") as kept,
+        open(os.devnull, "w") as nowhere,
+        contextlib.redirect_stderr(kept if sys.stderr is sys.__stderr__ else sys.stderr),
+    ):
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(kept.fileno(), 2)
+
+
 def _add_score(commands: Any) -> None:
     parser = commands.add_parser(
         "score",
@@ -100,6 +115,14 @@ def _add_score(commands: Any) -> None:
     add("--group-pattern", metavar="REGEX", help="finds a case's patient or video, for intervals")
     add("--missing", choices=["empty"], help="score a truth without a prediction as a miss")
 
+    add = parser.add_argument_group("geometry").add_argument
+    add(
+        "--spacing",
+        metavar="X,Y[,Z]",
+        help="the voxel's size in mm, with x along a row; or `header`, for a TIFF's calibration",
+    )
+    add("--geometry", choices=["ignore"], help="pair voxels as stored, whatever the headers say")
+
     add = parser.add_argument_group("running").add_argument
     add("--workers", metavar="N", type=int, help="threads that read files (default: up to 4)")
     add(
@@ -120,9 +143,10 @@ def _score(out: Path | None, json: bool, **options: Any) -> int:
     # Idle threads of torch would otherwise spin, on the cores that read the next files.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     with _without_collecting():
-        from deepml.reports.folders import outputs, page, scoring
+        from deepml.reports.folders import outputs, page, readers, scoring
 
-    with outputs.staged(out) if out else contextlib.nullcontext() as folder:
+    stage = outputs.staged(out) if out else contextlib.nullcontext()
+    with readers.quiet(), _without_native_output(), stage as folder:
         job = scoring.prepare(**options)
         report = job.run()
         contents = report.to_dict()

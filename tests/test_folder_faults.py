@@ -139,9 +139,7 @@ def test_a_damaged_file(suffix, damage, tmp_path, capfd):
     save(path, mask)
     path.write_bytes(DAMAGE[damage](path.read_bytes()))
     said = refusal(capfd, "score", path.parent, tmp_path / "truth")
-    # ITK's reader of MHA first says a few words of its own.
-    find = re.search if suffix == ".mha" else re.fullmatch
-    assert find(f"deepml: error: {re.escape(str(path))} is damaged.*again.\n", said)
+    assert re.fullmatch(f"deepml: error: {re.escape(str(path))} is damaged.*again.\n", said)
 
 
 @pytest.mark.parametrize(

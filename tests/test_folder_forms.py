@@ -218,7 +218,8 @@ WHITE = {
     "65535.png": lambda p, m: save(p, m * np.uint16(65535)),
     **dict.fromkeys(["1-bit.png", "1-bit.bmp", "1-bit.gif"], lambda p, m: save(p, m > 0)),
     "two-colours.bmp": lambda p, m: save_with_palette(p, m, [[0] * 3, [255] * 3]),
-    **dict.fromkeys(["1-bit.tif", "bool.npy"], lambda p, m: save(p, m > 0)),
+    "1-bit.tif": lambda p, m: Image.fromarray(m > 0).save(p),
+    "bool.npy": lambda p, m: save(p, m > 0),
 }
 
 

@@ -2,48 +2,120 @@
 
 import itertools
 import math
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from deepml.reports.folders.masks import Array, Mask, MaskError, spelled_size
-from deepml.reports.folders.readers import too_many_axes
+from deepml.reports.folders.masks import Array, Mask, MaskError, spelled_size, too_many_axes
+
+# What --spacing says: the voxel's size as (x, y, z), or that a TIFF's own counts.
+GivenSpacing = tuple[float, ...] | Literal["header"] | None
 
 # How far two headers may differ in a step, and in their origins. Both are shares of a step.
 _STEP_SLACK, _SHIFT_SLACK = 0.005, 0.1
 
 _FIX = "Resample it to the truth's grid, by the nearest neighbour"
+_EITHER_ORDER = (
+    "fit in either order of their axes, which only one of them names. They are paired as stored: "
+    "(x, y, z) for NIfTI, and (z, y, x) for NRRD and MHA. To be sure, save both in one format."
+)
+_MIRRORED = (
+    "fit both as they are stored and turned, since an sform and a qform disagree. They are paired "
+    "as stored. To be sure, save the prediction with the truth's header."
+)
 
 
-def squeezed(mask: Mask) -> Mask:
+class GeometryError(MaskError):
+    """Many files tend to have it at once, and they share the fix."""
+
+    def __init__(self, fault: str, fix: str) -> None:
+        super().__init__(f"{fault} {fix}")
+        self.fault, self.fix = fault, fix
+
+
+class Aligned(NamedTuple):
+    codes: Array  # The prediction's, in the shape of the squeezed truth's.
+    transform: str = "sform"  # The truth's, under which the two fit.
+    doubt: str = ""  # Why they might also fit in another way.
+
+
+def squeezed(codes: Array) -> Array:
+    return codes.reshape([codes.shape[axis] for axis in _long_axes(codes.shape)])
+
+
+def _long_axes(shape: tuple[int, ...]) -> list[int]:
     """Without axes of length 1, as long as two remain."""
-    shape = mask.codes.shape
     dropped = [axis for axis in reversed(range(len(shape))) if shape[axis] == 1][: len(shape) - 2]
     if len(shape) - len(dropped) > 3:
         raise MaskError(too_many_axes(shape))
-    spacing = mask.spacing and tuple(np.delete(mask.spacing, dropped).tolist())
-    if spacing and not all(0 < step < math.inf for step in spacing):
-        raise MaskError(f"has the voxel size {spacing}. Correct its header.")
-    return mask._replace(codes=mask.codes.squeeze(tuple(dropped)), spacing=spacing)
+    return [axis for axis in range(len(shape)) if axis not in dropped]
 
 
-def aligned(pred: Mask, truth: Mask) -> Array:
-    """The prediction's codes, in the shape of the squeezed truth's."""
-    if pred.affine is not None and truth.affine is not None:
-        pred = pred._replace(codes=_turned(pred.codes, pred.affine, truth.codes, truth.affine))
-    elif pred.has_x_last != truth.has_x_last and not _lacks_axis_order(pred, truth):
-        pred = pred._replace(codes=pred.codes.T)
-    codes, wanted = squeezed(pred._replace(spacing=None)).codes, squeezed(truth).codes.shape
-    if codes.shape != wanted and _lacks_axis_order(pred, truth):
-        codes = codes.T if codes.T.shape == wanted else codes
+def voxel_size(truth: Mask, given: GivenSpacing) -> tuple[float, ...]:
+    """Along the axes of the squeezed truth."""
+    axes, stored = _long_axes(truth.codes.shape), truth.codes.ndim
+    steps = truth.spacing or (1.0,) * stored
+    if isinstance(given, tuple):
+        if len(given) not in (len(axes), stored):
+            raise MaskError(f"has {len(axes)} axes, but --spacing has {len(given)} numbers.")
+        steps = given if truth.spacing and not truth.has_x_last else given[::-1]
+    elif given == "header" and not truth.spacing:
+        steps = ((math.nan,) * stored + truth.calibration)[-stored:]
+    if len(steps) > len(axes):
+        steps = tuple(steps[axis] for axis in axes)
+    if not all(0 < step < math.inf for step in steps):
+        fault = f"has the voxel size {steps}" if truth.spacing else "states no whole voxel size"
+        raise MaskError(f"{fault}. Correct its header, or pass --spacing X,Y[,Z].")
+    return steps
+
+
+def doubt_of_size(truth: Mask, transform: str, given: GivenSpacing) -> str:
+    """Where the file states another voxel size than the one that is used."""
+    if truth.calibration and given is None:
+        return "is calibrated, but a TIFF's distances are in pixels. For mm, pass --spacing header."
+    if "sform" not in truth.transforms or isinstance(given, tuple):
+        return ""
+    steps, used = np.linalg.norm(truth.transforms["sform"][:3, :3], axis=0), np.array(truth.spacing)
+    # Some writers put only the directions there, and then the prediction shows what was meant.
+    is_placeholder = transform != "sform" and np.allclose(steps, 1)
+    if is_placeholder or np.isclose(steps, used, _STEP_SLACK)[_long_axes(truth.codes.shape)].all():
+        return ""
+    return (
+        f"has a header that contradicts itself: its pixdim says {_mm(used)}, and its sform "
+        f"{_mm(steps)}. The pixdim is used. If it is wrong, correct it or pass --spacing X,Y,Z."
+    )
+
+
+def aligned(pred: Mask, truth: Mask, trusts_voxels: bool) -> Aligned:
+    is_reversed = pred.has_x_last != truth.has_x_last and not _lacks_axis_order(pred, truth)
+    found = Aligned(pred.codes.T if is_reversed else pred.codes)
+    if pred.transforms and truth.transforms and not trusts_voxels:
+        found = _by_transforms(pred, truth, found.codes)
+    codes, wanted = squeezed(found.codes), squeezed(truth.codes).shape
+    if _lacks_axis_order(pred, truth) and codes.T.shape == wanted:
+        if codes.shape == wanted:
+            found = found._replace(doubt=_EITHER_ORDER)
+        else:
+            codes = codes.T
     if codes.shape != wanted:
-        raise MaskError(_other_size(codes.shape, wanted))
-    return codes
+        raise _other_size(codes.shape, wanted)
+    return found._replace(codes=codes)
 
 
-def is_guessed(pred: Mask, truth: Mask) -> bool:
-    """Whether the sizes leave open in which order the axes of a file without a header come."""
-    shape = squeezed(truth).codes.shape
-    return _lacks_axis_order(pred, truth) and shape == shape[::-1]
+def _by_transforms(pred: Mask, truth: Mask, as_stored: Array) -> Aligned:
+    """A fit under any two transforms will do. The best leaves the voxels as they are stored."""
+    fits: dict[tuple[bool, bool], Aligned] = {}
+    faults = []
+    for own, true in itertools.product(pred.transforms, truth.transforms):
+        try:
+            codes = _turned(pred.codes, pred.transforms[own], truth.codes, truth.transforms[true])
+            fits.setdefault((codes.strides != as_stored.strides, own != true), Aligned(codes, true))
+        except GeometryError as fault:
+            faults.append(fault)
+    if not fits:
+        raise faults[0]
+    is_open = min(fits) == (False, True) and (True, False) in fits
+    return fits[min(fits)]._replace(doubt=_MIRRORED if is_open else "")
 
 
 def _lacks_axis_order(pred: Mask, truth: Mask) -> bool:
@@ -59,7 +131,7 @@ def _turned(codes: Array, affine: Array, truth: Array, true_affine: Array) -> Ar
     flipped = cosines[range(3), order] < 0
     codes, steps = np.flip(codes.transpose(order), tuple(np.flatnonzero(flipped))), steps[:, order]
     if codes.shape != truth.shape:
-        raise MaskError(_other_size(codes.shape, truth.shape))
+        raise _other_size(codes.shape, truth.shape)
 
     last = np.array(codes.shape) - 1
     origin, steps = affine[:3, 3] + steps @ (last * flipped), np.where(flipped, -steps, steps)
@@ -80,13 +152,15 @@ def _mm(spacing: Array) -> str:
     return "x".join(f"{step:.4g}" for step in spacing) + " mm"
 
 
-def _other_size(found: tuple[int, ...], wanted: tuple[int, ...]) -> str:
+def _other_size(found: tuple[int, ...], wanted: tuple[int, ...]) -> GeometryError:
     fix = "Save one label for each voxel, such as the argmax" if len(found) > len(wanted) else _FIX
-    return f"has the size {spelled_size(found)}, but its truth has {spelled_size(wanted)}. {fix}."
+    fault = f"has the size {spelled_size(found)}, but its truth has {spelled_size(wanted)}."
+    return GeometryError(fault, f"{fix}.")
 
 
-def _other_geometry(difference: str) -> MaskError:
-    return MaskError(
-        f"has another geometry than its truth: {difference}. {_FIX}. If its voxels match already, "
-        "save it with the truth's header."
+def _other_geometry(difference: str) -> GeometryError:
+    return GeometryError(
+        f"has another geometry than its truth: {difference}.",
+        f"{_FIX}. If its voxels match already, save it with the truth's header, or pass "
+        "--geometry ignore.",
     )

@@ -1,5 +1,7 @@
 """A pair of files -> the arrays that a report takes."""
 
+import collections
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,9 +9,27 @@ import numpy as np
 
 from deepml._warnings import warn
 from deepml.reports.folders import alignment, readers
+from deepml.reports.folders.alignment import GeometryError, GivenSpacing
 from deepml.reports.folders.decoding import Decoder
 from deepml.reports.folders.masks import COLOUR, Array, Mask, blaming
 from deepml.reports.folders.pairing import Pair
+
+_ZERO_IS_WHITE = (
+    "is a TIFF whose zero is white, and programs disagree on what that means. Its stored values "
+    "are the labels here, where Pillow and ITK invert them. To be sure, save it with zero as black."
+)
+_WHITE_IS_ONE = (
+    "has a palette of black and white, which are read as 0 and 1. If its white is the void 255, "
+    "save it in grey, without a palette."
+)
+
+
+class Opened(NamedTuple):
+    """The masks have one shape."""
+
+    masks: dict[str, Mask]  # The "truth", and the "pred" if there is one.
+    spacing: tuple[float, ...]
+    doubts: dict[str, str]  # A warning for each kind.
 
 
 class Case(NamedTuple):
@@ -17,53 +37,95 @@ class Case(NamedTuple):
     pred: Array  # (channel, ...)
     truth: Array
     spacing: tuple[float, ...]
-    guessed_axes: bool
+    doubts: dict[str, str]
     palettes: dict[str, tuple[Path, Array]]  # By side, where its indices may be the labels.
+    segments: dict[Path, Mapping[int, str]]  # Where they are named, but read by their values.
 
 
-def load(decoder: Decoder, pair: Pair) -> Case:
-    stored = readers.read(pair.truth)
-    with blaming(pair.truth):
-        truth = alignment.squeezed(stored)
+class Misfit(NamedTuple):
+    """A prediction that does not lie on its truth's grid."""
+
+    fault: str
+    fix: str
+
+
+class Loader(NamedTuple):
+    decoder: Decoder
+    spacing: GivenSpacing
+    trusts_voxels: bool
+    measures: bool  # Whether a score depends on the voxel's size.
+
+    def load(self, pair: Pair) -> Case | Misfit:
+        if isinstance(opened := self.opened(pair), Misfit):
+            return opened
+        classes, palettes, segments = {}, {}, {}
+        for side, mask in opened.masks.items():
+            path = getattr(pair, side)
+            with blaming(path):
+                classes[side] = self.decoder.decode(mask, side == "truth")
+            if mask.has_palette and len(mask.numbers) == 1 and not self.decoder.has_colours:
+                palettes[side] = path, mask.colours
+            if not self.decoder.by_name(mask):
+                segments[path] = mask.segments
+        truth = classes["truth"]
+        pred = classes["pred"] if pair.pred else self.decoder.empty(truth)
+        return Case(pair, pred, truth, opened.spacing, opened.doubts, palettes, segments)
+
+    def opened(self, pair: Pair) -> Opened | Misfit:
+        truth = readers.read(pair.truth)
+        with blaming(pair.truth):
+            codes = alignment.squeezed(truth.codes)
+            spacing = alignment.voxel_size(truth, self.spacing)
         # No score depends on the order of the axes, and all are quickest in that of the memory.
-        axes = np.argsort([-abs(stride) for stride in truth.codes.strides], kind="stable")
-        true_classes = decoder.decode(truth._replace(codes=truth.codes.transpose(axes)), True)
-    spacing = tuple(truth.spacing[axis] if truth.spacing else 1.0 for axis in axes)
-    if pair.pred is None:
-        return Case(pair, decoder.empty(true_classes), true_classes, spacing, False, {})
+        axes = np.argsort([-abs(stride) for stride in codes.strides], kind="stable")
+        masks, fit = (
+            {"truth": truth._replace(codes=codes.transpose(axes))},
+            alignment.Aligned(codes),
+        )
+        if pair.pred:
+            pred = readers.read(pair.pred)
+            with blaming(pair.pred):
+                try:
+                    fit = alignment.aligned(pred, truth, self.trusts_voxels)
+                except GeometryError as error:
+                    return Misfit(f"{pair.pred} {error.fault}", error.fix)
+            masks["pred"] = pred._replace(codes=fit.codes.transpose(axes))
+        doubts = dict(self._doubts(pair, masks))
+        if fit.doubt:
+            doubts[fit.doubt] = f"{pair.pred} and {pair.truth} {fit.doubt}"
+        if self.measures and (doubt := alignment.doubt_of_size(truth, fit.transform, self.spacing)):
+            doubts["voxel size"] = f"{pair.truth} {doubt}"
+        return Opened(masks, tuple(spacing[axis] for axis in axes), doubts)
 
-    pred = readers.read(pair.pred)
-    with blaming(pair.pred):
-        codes = alignment.aligned(pred, stored).transpose(axes)
-        classes = decoder.decode(pred._replace(codes=codes), False)
-    sides = {"truth": (pair.truth, truth), "pred": (pair.pred, pred)}
-    palettes = {
-        side: (path, mask.colours)
-        for side, (path, mask) in sides.items()
-        if _is_read_by_index(mask) and not decoder.has_colours
-    }
-    return Case(pair, classes, true_classes, spacing, alignment.is_guessed(pred, stored), palettes)
+    def _doubts(self, pair: Pair, masks: dict[str, Mask]) -> Iterator[tuple[str, str]]:
+        for side, mask in masks.items():
+            if mask.zero_is_white:
+                yield "polarity", f"{getattr(pair, side)} {_ZERO_IS_WHITE}"
+        if masks["truth"].may_be_binary and 255 in self.decoder.labels.void:
+            yield "white", f"{pair.truth} {_WHITE_IS_ONE}"
 
 
-def _is_read_by_index(mask: Mask) -> bool:
-    return mask.has_palette and len(mask.numbers) == 1
+def refusal(misfits: list[Misfit]) -> ValueError:
+    faults, fixes = (dict.fromkeys(part) for part in zip(*misfits, strict=True))
+    if len(faults) == 1:
+        return ValueError(" ".join([*faults, *fixes]))
+    heading = f"{len(faults):,} predictions do not lie on their truths' grids. For each:"
+    return ValueError("\n  ".join([" ".join([heading, *fixes]), *faults]))
 
 
 class Doubts:
     """Warns, once each, of what was read one way but may have been meant another."""
 
-    def __init__(self) -> None:
+    def __init__(self, values: Mapping[str, int]) -> None:
         self._first_palettes: dict[str, tuple[Path, Array]] = {}
-        self._of_axes = self._of_palettes = False
+        self._first_values = {name: ("--labels", value) for name, value in values.items()}
+        self._told: set[str] = set()
 
     def look(self, case: Case) -> None:
-        if case.guessed_axes and not self._of_axes:
-            self._of_axes = True
-            warn(
-                f"Only one of {case.pair.pred} and {case.pair.truth} names its axes, and they fit "
-                "in either order. They are paired as stored: (x, y, z) for NIfTI, and (z, y, x) "
-                "for NRRD and MHA. To be sure, save both in one format."
-            )
+        for kind, doubt in case.doubts.items():
+            self._warn_once(kind, doubt)
+        for path, segments in case.segments.items():
+            self._compare_segments(path, segments)
         for side, (path, colours) in case.palettes.items():
             first = self._first_palettes.setdefault(side, (path, colours))
             self._compare_palettes(*first, path, colours)
@@ -74,13 +136,28 @@ class Doubts:
             if fewer <= more:
                 self._compare_palettes(*truth, *pred)
 
+    def _warn_once(self, kind: str, doubt: str) -> None:
+        if kind not in self._told:
+            self._told.add(kind)
+            warn(doubt)
+
+    def _compare_segments(self, path: Path, segments: Mapping[int, str]) -> None:
+        uses = collections.Counter(segments.values())
+        for value, name in segments.items():
+            source, first = self._first_values.setdefault(name.casefold(), (str(path), value))
+            if first != value and uses[name] == 1:
+                raise ValueError(
+                    f"{path} gives the segment {name!r} the value {value}, but {source} gives it "
+                    f"{first}. To read the segments by name, list them all in a file for --labels."
+                )
+
     def _compare_palettes(self, a: Path, a_colours: Array, b: Path, b_colours: Array) -> None:
-        if not self._of_palettes and _has_moved(a_colours, b_colours):
-            self._of_palettes = True
-            warn(
+        if "palettes" not in self._told and _has_moved(a_colours, b_colours):
+            self._warn_once(
+                "palettes",
                 f"{a} and {b} keep one colour at different places in their palettes, and the "
                 "places are read as the labels. If the colours are the classes, give them in a "
-                'file for --labels, as in "road": "#804080".'
+                'file for --labels, as in "road": "#804080".',
             )
 
 

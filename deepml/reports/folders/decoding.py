@@ -22,6 +22,8 @@ class Decoder:
         self._known = known | set(labels.void)
         self.has_colours = max(self._known) >= COLOUR
         self._white = next((w for w in WHITES if known == {0, w}), None)
+        named = zip(labels.names, labels.values, strict=True)
+        self.value_of = {name.casefold(): values[0] for name, values in named if len(values) == 1}
         self._class_of = {value: n for n, values in enumerate(labels.values) for value in values}
 
         # The report keeps the files' own void where it can, and so equals one that is fed by hand.
@@ -56,9 +58,15 @@ class Decoder:
         """The prediction of nothing: background, and a miss where there is none."""
         return np.full_like(like, 0 if self._zero_is_nothing else self.void[0])
 
+    def by_name(self, mask: Mask) -> dict[int, int]:
+        """The label for each of the file's values, if it names them and all the names are known."""
+        names = {value: name.casefold() for value, name in mask.segments.items()}
+        are_known = self.value_of.keys() >= set(names.values())
+        return {value: self.value_of[name] for value, name in names.items()} if are_known else {}
+
     def _is_decoded(self, mask: Mask) -> bool:
         """Whether each code up to the largest is its own class, which is quick to see."""
-        if self.has_colours or not mask.numbers or mask.codes.dtype != self._dtype:
+        if self.has_colours or mask.segments or not mask.numbers or mask.codes.dtype != self._dtype:
             return False
         codes = list(range(int(mask.codes.max()) + 1))
         are_labels = mask.numbers[0][codes].tolist() == codes and self._known.issuperset(codes)
@@ -88,8 +96,9 @@ class Decoder:
     def _readings(self, mask: Mask, present: Array, is_truth: bool) -> Iterator[list[int]]:
         if self.has_colours:
             yield mask.colours[present].tolist()
+        by_name = self.by_name(mask)
         for numbers in mask.numbers:
-            values = numbers[present].tolist()
+            values = [by_name.get(value, value) for value in numbers[present].tolist()]
             white = max(values)
             # In a task of two labels, a prediction of just 0 and 255 means white, not void.
             is_void = is_truth and white in self.labels.void

@@ -2,12 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from deepml._extras import require
 
 Array = NDArray[Any]
 
@@ -20,6 +22,16 @@ COLOUR = 2**60
 _ROUNDING = 1e-3
 _GREY = 0x010101
 _BYTES = np.arange(256)
+_UNITS = {
+    1e-7: "å angstrom",
+    1e-6: "nm nanometer nanometre",
+    # The sign for micro as a Greek letter, as ImageJ escapes it, and as a byte of Latin-1.
+    1e-3: "um micron micrometer micrometre \u03bcm \\u00b5m \udcb5m",
+    1.0: "mm millimeter millimetre",
+    10.0: "cm centimeter centimetre",
+    25.4: "in inch inche",
+    1000.0: "m meter metre",
+}
 
 
 class MaskError(ValueError):
@@ -40,8 +52,22 @@ class Mask(NamedTuple):
     colours: Array
     has_palette: bool = False
     spacing: tuple[float, ...] | None = None  # In mm, along each axis of the codes.
-    affine: Array | None = None  # From three indices to mm rightward, forward and upward.
+    # Each leads from three indices to mm rightward, forward and upward. They need not agree.
+    transforms: Mapping[str, Array] = {}
     has_x_last: bool = False  # As ITK's arrays have it. nibabel's have it first.
+    calibration: tuple[float, ...] = ()  # A TIFF's (z, y, x) in mm, which counts only on request.
+    segments: Mapping[int, str] = {}  # The names that the file gives its labels.
+    zero_is_white: bool = False
+    may_be_binary: bool = False  # Whether a palette's black and white may mean 0 and 1, or 255.
+
+
+def in_mm(unit: object, otherwise: float) -> float:
+    name = str(unit).casefold().removesuffix("s")
+    return next((mm for mm, names in _UNITS.items() if name in names.split()), otherwise)
+
+
+def library(module: str, path: Path, package: str | None = None) -> Any:
+    return require(module, f"Reading {path.name}, as part of the extra `folders`,", package)
 
 
 def spelled(label: int) -> str:
@@ -50,6 +76,13 @@ def spelled(label: int) -> str:
 
 def spelled_size(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
+
+
+def too_many_axes(shape: Sequence[int]) -> str:
+    fix = "Save one label for each voxel, such as the argmax"
+    if sum(side > 1 for side in shape) <= 3:
+        fix = "A header takes the first three for x, y and z, so drop the axis of length 1"
+    return f"has the size {spelled_size(shape)}, but a mask has two or three axes. {fix}."
 
 
 def check_size(shape: Sequence[int]) -> None:
@@ -78,16 +111,20 @@ def of_numbers(array: Array, slope: float = 1.0, intercept: float = 0.0) -> Mask
     return Mask(codes, [labels], greys)
 
 
-def of_palette(indices: Array, palette: Array) -> Mask:
+def of_palette(indices: Array, palette: Array, is_gif: bool = False) -> Mask:
     """The indices are the labels. But GIF, and tools that shrink a PNG, keep greys in a palette."""
     colours = np.zeros(256, np.int64)
     colours[: len(palette)] = _packed(palette[:256])
-    numbers = [_BYTES]
+    numbers, may_be_binary = [_BYTES], False
     if (colours == colours % 256 * _GREY).all():
         used = Runs(indices).present()
         if len(set(colours[used])) == len(used):
-            numbers.insert(0, colours % 256)
-    return Mask(indices.astype(np.uint8, copy=False), numbers, colours + COLOUR, has_palette=True)
+            may_be_binary = (
+                not is_gif and used[-1] == 1 and colours[:2].tolist() == [0, 255 * _GREY]
+            )
+            numbers.insert(1 if may_be_binary else 0, colours % 256)
+    codes = indices.astype(np.uint8, copy=False)
+    return Mask(codes, numbers, colours + COLOUR, has_palette=True, may_be_binary=may_be_binary)
 
 
 def of_channels(array: Array) -> Mask:

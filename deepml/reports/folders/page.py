@@ -44,7 +44,7 @@ def to_html(job: Job, report: SegmentationReport, contents: Contents, title: str
         for name, value, interval in _headline(job, contents)
     )
     rows, key = report.cases(), job.protocol.headline[0]
-    errors = [*pictures.ERRORS.items(), *[("void", pictures.VOID)] * bool(job.decoder.void)]
+    errors = [*pictures.ERRORS.items(), *[("void", pictures.VOID)] * bool(job.loader.decoder.void)]
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -127,7 +127,7 @@ def _worst_cases(
         if row["id"] in worst and not math.isnan(row[key]):
             by_class[row["id"]].append((row[key], row["class"]))
     for case in job.cases([pairs[str(name)] for name in worst], "Drawing"):
-        name, drawn = case.pair.id, pictures.draw(case, job.decoder)
+        name, drawn = case.pair.id, pictures.draw(case, job.loader.decoder)
         facts = [f"{_TITLES[key]} {number(worst[name])}"]
         if len(by_class[name]) > 1:
             score, label = min(by_class[name])
@@ -145,7 +145,7 @@ def _figure(job: Job, name: str, facts: str, drawn: Drawn) -> str:
         for title, url in drawn.pictures.items()
     )
     names, wide = job.protocol.labels.names, ' class="wide"' * (drawn.aspect > 1.6)
-    legend = _legend([(names[n], pictures.colour_of(n, job.decoder)) for n in drawn.classes])
+    legend = _legend([(names[n], pictures.colour_of(n, job.loader.decoder)) for n in drawn.classes])
     return (
         f"<figure{wide}><figcaption><b>{_text(name)}</b><br>{_text(facts)}</figcaption>"
         f'<div class="views">{"".join(views)}</div><p>{legend}</p></figure>'

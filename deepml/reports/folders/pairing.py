@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from deepml._warnings import warn
-from deepml.reports.folders.readers import JPEG_FAULT, JPEG_SUFFIXES, SUFFIXES, suffix_of
+from deepml.reports.folders.images import JPEG_FAULT, JPEG_SUFFIXES
+from deepml.reports.folders.readers import SUFFIXES, suffix_of
 
 _LISTED = 20
 
@@ -36,6 +37,9 @@ class _File(NamedTuple):
     suffix: str
 
 
+_ById = dict[str | None, list[_File]]
+
+
 def pair(
     preds: Path, truth: Path, naming: Naming, group_pattern: str | None, may_miss: bool
 ) -> list[Pair]:
@@ -46,6 +50,7 @@ def pair(
         except re.error as error:
             raise ValueError(f"{option} '{pattern}' is no regular expression: {error}.") from None
     truths, guesses = _by_id(truth, naming, naming.truth_ending), _by_id(preds, naming, "")
+    truths, guesses = _without_seg(truths, guesses), _without_seg(guesses, truths)
     nameless, extra = truths.pop(None, []), guesses.pop(None, [])
     extra += [file for name in guesses.keys() - truths.keys() for file in guesses.pop(name)]
     pairs = []
@@ -81,7 +86,7 @@ def pair(
     return pairs
 
 
-def _by_id(folder: Path, naming: Naming, ending: str) -> dict[str | None, list[_File]]:
+def _by_id(folder: Path, naming: Naming, ending: str) -> _ById:
     if not folder.is_dir():
         cause = (
             "is a file. Give the folder that holds the masks" if folder.exists() else "is not there"
@@ -103,6 +108,13 @@ def _by_id(folder: Path, naming: Naming, ending: str) -> dict[str | None, list[_
         name: [file for file in files if file.suffix not in JPEG_SUFFIXES] or files
         for name, files in found.items()
     }
+
+
+def _without_seg(own: _ById, others: _ById) -> _ById:
+    """3D Slicer's a.seg.nrrd is the case a, unless the other side has an a.seg too."""
+    short = {name: name.removesuffix(".seg") for name in own.keys() - others.keys() if name}
+    free = {name: bare for name, bare in short.items() if bare in others and bare not in own}
+    return {free.get(name or "", name): files for name, files in own.items()}
 
 
 def _files(folder: Path) -> Iterator[_File]:

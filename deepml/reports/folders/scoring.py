@@ -1,6 +1,6 @@
 """Options -> a job, and a job -> its report."""
 
-import functools
+import contextlib
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -18,9 +18,10 @@ from deepml.metrics import (
     LesionWise,
     SurfaceDice,
 )
-from deepml.reports.folders import cases, pairing, survey
+from deepml.reports.folders import cases, pairing, readers, survey
 from deepml.reports.folders.ahead import ahead
-from deepml.reports.folders.cases import Case
+from deepml.reports.folders.alignment import GivenSpacing
+from deepml.reports.folders.cases import Case, Loader, Misfit
 from deepml.reports.folders.decoding import Decoder
 from deepml.reports.folders.labels import counted, from_file
 from deepml.reports.folders.pairing import Pair
@@ -31,6 +32,7 @@ PathLike = str | os.PathLike[str]
 _Options = dict[str, Any]
 
 METRICS = "case_dice", "hd", "hd95", "assd", "nsd", "lesion_dice", "lesion_hd95", "lesion_f1"
+_WITHOUT_DISTANCES = "case_dice", "lesion_f1"
 _MOST_WORKERS_BY_DEFAULT = 4
 
 
@@ -48,6 +50,8 @@ def score_folders(
     group_pattern: str | None = None,
     missing: Literal["empty"] | None = None,
     workers: int | None = None,
+    spacing: str | Sequence[float] | None = None,
+    geometry: Literal["ignore"] | None = None,
 ) -> SegmentationReport:
     """Score a folder of predicted masks against a folder of true ones, as `deepml score` does.
 
@@ -67,6 +71,9 @@ def score_folders(
         group_pattern: One that finds the patient or video in an id, or else in the truth's path.
         missing: "empty" scores a truth that has no prediction as a miss. Otherwise it is an error.
         workers: How many threads read ahead.
+        spacing: The voxel's size in mm, as (x, y) or (x, y, z), in place of the headers'. x runs
+            along a picture's row. "header" takes a TIFF's own calibration.
+        geometry: "ignore" pairs the voxels as they are stored, wherever the headers place them.
 
     >>> import numpy as np, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as name:
@@ -78,22 +85,32 @@ def score_folders(
     >>> report.worst(key="iou")
     [('case', 0.5)]
     """
-    return prepare(**locals()).run()
+    options = dict(locals())
+    with readers.quiet():
+        return prepare(**options).run()
 
 
 class Job(NamedTuple):
     pairs: list[Pair]
     protocol: Protocol
     protocol_name: str | None
-    decoder: Decoder
+    loader: Loader
     workers: int
 
     def cases(self, pairs: Sequence[Pair], title: str) -> Iterator[Case]:
-        load = functools.partial(cases.load, self.decoder)
-        return ahead(load, pairs, self.workers, title, "case")
+        """After a misfit the others are only looked for, to be refused together."""
+        misfits = []
+        for case in ahead(self.loader.load, pairs, self.workers, title, "case"):
+            if isinstance(case, Misfit):
+                misfits.append(case)
+            elif not misfits:
+                yield case
+        if misfits:
+            raise cases.refusal(misfits)
 
     def run(self) -> SegmentationReport:
-        report, doubts = _empty_report(self.protocol, self.decoder.void), cases.Doubts()
+        decoder = self.loader.decoder
+        report, doubts = _empty_report(self.protocol, decoder.void), cases.Doubts(decoder.value_of)
         for case in self.cases(self.pairs, "Scoring"):
             doubts.look(case)
             name, _, _, group = case.pair
@@ -116,9 +133,13 @@ def prepare(
     group_pattern: str | None,
     missing: Literal["empty"] | None,
     workers: int | None,
+    spacing: str | Sequence[float] | None,
+    geometry: Literal["ignore"] | None,
 ) -> Job:
     """Checks the options and pairs the files."""
     one_of("--missing", missing, ("empty", None))
+    one_of("--geometry", geometry, ("ignore", None))
+    given_spacing = _spacing(spacing)
     if workers is None:
         workers = min(_MOST_WORKERS_BY_DEFAULT, os.cpu_count() or 1)
     workers, void = (
@@ -132,7 +153,19 @@ def prepare(
     if (protocol, labels, classes) == (None, None, None):
         found = survey.occurring(pairs, void, workers)
     found = found._replace(void=tuple(dict.fromkeys(found.void + void)))
-    return Job(pairs, rules._replace(labels=found), protocol, Decoder(found), workers)
+    measures = any(key not in _WITHOUT_DISTANCES for key in rules.metrics)
+    loader = Loader(Decoder(found), given_spacing, geometry == "ignore", measures)
+    return Job(pairs, rules._replace(labels=found), protocol, loader, workers)
+
+
+def _spacing(given: Any) -> GivenSpacing:
+    if given is None or (isinstance(given, str) and given == "header"):
+        return given  # type: ignore[return-value]
+    with contextlib.suppress(TypeError, ValueError):
+        steps = tuple(map(float, given.split(",") if isinstance(given, str) else as_list(given)))
+        if len(steps) in (2, 3) and all(0 < step < math.inf for step in steps):
+            return steps
+    raise ValueError(f"--spacing must be X,Y or X,Y,Z in mm, or 'header', got {given!r}.")
 
 
 def _rules(protocol: str | None, labels: PathLike | None, classes: int | None) -> Protocol:
