@@ -184,7 +184,7 @@ def test_a_picture_beyond_pillows_own_limit(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("masks", "options", "message"),
     [
-        ((PRED, TRUTH * 2), ["--classes", 3], "truth/a.png has the unknown label 4.*--ignore 4"),
+        ((PRED, TRUTH * 2), ["--classes", 3], "truth/a.png has the unknown label 4.*has it.$"),
         ((PRED * 20, TRUTH), ["--protocol", "voc"], "pred/a.png has the unknown label 40"),
         (([[0, 1, 1]], [[0, 1, 255]]), ["--classes", 1], "truth/a.png has .* 255.*--ignore 255"),
         (([range(256)], [[0, 255] * 128]), [], "pred/a.png holds soft values.*threshold"),

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from deepml.reports.folders import masks
 from deepml.reports.folders.labels import Labels
 from deepml.reports.folders.masks import COLOUR, Array, Mask, MaskError, Runs, spelled
 
 # What the foreground of a binary mask is saved as.
 WHITES = 1, 255, 65535
+_USUAL_VOIDS = 255, 65535, -1, -100
 
 _GIVE_COLOURS = 'Give each class its colour in a file for --labels, as in "road": "#804080".'
 
@@ -45,7 +47,7 @@ class Decoder:
             return codes[None]
         runs = Runs(codes)
         present = runs.present()
-        values = self._values(mask, present, is_truth)
+        values = self.labels_of(mask, present, is_truth)
         channels = []
         for row in self._rows(values, is_truth):
             table = np.zeros(present[-1] + 1, self._dtype)
@@ -57,6 +59,10 @@ class Decoder:
     def empty(self, like: Array) -> Array:
         """The prediction of nothing: background, and a miss where there is none."""
         return np.full_like(like, 0 if self._zero_is_nothing else self.void[0])
+
+    def are_alike(self, first: int, second: int) -> bool:
+        """Whether two labels count for the same classes."""
+        return all(row[0] == row[1] for row in self._rows([first, second], False))
 
     def by_name(self, mask: Mask) -> dict[int, int]:
         """The label for each of the file's values, if it names them and all the names are known."""
@@ -81,7 +87,7 @@ class Decoder:
             for region in labels.values
         ]
 
-    def _values(self, mask: Mask, present: Array, is_truth: bool) -> list[int]:
+    def labels_of(self, mask: Mask, present: Array, is_truth: bool) -> list[int]:
         """The label of each code that is present, by the first reading in which all are known."""
         readings = list(self._readings(mask, present, is_truth))
         if not readings:
@@ -108,19 +114,18 @@ class Decoder:
 
     def _unknown(self, values: list[int]) -> str:
         unknown = sorted(set(values) - self._known)
-        listed = ", ".join(map(spelled, unknown[:5])) + ", ..." * (len(unknown) > 5)
+        listed = masks.few([spelled(value) for value in unknown], 5)
         if unknown[0] >= COLOUR:
             return (
                 f"has the unknown colour {listed}. {_GIVE_COLOURS} Outlines must not be smoothed."
             )
         if self._white and len(unknown) > 2:
             return soft_greys(unknown)
-        if self._white and unknown[0] in WHITES:
-            unknown = [max(values)]
-        return (
-            f"has the unknown label {listed}. Choose --classes, --labels or a --protocol that has "
-            f"it, or if it marks void, pass --ignore {unknown[-1]}."
-        )
+        fix = "Choose --classes, --labels or a --protocol that has it."
+        suspects = [max(values)] if self._white and unknown[0] in WHITES else unknown
+        if voids := [value for value in _USUAL_VOIDS if value in suspects]:
+            fix += f" If {voids[0]} marks void, pass --ignore {voids[0]}."
+        return f"has the unknown label {listed}. {self.labels.advice.get(unknown[0], fix)}"
 
 
 def soft_greys(values: list[int]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ class Labels(NamedTuple):
     others_are_void: bool = False
     has_background: bool = False  # Whether class 0 is one. It has no surface and no lesions.
     averages_background: bool = True
+    advice: Mapping[int, str] = {}  # For unknown labels that have a known cause.
 
     @property
     def known(self) -> set[int]:
@@ -84,16 +85,19 @@ def _parsed(content: Any) -> Labels:
     if not isinstance(given, dict):
         raise ValueError(f'has no names under "labels". It should read like {_EXAMPLE}.')
     items = list(given.items())
-    if all(_is_label(key) and isinstance(name, str) and not _is_label(name) for key, name in items):
+    are_numbers = all(map(_is_label, given))
+    are_names = all(isinstance(name, str) for name in given.values())
+    if are_numbers and are_names and not all(map(_is_label, given.values())):
         items = [(name, key) for key, name in items]  # As the first nnU-Net had it.
+    zero_is_background = are_numbers and all(_role(name) != "background" for name, _ in items)
 
     background: Values = ()
     void: Values = ()
     background_name, classes = "background", []
     for name, value in items:
-        if name.strip().lower() == "ignore":
+        if _role(name) == "ignore":
             void += _values(name, value)
-        elif name.strip().lower() == "background":
+        elif _role(name) == "background" or (zero_is_background and _values(name, value) == (0,)):
             background_name, background = name, background + _values(name, value)
         else:
             classes.append((name, _values(name, value)))
@@ -128,6 +132,10 @@ def _parsed(content: Any) -> Labels:
         has_background=bool(background),
         averages_background=not background,
     )
+
+
+def _role(name: str) -> str:
+    return name.strip().lower()
 
 
 def _is_label(text: str) -> bool:

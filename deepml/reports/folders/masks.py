@@ -74,6 +74,10 @@ def spelled(label: int) -> str:
     return f"#{label - COLOUR:06x}" if label >= COLOUR else str(label)
 
 
+def few(items: Sequence[str], most: int) -> str:
+    return ", ".join([*items[:most], "..."] if len(items) > most else items)
+
+
 def spelled_size(shape: Sequence[int]) -> str:
     return "x".join(map(str, shape))
 
@@ -189,8 +193,8 @@ class Runs:
         flat, changes = array.ravel(), np.empty(array.size, bool)
         changes[0] = True
         np.not_equal(flat[1:], flat[:-1], out=changes[1:])
-        self._starts, self._shape = np.flatnonzero(changes), array.shape
-        self.heads = flat.take(self._starts)
+        self.starts, self._shape = np.flatnonzero(changes), array.shape
+        self.heads = flat.take(self.starts)
 
     def present(self) -> Array:
         """The codes that occur."""
@@ -198,5 +202,5 @@ class Runs:
 
     def filled(self, heads: Array) -> Array:
         """The array in which each run has a new value."""
-        lengths = np.diff(self._starts, append=math.prod(self._shape))
+        lengths = np.diff(self.starts, append=math.prod(self._shape))
         return heads.repeat(lengths).reshape(self._shape)

@@ -48,8 +48,13 @@ _CITYSCAPES = {
     "motorcycle": 32,
     "bicycle": 33,
 }
+_BRATS_4 = (
+    "Before 2023, BraTS numbered the enhancing tumour 4, where it now has 3. Change 4 to 3, or "
+    'give --labels the regions "WT": [1, 2, 4], "TC": [1, 4] and "ET": 4. From 2024, a glioma\'s 4 '
+    "is its resection cavity, for which this protocol has no rule."
+)
 _BRATS = Protocol(
-    Labels(("WT", "TC", "ET"), ((1, 2, 3), (1, 3), (3,)), regions=True),
+    Labels(("WT", "TC", "ET"), ((1, 2, 3), (1, 3), (3,)), regions=True, advice={4: _BRATS_4}),
     headline=("lesion_dice", "lesion_hd95"),
     metrics=("hd95", "lesion_dice", "lesion_hd95"),
     naming=Naming(id_pattern=r"(?<!\d)\d{5}-\d{3}(?!\d)", no_mask=r"-(t1c|t1n|t2f|t2w)$"),

@@ -18,7 +18,7 @@ from deepml.metrics import (
     LesionWise,
     SurfaceDice,
 )
-from deepml.reports.folders import cases, pairing, readers, survey
+from deepml.reports.folders import cases, numbering, pairing, readers, survey
 from deepml.reports.folders.ahead import ahead
 from deepml.reports.folders.alignment import GivenSpacing
 from deepml.reports.folders.cases import Case, Loader, Misfit
@@ -34,6 +34,7 @@ _Options = dict[str, Any]
 METRICS = "case_dice", "hd", "hd95", "assd", "nsd", "lesion_dice", "lesion_hd95", "lesion_f1"
 _WITHOUT_DISTANCES = "case_dice", "lesion_f1"
 _MOST_WORKERS_BY_DEFAULT = 4
+_POOR_IOU = 0.5  # What is left where half of the classes have other numbers.
 
 
 def score_folders(
@@ -116,6 +117,8 @@ class Job(NamedTuple):
             name, _, _, group = case.pair
             groups = None if group is None else [group]
             report.update(case.pred[None], case.truth[None], [name], groups, spacing=[case.spacing])
+        if report.compute()["iou"] <= _POOR_IOU:
+            numbering.look(self.pairs, self.loader)
         return report
 
 

@@ -1,0 +1,78 @@
+"""Finds out whether the two sides draw the same shapes, but give them different labels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from deepml._warnings import warn
+from deepml.reports.folders.cases import Loader, Opened
+from deepml.reports.folders.decoding import Decoder
+from deepml.reports.folders.masks import Array, Runs, few, spelled
+from deepml.reports.folders.pairing import Pair
+
+_SAME_SHAPE = 0.75  # COCO's IoU for a strict match. A shape can have only one.
+_MOST_SAMPLES = 16
+
+
+class _Overlaps(NamedTuple):
+    voxels: Array  # Of each true and predicted label, outside the truth's void.
+    true: Array
+    pred: Array
+
+
+def look(pairs: Sequence[Pair], loader: Loader) -> None:
+    """Warns if at least half of the shapes that match have another label. It reads files again."""
+    pairs, decoder = [pair for pair in pairs if pair.pred], loader.decoder
+    read = map(loader.opened, pairs[:: len(pairs) // _MOST_SAMPLES + 1])
+    tables = [_overlaps(opened, decoder) for opened in read if isinstance(opened, Opened)]
+    sides = {n for each in tables for n in each.true}, {n for each in tables for n in each.pred}
+    is_binary = any(0 in labels and len(labels) == 2 for labels in sides)
+    matches = [
+        (true, pred)
+        for table in tables
+        for true, pred in _matches(*table) or (_foregrounds(*table) if is_binary else [])
+        if pred not in decoder.labels.void
+    ]
+    unlike = [match for match in matches if not decoder.are_alike(*match)]
+    is_one_miss = len(unlike) == 1 and 0 in unlike[0]
+    if unlike and 2 * len(unlike) >= len(matches) and not is_one_miss:
+        examples = [f"{spelled(pred)} for {spelled(true)}" for true, pred in dict.fromkeys(unlike)]
+        warn(
+            "The shapes on the two sides agree, but their labels differ: the predictions have "
+            f"{few(examples, 3)}. Save them in the truth's numbering. If the labels number "
+            "objects, such as cells, pass --instances."
+        )
+
+
+def _overlaps(opened: Opened, decoder: Decoder) -> _Overlaps:
+    starts = np.union1d(*(Runs(mask.codes).starts for mask in opened.masks.values()))
+    labels, places = [], []
+    for side, mask in opened.masks.items():
+        present, place = np.unique(mask.codes.flat[starts], return_inverse=True)
+        labels.append(np.array(decoder.labels_of(mask, present, side == "truth")))
+        places.append(place)
+    voxels = np.zeros([len(each) for each in labels])
+    np.add.at(voxels, tuple(places), np.diff(starts, append=opened.masks["truth"].codes.size))
+    counts = np.isin(labels[0], list(decoder.labels.known - set(decoder.labels.void)))
+    return _Overlaps(voxels[counts], labels[0][counts], labels[1])
+
+
+def _matches(voxels: Array, true: Array, pred: Array) -> list[tuple[int, int]]:
+    """The two labels of each shape that both sides have, but for a background of 0."""
+    if min(voxels.shape) < 2:  # A side with one label draws no shape.
+        return []
+    rows, columns = np.nonzero(
+        voxels > _SAME_SHAPE * (voxels.sum(1, keepdims=True) + voxels.sum(0) - voxels)
+    )
+    return [pair for pair in zip(true[rows], pred[columns], strict=True) if any(pair)]
+
+
+def _foregrounds(voxels: Array, true: Array, pred: Array) -> list[tuple[int, int]]:
+    """The same where one side has a single label for all that the other tells apart."""
+    shared = voxels * np.outer(true != 0, pred != 0)
+    union = voxels.sum() - voxels[np.ix_(true == 0, pred == 0)].sum()
+    if 0 not in true or 0 not in pred or shared.sum() <= _SAME_SHAPE * union:
+        return []
+    rows, columns = np.nonzero(shared)
+    return list(zip(true[rows], pred[columns], strict=True))
