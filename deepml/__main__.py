@@ -145,14 +145,14 @@ def _score(out: Path | None, json: bool, **options: Any) -> int:
     with _without_collecting():
         from deepml.reports.folders import outputs, page, readers, scoring
 
-    stage = outputs.staged(out) if out else contextlib.nullcontext()
-    with readers.quiet(), _without_native_output(), stage as folder:
+    prepared = outputs.prepared(out) if out else contextlib.nullcontext()
+    with readers.quiet(), _without_native_output(), prepared:
         job = scoring.prepare(**options)
         report = job.run()
-        contents = report.to_dict()
-        if folder:
+        contents = page.contents_of(job, report)
+        if out:
             title = " against ".join(Path(options[s]).resolve().name for s in ("preds", "truth"))
-            outputs.write(folder, job, report, contents, title)
+            outputs.write(out, report, contents, page.to_html(job, report, contents, title))
     print(outputs.to_json(contents) if json else page.to_text(job, contents), flush=True)
     if out:
         _tell(f"The page is {out / 'report.html'}")

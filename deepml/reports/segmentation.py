@@ -159,7 +159,7 @@ class SegmentationReport(CountingReport):
         }
         words = self._conventions(snapshot)
         if self._settings.task == "binary":
-            words.append("An image with an empty target scores 1, or 0 after a false alarm.")
+            words.append("In the by_image scores an empty target has 1, or 0 after a false alarm.")
         else:
             words.append(
                 "The by_image and by_class scores count a class only where the target has it."

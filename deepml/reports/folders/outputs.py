@@ -3,13 +3,12 @@
 import contextlib
 import json
 import math
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from deepml.reports.folders import page
-from deepml.reports.folders.scoring import Job
 from deepml.reports.rendering import report_page
 from deepml.reports.rendering.report_page import Contents
 from deepml.reports.segmentation import SegmentationReport
@@ -18,23 +17,18 @@ FILES = "report.npz", "classes.csv", "cases.csv", "report.html"
 
 
 @contextlib.contextmanager
-def staged(out: Path) -> Iterator[Path]:
-    """A hidden folder, whose files move to `out` once all are whole. It is made before the work."""
+def prepared(out: Path) -> Iterator[None]:
+    """Refuses before the work if `out` cannot be written. A failure leaves no new folder."""
     new = [folder for folder in (out, *out.parents) if not folder.exists()]
     if taken := [out / name for name in FILES if (out / name).is_dir()]:
         raise ValueError(f"{taken[0]} is a folder. Move it, or choose another --out.")
-    try:
+    with _naming(f"into {out}"):
         out.mkdir(parents=True, exist_ok=True)
-        stage = tempfile.TemporaryDirectory(".partial", ".", out)
-    except OSError as error:
-        raise ValueError(
-            f"Cannot write into {out}: {error.strerror}. Choose another folder for --out."
-        ) from None
+        _stage(out).cleanup()
+    for left in out.glob(".????????.partial"):  # By a run that was killed as it wrote.
+        shutil.rmtree(left, ignore_errors=True)
     try:
-        with stage as folder:
-            yield Path(folder)
-            for name in FILES:
-                Path(folder, name).replace(out / name)
+        yield
     except BaseException:
         with contextlib.suppress(OSError):
             for made in new:
@@ -42,17 +36,31 @@ def staged(out: Path) -> Iterator[Path]:
         raise
 
 
-def write(
-    folder: Path, job: Job, report: SegmentationReport, contents: Contents, title: str
-) -> None:
-    report.save(folder / "report.npz")
-    texts = {
-        "classes.csv": report_page.to_csv(contents),
-        "cases.csv": report.to_csv(per="case"),
-        "report.html": page.to_html(job, report, contents, title),
-    }
-    for name, text in texts.items():
-        (folder / name).write_bytes(text.encode("utf-8", "backslashreplace"))
+def write(out: Path, report: SegmentationReport, contents: Contents, page: str) -> None:
+    """The files take the place of older ones only once all are whole."""
+    texts = report_page.to_csv(contents), report.to_csv(per="case"), page
+    with _stage(out) as stage:
+        with _naming(out / FILES[0]):
+            report.save(Path(stage, FILES[0]))
+        for name, text in zip(FILES[1:], texts, strict=True):
+            with _naming(out / name):
+                Path(stage, name).write_bytes(text.encode("utf-8", "backslashreplace"))
+        for name in FILES:
+            Path(stage, name).replace(out / name)
+
+
+def _stage(out: Path) -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(".partial", ".", out)
+
+
+@contextlib.contextmanager
+def _naming(place: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(
+            f"Cannot write {place}: {error.strerror or error}. Choose another folder for --out."
+        ) from None
 
 
 def to_json(contents: Contents) -> str:

@@ -3,6 +3,7 @@
 import collections
 import html
 import math
+import statistics
 from collections.abc import Iterator
 from importlib import resources
 from typing import Any
@@ -17,6 +18,7 @@ from deepml.reports.segmentation import SegmentationReport
 
 _WORST_CASES = 6
 _DISTANCES = "hd", "hd95", "assd", "lesion_hd95"
+_LESION_WISE = "lesion_dice", "lesion_hd95"
 _TITLES = {
     "iou": "IoU",
     "case_dice": "Dice by case",
@@ -28,6 +30,30 @@ _TITLES = {
     "lesion_hd95": "Lesion-wise HD95",
     "lesion_f1": "Lesion F1",
 }
+
+
+def contents_of(job: Job, report: SegmentationReport) -> Contents:
+    """`to_dict`, whose note starts with what a score owes to cases that have nothing to find."""
+    contents, rules = report.to_dict(), job.protocol
+    keys = [key for key in rules.metrics if rules.both_empty_is_perfect or key in _LESION_WISE]
+    rows = report.cases() if keys else []
+    notes = [note for key in keys if (note := _without_empty_cases(rows, key))]
+    return contents | {"convention": " ".join([*notes, contents["convention"]])}
+
+
+def _without_empty_cases(rows: list[dict[str, Any]], key: str) -> str:
+    scored = [row for row in rows if not math.isnan(row.get(key, math.nan))]
+    by_class = collections.defaultdict(list)
+    for row in scored:
+        if row["tp"] + row["fp"] + row["fn"]:
+            by_class[row["class"]].append(row[key])
+    if not 0 < (others := sum(map(len, by_class.values()))) < len(scored):
+        return ""
+    mean = statistics.fmean(map(statistics.fmean, by_class.values()))
+    return (
+        f"In {len(scored) - others:,} of {len(scored):,} cases a class is in neither mask, which "
+        f"{key} counts as perfect; over the other {others:,} it is {number(mean)}."
+    )
 
 
 def to_text(job: Job, contents: Contents) -> str:
