@@ -85,7 +85,9 @@ def _add_score(commands: Any) -> None:
         "PNG, TIFF, BMP, GIF, NIfTI, NRRD, MHA or .npy, and pair by their paths, less the suffix.",
     )
     parser.set_defaults(run=_score)
-    parser.add_argument("preds", metavar="PREDS", help="the folder of predictions")
+    parser.add_argument(
+        "preds", metavar="PREDS", nargs="+", help="the predictions; several folders are pooled"
+    )
     parser.add_argument("truth", metavar="TRUTH", help="the folder of true masks")
 
     group = parser.add_argument_group("classes (by default, the labels that occur)")
@@ -113,7 +115,12 @@ def _add_score(commands: Any) -> None:
     add = parser.add_argument_group("pairing").add_argument
     add("--id-pattern", metavar="REGEX", help="pair files by what this finds in their names")
     add("--group-pattern", metavar="REGEX", help="finds a case's patient or video, for intervals")
-    add("--missing", choices=["empty"], help="score a truth without a prediction as a miss")
+    add(
+        "--missing",
+        choices=["skip", "empty"],
+        help="leave out a truth without a prediction, or score it as a miss",
+    )
+    add("--class-files", action="store_true", help="a case is a folder, with a file for each class")
 
     add = parser.add_argument_group("geometry").add_argument
     add(
@@ -151,7 +158,8 @@ def _score(out: Path | None, json: bool, **options: Any) -> int:
         report = job.run()
         contents = page.contents_of(job, report)
         if out:
-            title = " against ".join(Path(options[s]).resolve().name for s in ("preds", "truth"))
+            *preds, truth = (Path(f).resolve().name for f in (*options["preds"], options["truth"]))
+            title = f"{', '.join(dict.fromkeys(preds))} against {truth}"
             outputs.write(out, report, contents, page.to_html(job, report, contents, title))
     print(outputs.to_json(contents) if json else page.to_text(job, contents), flush=True)
     if out:

@@ -50,7 +50,11 @@ class Misfit(NamedTuple):
 
 
 class Loader(NamedTuple):
+    """For all classes at once or, with class files, for one."""
+
     decoder: Decoder
+    of_class_files: Decoder
+    skips: bool  # Whether a class that lacks a file is void. Otherwise it is empty.
     spacing: GivenSpacing
     trusts_voxels: bool
     measures: bool  # Whether a score depends on the voxel's size.
@@ -61,13 +65,20 @@ class Loader(NamedTuple):
         classes, palettes, segments = {}, {}, {}
         for side, mask in opened.masks.items():
             path = getattr(pair, side)
+            decoder = self.of_class_files if path in pair.class_files else self.decoder
             with blaming(path):
-                classes[side] = self.decoder.decode(mask, side == "truth")
+                classes[side] = decoder.decode(mask, side == "truth")
+            if path in pair.class_files:
+                continue
             if mask.has_palette and len(mask.numbers) == 1 and not self.decoder.has_colours:
                 palettes[side] = path, mask.colours
             if not self.decoder.by_name(mask):
                 segments[path] = mask.segments
         truth = classes["truth"]
+        if self.skips and not (pair.pred and pair.has_truth):
+            truth = np.full_like(truth, self.decoder.void[0])
+        elif not pair.has_truth:
+            truth = np.zeros_like(truth)
         pred = classes["pred"] if pair.pred else self.decoder.empty(truth)
         return Case(pair, pred, truth, opened.spacing, opened.doubts, palettes, segments)
 

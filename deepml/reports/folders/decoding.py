@@ -18,8 +18,9 @@ _GIVE_COLOURS = 'Give each class its colour in a file for --labels, as in "road"
 class Decoder:
     """Its arrays are (channel, ...): one channel of classes, or one of 0 and 1 for each region."""
 
-    def __init__(self, labels: Labels) -> None:
-        self.labels = labels
+    def __init__(self, labels: Labels, needs_void: bool = False, any_white: bool = False) -> None:
+        """`any_white` takes any one label beside 0 for the foreground of a binary task."""
+        self.labels, self._any_white = labels, any_white
         known, classes = labels.known, 2 if labels.regions else len(labels.names)
         self._known = known | set(labels.void)
         self.has_colours = max(self._known) >= COLOUR
@@ -35,7 +36,7 @@ class Decoder:
             for value in self.void
         )
         self._zero_is_nothing = labels.regions or labels.has_background
-        needs_void = labels.void or labels.others_are_void or not self._zero_is_nothing
+        needs_void |= bool(labels.void or labels.others_are_void or not self._zero_is_nothing)
         if clashes or (needs_void and not self.void):
             self.void = (max(255, classes),)
         ends = classes - 1, *self.void[:1]
@@ -83,7 +84,7 @@ class Decoder:
         if not labels.regions:
             return [[void if v in labels.void else self._class_of.get(v, void) for v in values]]
         return [
-            [void * is_truth if v in labels.void else int(v in region) for v in values]
+            [(void if is_truth else 0) if v in labels.void else int(v in region) for v in values]
             for region in labels.values
         ]
 
@@ -106,15 +107,18 @@ class Decoder:
         for numbers in mask.numbers:
             values = [by_name.get(value, value) for value in numbers[present].tolist()]
             white = max(values)
+            is_white = white in WHITES or self._any_white
             # In a task of two labels, a prediction of just 0 and 255 means white, not void.
             is_void = is_truth and white in self.labels.void
-            if self._white and white in WHITES and set(values) <= {0, white} and not is_void:
+            if self._white and is_white and set(values) <= {0, white} and not is_void:
                 values = [self._white if value else 0 for value in values]
             yield values
 
     def _unknown(self, values: list[int]) -> str:
         unknown = sorted(set(values) - self._known)
         listed = masks.few([spelled(value) for value in unknown], 5)
+        if self._any_white:
+            return f"has the label {listed} beside another, but a class file holds one class."
         if unknown[0] >= COLOUR:
             return (
                 f"has the unknown colour {listed}. {_GIVE_COLOURS} Outlines must not be smoothed."

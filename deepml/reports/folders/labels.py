@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +30,13 @@ class Labels(NamedTuple):
     @property
     def known(self) -> set[int]:
         """All but the void."""
-        return {value for each in (*self.values, self.outside * self.regions) for value in each}
+        return set(self.outside if self.regions else ()).union(*self.values)
+
+    def as_regions(self, names: Sequence[str]) -> "Labels":
+        """These classes alone. All other labels lie outside them."""
+        values = tuple(self.values[self.names.index(name)] for name in names)
+        kept = self.void, self.others_are_void
+        return Labels(tuple(names), values, True, tuple(self.known), *kept, advice=self.advice)
 
 
 def numbered(values: Iterable[int]) -> Labels:

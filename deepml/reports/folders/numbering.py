@@ -39,8 +39,8 @@ def look(pairs: Sequence[Pair], loader: Loader) -> None:
     if unlike and 2 * len(unlike) >= len(matches) and not is_one_miss:
         examples = [f"{spelled(pred)} for {spelled(true)}" for true, pred in dict.fromkeys(unlike)]
         warn(
-            "The shapes on the two sides agree, but their labels differ: the predictions have "
-            f"{few(examples, 3)}. Save them in the truth's numbering. If the labels number "
+            "The shapes on the two sides agree, but their labels differ (the predictions have "
+            f"{few(examples, 3)}). Save them in the truth's numbering. If the labels number "
             "objects, such as cells, pass --instances."
         )
 

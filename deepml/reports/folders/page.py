@@ -9,6 +9,7 @@ from importlib import resources
 from typing import Any
 
 from deepml.reports.folders import pictures, spread
+from deepml.reports.folders.decoding import Decoder
 from deepml.reports.folders.pictures import Drawn
 from deepml.reports.folders.scoring import Job
 from deepml.reports.rendering import formats, numbers, report_page
@@ -70,7 +71,10 @@ def to_html(job: Job, report: SegmentationReport, contents: Contents, title: str
         for name, value, interval in _headline(job, contents)
     )
     rows, key = report.cases(), job.protocol.headline[0]
-    errors = [*pictures.ERRORS.items(), *[("void", pictures.VOID)] * bool(job.loader.decoder.void)]
+    errors = [
+        *pictures.ERRORS.items(),
+        *[("void", pictures.VOID)] * bool(job.loaders[0].decoder.void),
+    ]
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -100,10 +104,19 @@ def _headline(job: Job, contents: Contents) -> Iterator[tuple[str, str, str]]:
 
 
 def _scope(job: Job) -> str:
-    count, missed = len(job.pairs), sum(pair.pred is None for pair in job.pairs)
+    pairs, classes, skipped = job.paired
+    count, lacking = len({pair.id for pair in pairs}), sum(pair.pred is None for pair in pairs)
     rules = f", by the rules of {job.protocol_name}" if job.protocol_name else ""
-    misses = f" Without a prediction, and so scored as a miss: {missed:,}." if missed else ""
-    return f"{count:,} case{'s' * (count != 1)}{rules}.{misses}"
+    words = [f"{count:,} {'case' if count == 1 else 'cases'}{rules}."]
+    if skipped:
+        words.append(f"Without a prediction, and so left out: {skipped:,}.")
+    if classes:
+        fate = "left out" if job.loaders[0].skips else "taken as empty"
+        if lacking := sum(not (pair.pred and pair.has_truth) for pair in pairs):
+            words.append(f"Classes of a case that lack a file, which is {fate}: {lacking:,}.")
+    elif lacking:
+        words.append(f"Without a prediction, and so scored as a miss: {lacking:,}.")
+    return " ".join(words)
 
 
 def _tables(job: Job, contents: Contents) -> formats.Page:
@@ -147,13 +160,16 @@ def _charts(job: Job, rows: list[dict[str, Any]]) -> Iterator[str]:
 def _worst_cases(
     job: Job, report: SegmentationReport, rows: list[dict[str, Any]], key: str
 ) -> Iterator[str]:
-    worst, pairs = dict(report.worst(_WORST_CASES, key=key)), {pair.id: pair for pair in job.pairs}
-    by_class = collections.defaultdict(list)
+    worst, by_class = dict(report.worst(_WORST_CASES, key=key)), collections.defaultdict(list)
     for row in rows:
         if row["id"] in worst and not math.isnan(row[key]):
             by_class[row["id"]].append((row[key], row["class"]))
-    for case in job.cases([pairs[str(name)] for name in worst], "Drawing"):
-        name, drawn = case.pair.id, pictures.draw(case, job.loader.decoder)
+    # Of a case's class files, those of its lowest class are drawn.
+    classes, pairs = job.paired.classes, {(p.id, p.of_class): p for p in job.paired.pairs}
+    shown = [(str(name), classes.index(min(by_class[name])[1]) if classes else 0) for name in worst]
+    for case in job.cases([pairs[each] for each in shown], "Drawing"):
+        decoder = job.loaders[case.pair.of_class].decoder
+        name, drawn = case.pair.id, pictures.draw(case, decoder)
         facts = [f"{_TITLES[key]} {number(worst[name])}"]
         if len(by_class[name]) > 1:
             score, label = min(by_class[name])
@@ -162,16 +178,16 @@ def _worst_cases(
             facts.append(f"slice {drawn.slice}")
         if case.pair.pred is None:
             facts.append("no prediction")
-        yield _figure(job, name, " · ".join(facts), drawn)
+        yield _figure(decoder, name, " · ".join(facts), drawn)
 
 
-def _figure(job: Job, name: str, facts: str, drawn: Drawn) -> str:
+def _figure(decoder: Decoder, name: str, facts: str, drawn: Drawn) -> str:
     views = (
         f'<div><img alt="{title}" style="aspect-ratio:{drawn.aspect:.4f}" src="{url}">{title}</div>'
         for title, url in drawn.pictures.items()
     )
-    names, wide = job.protocol.labels.names, ' class="wide"' * (drawn.aspect > 1.6)
-    legend = _legend([(names[n], pictures.colour_of(n, job.loader.decoder)) for n in drawn.classes])
+    names, wide = decoder.labels.names, ' class="wide"' * (drawn.aspect > 1.6)
+    legend = _legend([(names[n], pictures.colour_of(n, decoder)) for n in drawn.classes])
     return (
         f"<figure{wide}><figcaption><b>{_text(name)}</b><br>{_text(facts)}</figcaption>"
         f'<div class="views">{"".join(views)}</div><p>{legend}</p></figure>'

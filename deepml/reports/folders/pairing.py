@@ -1,16 +1,20 @@
 """Finds the masks in two folders, and which belong together. No file is opened here."""
 
 import collections
+import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from deepml._warnings import warn
 from deepml.reports.folders.images import JPEG_FAULT, JPEG_SUFFIXES
+from deepml.reports.folders.masks import few
 from deepml.reports.folders.readers import SUFFIXES, suffix_of
+
+Missing = Literal["skip", "empty"] | None
 
 _LISTED = 20
 
@@ -25,44 +29,88 @@ class Naming(NamedTuple):
 
 
 class Pair(NamedTuple):
+    """With class files, a sample has one pair for each class."""
+
     id: str
     pred: Path | None
     truth: Path
     group: str | None
+    of_class: int = 0
+    class_files: tuple[Path, ...] = ()  # Those of the two that hold this class alone.
+    has_truth: bool = True  # Otherwise `truth` is another class's file, and only lends its grid.
+
+
+class Pairing(NamedTuple):
+    pairs: list[Pair]  # Sorted by id.
+    classes: Sequence[str]  # Of the class files, if any.
+    skipped: int  # The truths that are left out for want of a prediction.
 
 
 class _File(NamedTuple):
     path: Path
     key: str
     suffix: str
+    of_class: str = ""  # Of a class file, whose key is that of its folder.
 
 
 _ById = dict[str | None, list[_File]]
 
 
 def pair(
-    preds: Path, truth: Path, naming: Naming, group_pattern: str | None, may_miss: bool
-) -> list[Pair]:
-    """Sorted by id. All faults are raised together."""
+    preds: Sequence[Path],
+    truth: Path,
+    naming: Naming,
+    group_pattern: str | None,
+    missing: Missing,
+    classes: Sequence[str] | None,
+) -> Pairing:
+    """All faults are raised together.
+
+    `classes` is None without class files, and empty if the truth's files name the classes.
+    """
     for option, pattern in ("--id-pattern", naming.id_pattern), ("--group-pattern", group_pattern):
         try:
             re.compile(pattern or "")
         except re.error as error:
             raise ValueError(f"{option} '{pattern}' is no regular expression: {error}.") from None
-    truths, guesses = _by_id(truth, naming, naming.truth_ending), _by_id(preds, naming, "")
+    true_files = _masks(truth, naming, naming.truth_ending, classes)
+    guessed_files = [file for folder in preds for file in _masks(folder, naming, "", classes)]
+    if classes is not None and not any(file.of_class for file in (*true_files, *guessed_files)):
+        raise ValueError(
+            f"--class-files finds no file such as {truth / 'CASE' / classes[0]}.nii.gz on either "
+            "side. Name each file after its class, or leave the option out."
+        )
+    classes = () if classes is None else classes or sorted({file.of_class for file in true_files})
+    truths, guesses = _by_id(true_files, naming), _by_id(guessed_files, naming)
     truths, guesses = _without_seg(truths, guesses), _without_seg(guesses, truths)
-    nameless, extra = truths.pop(None, []), guesses.pop(None, [])
-    extra += [file for name in guesses.keys() - truths.keys() for file in guesses.pop(name)]
-    pairs = []
-    for name, (file, *_) in sorted(truths.items()):
-        assert name is not None
-        pred = guesses[name][0].path if name in guesses else None
-        group = _found(group_pattern, name, file.key) if group_pattern else None
-        pairs.append(Pair(name, pred, file.path, group))
+    nameless = truths.pop(None, [])
+    skipped = (
+        truths.keys() - guesses.keys() if missing == "skip" and truths.keys() & guesses else ()
+    )
+    pairs = [
+        each
+        for name in sorted(filter(None, truths.keys() - skipped))
+        for each in _pairs(name, guesses.get(name, []), truths[name], group_pattern, classes)
+    ]
+    extra = [
+        file
+        for name, files in guesses.items()
+        for file in files
+        if name not in truths or file.of_class not in ("", *classes)
+    ]
+    lists = [
+        list(files)
+        for side in (truths, guesses)
+        for name in sorted(filter(None, side.keys() & truths.keys() - skipped))
+        for _, files in itertools.groupby(side[name], lambda file: file.of_class)
+    ]
 
-    lists = [*truths.values(), *guesses.values()]
+    def shown(each: Pair) -> Path | str:
+        return f"{each.id}: {classes[each.of_class]}" if classes else each.truth
+
     spare = f" No truth has the name of {min(extra).path}." if extra else ""
-    faults: dict[str, list[Path] | list[str]] = {
+    may_miss = missing == "empty" or (missing == "skip" and any(each.pred for each in pairs))
+    faults: dict[str, Sequence[Path | str]] = {
         f"The pattern '{naming.id_pattern}' finds no id in these truths. Change --id-pattern, or "
         "move them out of the folder.": [file.path for file in nameless],
         f"The pattern '{group_pattern}' finds no group in these truths. Change --group-pattern.": [
@@ -74,40 +122,92 @@ def pair(
         f"Each of these {JPEG_FAULT}": [
             files[0].path for files in lists if files[0].suffix in JPEG_SUFFIXES
         ],
-        f"These truths have no prediction in {preds}.{spare} If the names differ, pair them with "
-        "--id-pattern. To score them as misses, pass --missing empty.": [
-            each.truth for each in pairs if each.pred is None and not may_miss
+        f"These truths have no prediction in {', '.join(map(str, preds))}.{spare} If the names "
+        "differ, pair them with --id-pattern. To leave them out, as for one fold, pass --missing "
+        "skip. To score them as misses, pass --missing empty.": [
+            shown(each) for each in pairs if each.pred is None and each.has_truth and not may_miss
+        ],
+        f"These classes have no file in {truth}. To leave them out, pass --missing skip. If they "
+        "are absent there, pass --missing empty.": [
+            shown(each) for each in pairs if not each.has_truth and not missing
         ],
     }
     if any(faults.values()):
         raise ValueError("\n".join(_listed(*fault) for fault in faults.items() if fault[1]))
     if extra:
-        warn(f"{_some(len(extra), 'prediction')} no truth, and no score: {_few(extra)}.")
-    return pairs
+        some = "1 prediction has" if len(extra) == 1 else f"{len(extra):,} predictions have"
+        warn(f"{some} no truth, and no score: {few([str(f.path) for f in sorted(extra)], 3)}.")
+    return Pairing(pairs, classes, len(skipped))
 
 
-def _by_id(folder: Path, naming: Naming, ending: str) -> _ById:
+def warn_of_class_files(pairs: Sequence[Pair], classes: Collection[str]) -> None:
+    """Binary masks whose names recur from folder to folder, and are more than numbered."""
+    stems = collections.Counter(each.id.rpartition("/")[2] for each in pairs if "/" in each.id)
+    shared = [stem for stem, folders in stems.items() if folders > 1]
+    may_be_classes = len(classes) <= 2 or not set(shared).isdisjoint(classes)
+    if may_be_classes and len({re.sub(r"\d", "", stem) for stem in shared}) > 1:
+        warn(
+            f"Several folders hold {few(shared, 3)}, and each file counts as a case of its own. If "
+            "a folder is a case and its files are its classes, pass --class-files. If they are "
+            "scans of one patient, pass --group-pattern."
+        )
+
+
+def _pairs(
+    name: str, preds: list[_File], truths: list[_File], pattern: str | None, classes: Sequence[str]
+) -> Iterator[Pair]:
+    group = _found(pattern, name, truths[0].key) if pattern else None
+    sides = [{file.of_class: file for file in files} for files in (preds, truths)]
+    for number, of_class in enumerate(classes or [""]):
+        pred, truth = (side.get(of_class, side.get("")) for side in sides)
+        lender = truth or truths[0]
+        alone = tuple(file.path for file in (pred, lender) if file and file.of_class)
+        yield Pair(
+            name, pred.path if pred else None, lender.path, group, number, alone, bool(truth)
+        )
+
+
+def _masks(folder: Path, naming: Naming, ending: str, classes: Sequence[str] | None) -> list[_File]:
     if not folder.is_dir():
         cause = (
             "is a file. Give the folder that holds the masks" if folder.exists() else "is not there"
         )
         raise ValueError(f"{folder} {cause}.")
-    found = collections.defaultdict(list)
-    for file in sorted(_files(folder)):
-        passed_over = naming.no_mask and re.search(naming.no_mask, file.key)
-        if file.key.endswith(ending) and not passed_over:
-            key = re.sub(naming.not_in_id, "", file.key) if naming.not_in_id else file.key
-            stem, suffix = key.rpartition("/")[2], file.path.name[-len(file.suffix) :]
-            name = _found(naming.id_pattern, stem, stem + suffix) if naming.id_pattern else key
-            found[name].append(file)
-    if not found:
+    files = [
+        file
+        for file in sorted(_files(folder))
+        if file.key.endswith(ending)
+        and not (naming.no_mask and re.search(naming.no_mask, file.key))
+    ]
+    if not files:
         kinds = f"named *{ending}.png" if ending else f"that end in {', '.join(SUFFIXES)}"
         raise ValueError(f"{folder} holds no masks. Give a folder with files {kinds}.")
-    # A JPEG beside a mask of its name is the photograph.
-    return {
-        name: [file for file in files if file.suffix not in JPEG_SUFFIXES] or files
-        for name, files in found.items()
-    }
+    if classes is None:
+        return files
+    class_files = []
+    for file in files:
+        case, _, stem = file.key.removesuffix(".seg").rpartition("/")
+        if not case and not classes:
+            raise ValueError(
+                f"{file.path} is in no case's folder, as --class-files needs. If it holds all the "
+                "classes of a case, name them with --labels."
+            )
+        if case and (stem in classes or not classes):
+            class_files.append(file._replace(key=case, of_class=stem))
+    return class_files or files
+
+
+def _by_id(files: list[_File], naming: Naming) -> _ById:
+    found: _ById = collections.defaultdict(list)
+    for file in sorted(files, key=lambda file: (file.of_class, file.suffix in JPEG_SUFFIXES)):
+        key = re.sub(naming.not_in_id, "", file.key) if naming.not_in_id else file.key
+        stem, suffix = key.rpartition("/")[2], file.path.name[-len(file.suffix) :]
+        texts = [key] if file.of_class else [stem, stem + suffix]
+        same = found[_found(naming.id_pattern, *texts) if naming.id_pattern else key]
+        # A JPEG beside a mask of its name is the photograph.
+        if file.suffix not in JPEG_SUFFIXES or all(f.suffix in JPEG_SUFFIXES for f in same):
+            same.append(file)
+    return dict(found)
 
 
 def _without_seg(own: _ById, others: _ById) -> _ById:
@@ -144,14 +244,8 @@ def _found(pattern: str, *texts: str) -> str | None:
     return None
 
 
-def _listed(fault: str, items: list[Path] | list[str]) -> str:
-    more = [f"and {len(items) - _LISTED:,} more"] * (len(items) > _LISTED)
-    return "\n  ".join([fault, *map(str, items[:_LISTED]), *more])
-
-
-def _some(count: int, noun: str) -> str:
-    return f"1 {noun} has" if count == 1 else f"{count:,} {noun}s have"
-
-
-def _few(files: list[_File]) -> str:
-    return ", ".join(str(file.path) for file in sorted(files)[:3]) + ", ..." * (len(files) > 3)
+def _listed(fault: str, items: Sequence[Path | str]) -> str:
+    lines = [fault, *map(str, items[:_LISTED])]
+    if len(items) > _LISTED:
+        lines.append(f"and {len(items) - _LISTED:,} more")
+    return "\n  ".join(lines)

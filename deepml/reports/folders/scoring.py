@@ -1,6 +1,7 @@
 """Options -> a job, and a job -> its report."""
 
 import contextlib
+import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -18,13 +19,13 @@ from deepml.metrics import (
     LesionWise,
     SurfaceDice,
 )
-from deepml.reports.folders import cases, numbering, pairing, readers, survey
+from deepml.reports.folders import cases, joining, numbering, pairing, readers, survey
 from deepml.reports.folders.ahead import ahead
 from deepml.reports.folders.alignment import GivenSpacing
 from deepml.reports.folders.cases import Case, Loader, Misfit
 from deepml.reports.folders.decoding import Decoder
-from deepml.reports.folders.labels import counted, from_file
-from deepml.reports.folders.pairing import Pair
+from deepml.reports.folders.labels import Labels, counted, from_file
+from deepml.reports.folders.pairing import Missing, Pair, Pairing
 from deepml.reports.folders.protocols import PROTOCOLS, Protocol
 from deepml.reports.segmentation import SegmentationReport
 
@@ -38,7 +39,7 @@ _POOR_IOU = 0.5  # What is left where half of the classes have other numbers.
 
 
 def score_folders(
-    preds: PathLike,
+    preds: PathLike | Sequence[PathLike],
     truth: PathLike,
     *,
     protocol: str | None = None,
@@ -49,10 +50,11 @@ def score_folders(
     tolerance: float | Sequence[float] | None = None,
     id_pattern: str | None = None,
     group_pattern: str | None = None,
-    missing: Literal["empty"] | None = None,
+    missing: Literal["skip", "empty"] | None = None,
     workers: int | None = None,
     spacing: str | Sequence[float] | None = None,
     geometry: Literal["ignore"] | None = None,
+    class_files: bool = False,
 ) -> SegmentationReport:
     """Score a folder of predicted masks against a folder of true ones, as `deepml score` does.
 
@@ -60,6 +62,7 @@ def score_folders(
     `protocol`, `labels` or `classes`, the classes are the labels that occur.
 
     Args:
+        preds: A folder, or several whose cases are pooled, such as one for each fold.
         protocol: A benchmark, whose rules set the labels, the pairing and the metrics: "voc",
             "cityscapes", "ade20k", "kits23", "brats2023", "brats2023-men" or "brats2023-met".
         labels: The path of a dataset.json, as nnU-Net has it.
@@ -70,11 +73,13 @@ def score_folders(
         id_pattern: A regular expression that finds a case's id in a file's name. Without it, files
             pair by their relative paths, less the suffix.
         group_pattern: One that finds the patient or video in an id, or else in the truth's path.
-        missing: "empty" scores a truth that has no prediction as a miss. Otherwise it is an error.
+        missing: "skip" leaves out a truth that has no prediction, and "empty" scores it as a miss.
+            Otherwise it is an error. The same goes for a class file that either side lacks.
         workers: How many threads read ahead.
         spacing: The voxel's size in mm, as (x, y) or (x, y, z), in place of the headers'. x runs
             along a picture's row. "header" takes a TIFF's own calibration.
         geometry: "ignore" pairs the voxels as they are stored, wherever the headers place them.
+        class_files: Whether a case is a folder with one binary mask for each class, named after it.
 
     >>> import numpy as np, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as name:
@@ -92,16 +97,20 @@ def score_folders(
 
 
 class Job(NamedTuple):
-    pairs: list[Pair]
+    paired: Pairing
     protocol: Protocol
     protocol_name: str | None
-    loader: Loader
+    loaders: list[Loader]  # By `Pair.of_class`.
     workers: int
 
     def cases(self, pairs: Sequence[Pair], title: str) -> Iterator[Case]:
         """After a misfit the others are only looked for, to be refused together."""
-        misfits = []
-        for case in ahead(self.loader.load, pairs, self.workers, title, "case"):
+
+        def load(pair: Pair) -> Case | Misfit:
+            return self.loaders[pair.of_class].load(pair)
+
+        misfits, unit = [], "file" if self.paired.classes else "case"
+        for case in ahead(load, pairs, self.workers, title, unit):
             if isinstance(case, Misfit):
                 misfits.append(case)
             elif not misfits:
@@ -110,20 +119,32 @@ class Job(NamedTuple):
             raise cases.refusal(misfits)
 
     def run(self) -> SegmentationReport:
-        decoder = self.loader.decoder
-        report, doubts = _empty_report(self.protocol, decoder.void), cases.Doubts(decoder.value_of)
-        for case in self.cases(self.pairs, "Scoring"):
+        decoders = [loader.decoder for loader in self.loaders]
+        report = _empty_report(self.protocol, decoders[0].void)
+        parts = [report] if len(decoders) == 1 else list(self._empty_parts())
+        doubts = cases.Doubts({n: v for each in decoders for n, v in each.value_of.items()})
+        for case in self.cases(self.paired.pairs, "Scoring"):
             doubts.look(case)
-            name, _, _, group = case.pair
-            groups = None if group is None else [group]
-            report.update(case.pred[None], case.truth[None], [name], groups, spacing=[case.spacing])
-        if report.compute()["iou"] <= _POOR_IOU:
-            numbering.look(self.pairs, self.loader)
+            pair = case.pair
+            groups = None if pair.group is None else [pair.group]
+            parts[pair.of_class].update(
+                case.pred[None], case.truth[None], [pair.id], groups, spacing=[case.spacing]
+            )
+        if len(parts) > 1:
+            joining.fill(report, parts)
+        if not self.paired.classes and report.compute()["iou"] <= _POOR_IOU:
+            numbering.look(self.paired.pairs, self.loaders[0])
         return report
+
+    def _empty_parts(self) -> Iterator[SegmentationReport]:
+        tolerances = itertools.cycle(self.protocol.tolerance or [0.0])
+        for loader, tolerance in zip(self.loaders, tolerances, strict=False):
+            rules = self.protocol._replace(labels=loader.decoder.labels, tolerance=(tolerance,))
+            yield _empty_report(rules, loader.decoder.void)
 
 
 def prepare(
-    preds: PathLike,
+    preds: PathLike | Sequence[PathLike],
     truth: PathLike,
     *,
     protocol: str | None,
@@ -134,31 +155,46 @@ def prepare(
     tolerance: float | Sequence[float] | None,
     id_pattern: str | None,
     group_pattern: str | None,
-    missing: Literal["empty"] | None,
+    missing: Missing,
     workers: int | None,
     spacing: str | Sequence[float] | None,
     geometry: Literal["ignore"] | None,
+    class_files: bool,
 ) -> Job:
     """Checks the options and pairs the files."""
-    one_of("--missing", missing, ("empty", None))
+    one_of("--missing", missing, ("skip", "empty", None))
     one_of("--geometry", geometry, ("ignore", None))
-    given_spacing = _spacing(spacing)
+    if not (folders := [Path(folder) for folder in as_list(preds)]):
+        raise ValueError("Give at least one folder of predictions.")
     if workers is None:
         workers = min(_MOST_WORKERS_BY_DEFAULT, os.cpu_count() or 1)
-    workers, void = (
-        positive_int("--workers", workers),
-        parse_settings(1, None, 0.5, None, ignore).ignore,
-    )
+    workers, given_spacing = positive_int("--workers", workers), _spacing(spacing)
+    void = parse_settings(1, None, 0.5, None, ignore).ignore
     rules = _with_metrics(_rules(protocol, labels, classes), metrics, tolerance)
+    found, are_named = rules.labels, (protocol, labels, classes) != (None, None, None)
+
     naming = rules.naming._replace(id_pattern=id_pattern or rules.naming.id_pattern)
-    pairs = pairing.pair(Path(preds), Path(truth), naming, group_pattern, missing == "empty")
-    found = rules.labels
-    if (protocol, labels, classes) == (None, None, None):
-        found = survey.occurring(pairs, void, workers)
+    names = found.names[int(found.has_background) :] if are_named else ()
+    paired = pairing.pair(
+        folders, Path(truth), naming, group_pattern, missing, names if class_files else None
+    )
+    if not are_named and class_files:
+        found = Labels(tuple(paired.classes), ((1,),) * len(paired.classes), regions=True)
+    elif not are_named:
+        found = survey.occurring(paired.pairs, void, workers)
+    if not class_files and not group_pattern:
+        pairing.warn_of_class_files(paired.pairs, found.names)
     found = found._replace(void=tuple(dict.fromkeys(found.void + void)))
+
+    skips = missing == "skip" and not all(each.pred and each.has_truth for each in paired.pairs)
+    binary = Decoder(counted(1)._replace(void=found.void), skips, any_white=True)
     measures = any(key not in _WITHOUT_DISTANCES for key in rules.metrics)
-    loader = Loader(Decoder(found), given_spacing, geometry == "ignore", measures)
-    return Job(pairs, rules._replace(labels=found), protocol, loader, workers)
+    loaders = [
+        Loader(Decoder(part, skips), binary, skips, given_spacing, geometry == "ignore", measures)
+        for part in [found.as_regions([name]) for name in paired.classes] or [found]
+    ]
+    found = found.as_regions(paired.classes) if class_files else found
+    return Job(paired, rules._replace(labels=found), protocol, loaders, workers)
 
 
 def _spacing(given: Any) -> GivenSpacing:
