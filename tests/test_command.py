@@ -16,8 +16,8 @@ from mask_files import folders, pair_of, refusal
 from PIL import Image
 
 from deepml.__main__ import main
+from deepml._command.output import folder_page, pictures
 from deepml.reports import ClassificationReport, SegmentationReport, compare, score_folders
-from deepml.reports.folders import page, pictures
 from deepml.reports.folders.protocols import PROTOCOLS
 from deepml.reports.folders.scoring import METRICS
 
@@ -183,7 +183,7 @@ def test_outputs_are_whole_or_not_there(error, status, tmp_path, capsys, monkeyp
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(page, "to_html", fail)
+    monkeypatch.setattr(folder_page, "to_html", fail)
     for folder in (out, tmp_path / "new/out"):
         assert main([*arguments, "--classes", "5", "--out", str(folder)]) == status
     assert {path: path.read_bytes() for path in out.iterdir()} == before

@@ -19,11 +19,11 @@ from hypothesis.extra import numpy as arrays
 from mask_files import AFFINE, counted, counts, folders, pair_of, save, save_with_palette
 from PIL import Image
 
+from deepml._readers import masks
+from deepml._readers.ahead import ahead
 from deepml._warnings import DeepmlWarning
 from deepml.metrics import AverageSurfaceDistance
 from deepml.reports import score_folders
-from deepml.reports.folders import masks
-from deepml.reports.folders.ahead import ahead
 
 LABELS = [0, 1, 2, 5]
 COLOURS = np.uint8([[0, 0, 0], [128, 0, 0], [0, 128, 0], [9, 9, 200], [0, 9, 9], [128, 128, 128]])

@@ -1,1 +1,1 @@
-"""Two folders of masks -> a report. Files are paired, read, aligned and decoded, in that order."""
+"""Two folders of masks -> a report."""

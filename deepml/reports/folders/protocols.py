@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from deepml.reports.folders.labels import Labels
-from deepml.reports.folders.pairing import Naming
+from deepml._readers.labels import Labels
+from deepml._readers.pairing import Naming
 
 
 class Protocol(NamedTuple):

@@ -10,6 +10,13 @@ from typing import Any, Literal, NamedTuple
 
 from deepml._batch.arguments import as_list, at_least_zero, one_of, positive_int
 from deepml._batch.options import IgnoreIndex, parse_settings
+from deepml._readers import files, loading, numbering, pairing, survey
+from deepml._readers.ahead import ahead
+from deepml._readers.decoding import Decoder
+from deepml._readers.geometry import GivenSpacing
+from deepml._readers.labels import Labels, counted, from_file
+from deepml._readers.loading import Case, Loader, Misfit
+from deepml._readers.pairing import Missing, Pair, Pairing
 from deepml._warnings import warn
 from deepml.metrics import (
     AverageSurfaceDistance,
@@ -19,13 +26,7 @@ from deepml.metrics import (
     LesionWise,
     SurfaceDice,
 )
-from deepml.reports.folders import cases, joining, numbering, pairing, readers, survey
-from deepml.reports.folders.ahead import ahead
-from deepml.reports.folders.alignment import GivenSpacing
-from deepml.reports.folders.cases import Case, Loader, Misfit
-from deepml.reports.folders.decoding import Decoder
-from deepml.reports.folders.labels import Labels, counted, from_file
-from deepml.reports.folders.pairing import Missing, Pair, Pairing
+from deepml.reports.folders import joining
 from deepml.reports.folders.protocols import PROTOCOLS, Protocol
 from deepml.reports.segmentation import SegmentationReport
 
@@ -92,7 +93,7 @@ def score_folders(
     [('case', 0.5)]
     """
     options = dict(locals())
-    with readers.quiet():
+    with files.quiet():
         return prepare(**options).run()
 
 
@@ -116,13 +117,13 @@ class Job(NamedTuple):
             elif not misfits:
                 yield case
         if misfits:
-            raise cases.refusal(misfits)
+            raise loading.refusal(misfits)
 
     def run(self) -> SegmentationReport:
         decoders = [loader.decoder for loader in self.loaders]
         report = _empty_report(self.protocol, decoders[0].void)
         parts = [report] if len(decoders) == 1 else list(self._empty_parts())
-        doubts = cases.Doubts({n: v for each in decoders for n, v in each.value_of.items()})
+        doubts = loading.Doubts({n: v for each in decoders for n, v in each.value_of.items()})
         for case in self.cases(self.paired.pairs, "Scoring"):
             doubts.look(case)
             pair = case.pair
@@ -215,7 +216,8 @@ def _rules(protocol: str | None, labels: PathLike | None, classes: int | None) -
         return PROTOCOLS[protocol]
     if labels is not None:
         return Protocol(from_file(Path(labels)), headline=("case_dice",))
-    return Protocol(counted(1 if classes is None else classes), headline=("iou", "case_dice"))
+    count = 1 if classes is None else positive_int("--classes", classes)
+    return Protocol(counted(count), headline=("iou", "case_dice"))
 
 
 def _with_metrics(rules: Protocol, metrics: Any, tolerance: Any) -> Protocol:

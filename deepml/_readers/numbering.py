@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from deepml._readers.decoding import Decoder
+from deepml._readers.loading import Loader, Opened
+from deepml._readers.masks import Array, Runs, few, spelled
+from deepml._readers.pairing import Pair
 from deepml._warnings import warn
-from deepml.reports.folders.cases import Loader, Opened
-from deepml.reports.folders.decoding import Decoder
-from deepml.reports.folders.masks import Array, Runs, few, spelled
-from deepml.reports.folders.pairing import Pair
 
 _SAME_SHAPE = 0.75  # COCO's IoU for a strict match. A shape can have only one.
 _MOST_SAMPLES = 16

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from deepml._readers import files, geometry
+from deepml._readers.decoding import Decoder
+from deepml._readers.geometry import GeometryError, GivenSpacing
+from deepml._readers.masks import COLOUR, Array, Mask, blaming
+from deepml._readers.pairing import Pair
 from deepml._warnings import warn
-from deepml.reports.folders import alignment, readers
-from deepml.reports.folders.alignment import GeometryError, GivenSpacing
-from deepml.reports.folders.decoding import Decoder
-from deepml.reports.folders.masks import COLOUR, Array, Mask, blaming
-from deepml.reports.folders.pairing import Pair
 
 _ZERO_IS_WHITE = (
     "is a TIFF whose zero is white, and programs disagree on what that means. Its stored values "
@@ -83,28 +83,28 @@ class Loader(NamedTuple):
         return Case(pair, pred, truth, opened.spacing, opened.doubts, palettes, segments)
 
     def opened(self, pair: Pair) -> Opened | Misfit:
-        truth = readers.read(pair.truth)
+        truth = files.read(pair.truth)
         with blaming(pair.truth):
-            codes = alignment.squeezed(truth.codes)
-            spacing = alignment.voxel_size(truth, self.spacing)
+            codes = geometry.squeezed(truth.codes)
+            spacing = geometry.voxel_size(truth, self.spacing)
         # No score depends on the order of the axes, and all are quickest in that of the memory.
         axes = np.argsort([-abs(stride) for stride in codes.strides], kind="stable")
         masks, fit = (
             {"truth": truth._replace(codes=codes.transpose(axes))},
-            alignment.Aligned(codes),
+            geometry.Aligned(codes),
         )
         if pair.pred:
-            pred = readers.read(pair.pred)
+            pred = files.read(pair.pred)
             with blaming(pair.pred):
                 try:
-                    fit = alignment.aligned(pred, truth, self.trusts_voxels)
+                    fit = geometry.aligned(pred, truth, self.trusts_voxels)
                 except GeometryError as error:
                     return Misfit(f"{pair.pred} {error.fault}", error.fix)
             masks["pred"] = pred._replace(codes=fit.codes.transpose(axes))
         doubts = dict(self._doubts(pair, masks))
         if fit.doubt:
             doubts[fit.doubt] = f"{pair.pred} and {pair.truth} {fit.doubt}"
-        if self.measures and (doubt := alignment.doubt_of_size(truth, fit.transform, self.spacing)):
+        if self.measures and (doubt := geometry.doubt_of_size(truth, fit.transform, self.spacing)):
             doubts["voxel size"] = f"{pair.truth} {doubt}"
         return Opened(masks, tuple(spacing[axis] for axis in axes), doubts)
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from deepml.reports.folders import masks
-from deepml.reports.folders.masks import Mask, MaskError, in_mm, library
+from deepml._readers import masks
+from deepml._readers.masks import Mask, MaskError, in_mm, library
 
 JPEG_SUFFIXES = ".jpg", ".jpeg"
 JPEG_FAULT = (

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
-from deepml.reports.folders import pictures, spread
-from deepml.reports.folders.decoding import Decoder
-from deepml.reports.folders.pictures import Drawn
+from deepml._command.output import pictures, spread
+from deepml._command.output.pictures import Drawn
+from deepml._readers.decoding import Decoder
 from deepml.reports.folders.scoring import Job
 from deepml.reports.rendering import formats, numbers, report_page
 from deepml.reports.rendering.numbers import number, span

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from deepml.reports.folders import images, masks, volumes
-from deepml.reports.folders.images import JPEG_SUFFIXES
-from deepml.reports.folders.masks import Mask, MaskError
+from deepml._readers import images, masks, volumes
+from deepml._readers.images import JPEG_SUFFIXES
+from deepml._readers.masks import Mask, MaskError
 
 
 def _npy(path: Path) -> Mask:

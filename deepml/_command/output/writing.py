@@ -11,7 +11,7 @@ from typing import Any
 
 from deepml.reports.rendering import report_page
 from deepml.reports.rendering.report_page import Contents
-from deepml.reports.segmentation import SegmentationReport
+from deepml.reports.report import Report
 
 FILES = "report.npz", "classes.csv", "cases.csv", "report.html"
 
@@ -36,7 +36,7 @@ def prepared(out: Path) -> Iterator[None]:
         raise
 
 
-def write(out: Path, report: SegmentationReport, contents: Contents, page: str) -> None:
+def write(out: Path, report: Report, contents: Contents, page: str) -> None:
     """The files take the place of older ones only once all are whole."""
     texts = report_page.to_csv(contents), report.to_csv(per="case"), page
     with _stage(out) as stage:

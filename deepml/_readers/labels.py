@@ -6,8 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from deepml._batch.arguments import positive_int
-from deepml.reports.folders.masks import COLOUR, MOST_LABELS, spelled
+from deepml._readers.masks import COLOUR, MOST_LABELS, spelled
 
 Values = tuple[int, ...]
 
@@ -48,7 +47,7 @@ def numbered(values: Iterable[int]) -> Labels:
 
 
 def counted(classes: int) -> Labels:
-    if positive_int("--classes", classes) > MOST_LABELS:
+    if classes > MOST_LABELS:
         raise ValueError(f"--classes must be at most {MOST_LABELS:,}, got {classes}.")
     return numbered([1]) if classes == 1 else _each_a_class(list(range(classes)))
 

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from deepml._readers.files import SUFFIXES, suffix_of
+from deepml._readers.images import JPEG_FAULT, JPEG_SUFFIXES
+from deepml._readers.masks import few
 from deepml._warnings import warn
-from deepml.reports.folders.images import JPEG_FAULT, JPEG_SUFFIXES
-from deepml.reports.folders.masks import few
-from deepml.reports.folders.readers import SUFFIXES, suffix_of
 
 Missing = Literal["skip", "empty"] | None
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from deepml.reports.folders.masks import Array, Mask, MaskError, spelled_size, too_many_axes
+from deepml._readers.masks import Array, Mask, MaskError, spelled_size, too_many_axes
 
 # What --spacing says: the voxel's size as (x, y, z), or that a TIFF's own counts.
 GivenSpacing = tuple[float, ...] | Literal["header"] | None

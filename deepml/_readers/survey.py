@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from deepml._readers import files, labels
+from deepml._readers.ahead import ahead
+from deepml._readers.decoding import WHITES, label_sets, soft_greys
+from deepml._readers.labels import Labels, Values
+from deepml._readers.masks import MOST_LABELS, blaming
+from deepml._readers.pairing import Pair
 from deepml._warnings import warn
-from deepml.reports.folders import labels, readers
-from deepml.reports.folders.ahead import ahead
-from deepml.reports.folders.decoding import WHITES, label_sets, soft_greys
-from deepml.reports.folders.labels import Labels, Values
-from deepml.reports.folders.masks import MOST_LABELS, blaming
-from deepml.reports.folders.pairing import Pair
 
 # More labels than this beside a binary truth are the greys of a probability map.
 _MOST_STRAY_LABELS = 8
@@ -45,6 +45,6 @@ def occurring(pairs: list[Pair], void: Values, workers: int) -> Labels:
 
 
 def _label_sets(path: Path) -> list[frozenset[int]]:
-    mask = readers.read(path)
+    mask = files.read(path)
     with blaming(path):
         return label_sets(mask)

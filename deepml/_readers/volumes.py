@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from deepml.reports.folders import masks
-from deepml.reports.folders.masks import Array, Mask, MaskError, in_mm, library
+from deepml._readers import masks
+from deepml._readers.masks import Array, Mask, MaskError, in_mm, library
 
 GZIP = b"\x1f\x8b"
 _CACHED = 2**19  # In voxels. One large read takes gzip twice as long as such pieces.

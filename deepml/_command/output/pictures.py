@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from deepml._extras import require
-from deepml.reports.folders.cases import Case
-from deepml.reports.folders.decoding import Decoder
-from deepml.reports.folders.masks import Array
+from deepml._readers.decoding import Decoder
+from deepml._readers.loading import Case
+from deepml._readers.masks import Array
 
 BACKGROUND, VOID = "#14171c", "#8a9099"
 ERRORS = {

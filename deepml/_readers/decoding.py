@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from deepml.reports.folders import masks
-from deepml.reports.folders.labels import Labels
-from deepml.reports.folders.masks import COLOUR, Array, Mask, MaskError, Runs, spelled
+from deepml._readers import masks
+from deepml._readers.labels import Labels
+from deepml._readers.masks import COLOUR, Array, Mask, MaskError, Runs, spelled
 
 # What the foreground of a binary mask is saved as.
 WHITES = 1, 255, 65535
