@@ -13,11 +13,11 @@ from deepml import metrics, reports
 from deepml._batch.options import Settings, parse_settings
 
 VOID = 255
-Pair = tuple[Tensor, Tensor]
+PredsAndTarget = tuple[Tensor, Tensor]
 Peer = Callable[[], stock.Metric]
 
 
-def _scores(classes: int, samples: int, *size: int, region: int = 1) -> Pair:
+def _scores(classes: int, samples: int, *size: int, region: int = 1) -> PredsAndTarget:
     """Logits in steps of a quarter, so that they tie and resize exactly, and void targets."""
     generator = torch.Generator().manual_seed(0)
     coarse = (samples, 1, *(side // region for side in size))
@@ -33,7 +33,7 @@ def _scores(classes: int, samples: int, *size: int, region: int = 1) -> Pair:
     return logits, target.masked_fill(void, VOID)[:, 0]
 
 
-def _faulty(classes: int, *shape: int, dtype: torch.dtype = torch.float32) -> Pair:
+def _faulty(classes: int, *shape: int, dtype: torch.dtype = torch.float32) -> PredsAndTarget:
     logits, target = _scores(classes, *shape)
     for at, score in enumerate((math.nan, math.inf, -math.inf, -0.0)):
         logits.view(-1)[at::997] = score
@@ -42,27 +42,27 @@ def _faulty(classes: int, *shape: int, dtype: torch.dtype = torch.float32) -> Pa
     return logits.to(dtype), target
 
 
-def _channels_last() -> Pair:
+def _channels_last() -> PredsAndTarget:
     logits, target = _faulty(21, 2, 37, 41, dtype=torch.float16)
     return logits.contiguous(memory_format=torch.channels_last), target.byte()
 
 
-def _labels() -> Pair:
+def _labels() -> PredsAndTarget:
     target = _faulty(21, 2, 37, 41)[1]
     return target.roll(5, 2), target
 
 
-def _multilabel() -> Pair:
+def _multilabel() -> PredsAndTarget:
     logits, target = _faulty(1, 6, 37, 41)
     return logits.view(2, 3, -1), target.view(2, 3, -1)
 
 
-def _small_logits(classes: int, samples: int, side: int) -> Pair:
+def _small_logits(classes: int, samples: int, side: int) -> PredsAndTarget:
     logits, target = _scores(classes, samples, side, side, region=8)
     return logits, target.repeat_interleave(4, 1).repeat_interleave(4, 2)
 
 
-def _values() -> Pair:
+def _values() -> PredsAndTarget:
     preds, errors = _scores(2, 50, 3)[0].unbind(1)
     return preds, preds + errors
 
@@ -73,7 +73,7 @@ def _settings(classes: int | None, is_multiclass: bool = True, **options: Any) -
 
 
 # Each holds ties, infinities, NaN, void, and labels that are out of range.
-COUNTS: dict[str, tuple[Settings, Callable[[], Pair]]] = {
+COUNTS: dict[str, tuple[Settings, Callable[[], PredsAndTarget]]] = {
     "21 classes": (_settings(21), partial(_faulty, 21, 3, 129, 131)),
     "Image by image": (_settings(21, per_image=True), partial(_faulty, 21, 3, 37, 41)),
     "Channels-last float16, uint8 labels": (_settings(21), _channels_last),
@@ -87,9 +87,9 @@ COUNTS: dict[str, tuple[Settings, Callable[[], Pair]]] = {
 }
 
 
-class Case(NamedTuple):
+class Trial(NamedTuple):
     metric: Callable[[], Any]
-    batch: Callable[[], Pair]
+    batch: Callable[[], PredsAndTarget]
     upsampled: bool = False
     weighted: bool = False
     reads_on_host: bool = False  # Then it waits by design, and needs numba.
@@ -104,39 +104,43 @@ def _with_void(kind: Callable[..., Any], *args: Any, **options: Any) -> Callable
 
 
 VALUES = {
-    "Accuracy": Case(_with_void(metrics.Accuracy), _ROWS),
-    "F1Score, weighted": Case(
+    "Accuracy": Trial(_with_void(metrics.Accuracy), _ROWS),
+    "F1Score, weighted": Trial(
         _with_void(metrics.F1Score, 40, sample_weights=True), _ROWS, weighted=True
     ),
-    "MatthewsCorrCoef": Case(_with_void(metrics.MatthewsCorrCoef, 40), _ROWS),
-    "IoU, per image": Case(_with_void(metrics.IoU, 5, per_image=True), _MASKS),
-    "IoU, Upsampled": Case(
+    "MatthewsCorrCoef": Trial(_with_void(metrics.MatthewsCorrCoef, 40), _ROWS),
+    "IoU, per image": Trial(_with_void(metrics.IoU, 5, per_image=True), _MASKS),
+    "IoU, Upsampled": Trial(
         _with_void(metrics.IoU, 5), partial(_small_logits, 5, 2, 32), upsampled=True
     ),
-    "DiceCoefficient, binary": Case(_with_void(metrics.DiceCoefficient), _BINARY),
-    "BoundaryIoU": Case(_with_void(metrics.BoundaryIoU, 5), _MASKS),
-    "HausdorffDistance": Case(_with_void(metrics.HausdorffDistance, 5), _MASKS, reads_on_host=True),
-    "LesionF1": Case(_with_void(metrics.LesionF1), _BINARY, reads_on_host=True),
-    "AUROC": Case(_with_void(metrics.AUROC), _BINARY),
-    "MeanAveragePrecision, binned": Case(
+    "DiceCoefficient, binary": Trial(_with_void(metrics.DiceCoefficient), _BINARY),
+    "BoundaryIoU": Trial(_with_void(metrics.BoundaryIoU, 5), _MASKS),
+    "HausdorffDistance": Trial(
+        _with_void(metrics.HausdorffDistance, 5), _MASKS, reads_on_host=True
+    ),
+    "LesionF1": Trial(_with_void(metrics.LesionF1), _BINARY, reads_on_host=True),
+    "AUROC": Trial(_with_void(metrics.AUROC), _BINARY),
+    "MeanAveragePrecision, binned": Trial(
         _with_void(metrics.MeanAveragePrecision, bins=1000, from_logits=True), _BINARY
     ),
-    "CalibrationError": Case(_with_void(metrics.CalibrationError, 40), _ROWS),
-    "LogLoss": Case(_with_void(metrics.LogLoss, 40), _ROWS),
-    "MeanSquaredError": Case(metrics.MeanSquaredError, _values),
-    "R2Score": Case(partial(metrics.R2Score, 3), _values),
-    "ClassificationReport": Case(_with_void(reports.ClassificationReport, 40), _ROWS),
-    "SegmentationReport": Case(_with_void(reports.SegmentationReport, 5), _MASKS),
+    "CalibrationError": Trial(_with_void(metrics.CalibrationError, 40), _ROWS),
+    "LogLoss": Trial(_with_void(metrics.LogLoss, 40), _ROWS),
+    "MeanSquaredError": Trial(metrics.MeanSquaredError, _values),
+    "R2Score": Trial(partial(metrics.R2Score, 3), _values),
+    "ClassificationReport": Trial(_with_void(reports.ClassificationReport, 40), _ROWS),
+    "SegmentationReport": Trial(_with_void(reports.SegmentationReport, 5), _MASKS),
 }
 
 
-def _iou(classes: int, batch: Callable[[], Pair], upsampled: bool = False) -> tuple[Case, Peer]:
+def _iou(
+    classes: int, batch: Callable[[], PredsAndTarget], upsampled: bool = False
+) -> tuple[Trial, Peer]:
     task, options = ("binary", {}) if classes == 1 else ("multiclass", {"num_classes": classes})
     peer = _with_void(stock.JaccardIndex, task, validate_args=False, **options)
-    return Case(_with_void(metrics.IoU, classes), batch, upsampled), peer
+    return Trial(_with_void(metrics.IoU, classes), batch, upsampled), peer
 
 
-def _binary_masks() -> Pair:
+def _binary_masks() -> PredsAndTarget:
     logits, target = _scores(1, 8, 512, 512, region=32)
     return logits[:, 0], target
 
@@ -147,7 +151,7 @@ TIMES = {
     "Binary IoU, 8x512x512": _iou(1, _binary_masks),
     "IoU, Upsampled 2x19x128x128": _iou(19, partial(_small_logits, 19, 2, 128), upsampled=True),
     "Accuracy, 256x1000": (
-        Case(_with_void(metrics.Accuracy), partial(_scores, 1000, 256)),
+        Trial(_with_void(metrics.Accuracy), partial(_scores, 1000, 256)),
         _with_void(stock.Accuracy, "multiclass", num_classes=1000, validate_args=False),
     ),
 }

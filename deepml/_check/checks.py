@@ -12,7 +12,7 @@ from torch import Tensor
 
 from deepml._batch.options import Settings
 from deepml._batch.upsampled import Upsampled, resized
-from deepml._check.cases import Case, Pair, Peer
+from deepml._check.cases import Peer, PredsAndTarget, Trial
 from deepml._engine.source import Source
 from deepml._kernels import counts
 
@@ -30,7 +30,7 @@ def forcing(kernel: str) -> Iterator[None]:
         os.environ["DEEPML_KERNEL"] = before
 
 
-def same_counts(settings: Settings, batch: Pair, device: torch.device) -> None:
+def same_counts(settings: Settings, batch: PredsAndTarget, device: torch.device) -> None:
     def tally(where: torch.device) -> Any:
         return counts.count(Source(batch[0].to(where), batch[1].to(where)).batch(settings))
 
@@ -39,9 +39,9 @@ def same_counts(settings: Settings, batch: Pair, device: torch.device) -> None:
     torch.testing.assert_close(tally(device), wanted, rtol=0, atol=0, check_device=False)
 
 
-def same_values(case: Case, batch: Pair, device: torch.device) -> None:
+def same_values(trial: Trial, batch: PredsAndTarget, device: torch.device) -> None:
     def values(where: torch.device) -> Any:
-        metric, (arguments, info) = case.metric().to(where), _placed(case, batch, where)
+        metric, (arguments, info) = trial.metric().to(where), _placed(trial, batch, where)
         metric.update(*arguments, **info)
         return metric(*arguments, **info), metric.compute()
 
@@ -50,10 +50,10 @@ def same_values(case: Case, batch: Pair, device: torch.device) -> None:
     _assert_close(values(device), wanted)
 
 
-def never_waits(case: Case, batch: Pair, device: torch.device) -> None:
+def never_waits(trial: Trial, batch: PredsAndTarget, device: torch.device) -> None:
     """CUDA can report a wait. For others, a meta tensor stands in, whose values cannot be read."""
     device = device if device.type == "cuda" else torch.device("meta")
-    metric, (arguments, info) = case.metric().to(device), _placed(case, batch, device)
+    metric, (arguments, info) = trial.metric().to(device), _placed(trial, batch, device)
     metric(*arguments, **info)  # The first call may compile, and copy tables.
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
@@ -62,19 +62,19 @@ def never_waits(case: Case, batch: Pair, device: torch.device) -> None:
         metric(*arguments, **info)
 
 
-def time_ours(case: Case, peer: Peer, batch: Pair, device: torch.device) -> float:
+def time_ours(trial: Trial, peer: Peer, batch: PredsAndTarget, device: torch.device) -> float:
     """The seconds of an update, if it gives the peer's value."""
-    metric, ((preds, target), _) = case.metric().to(device), _placed(case, batch, device)
+    metric, ((preds, target), _) = trial.metric().to(device), _placed(trial, batch, device)
     _assert_close(metric(preds, target), peer().to(device)(resized(preds, target), target))
     return _seconds(lambda: metric.update(preds, target), device)
 
 
-def time_peer(case: Case, peer: Peer, batch: Pair, device: torch.device) -> float:
-    metric, ((preds, target), _) = peer().to(device), _placed(case, batch, device)
+def time_peer(trial: Trial, peer: Peer, batch: PredsAndTarget, device: torch.device) -> float:
+    metric, ((preds, target), _) = peer().to(device), _placed(trial, batch, device)
     return _seconds(lambda: metric.update(resized(preds, target), target), device)
 
 
-def time_read(batch: Pair, device: torch.device) -> float:
+def time_read(batch: PredsAndTarget, device: torch.device) -> float:
     placed = [part.to(device) for part in batch]
     return _seconds(lambda: [part.sum() for part in placed], device)
 
@@ -86,12 +86,14 @@ def _assert_close(got: Any, wanted: Any) -> None:
     )
 
 
-def _placed(case: Case, batch: Pair, device: torch.device) -> tuple[Any, dict[str, Tensor]]:
+def _placed(
+    trial: Trial, batch: PredsAndTarget, device: torch.device
+) -> tuple[Any, dict[str, Tensor]]:
     """The arguments of an update."""
     preds, target = (part.to(device) for part in batch)
     weights = torch.linspace(0, 2, len(target), device=device)
-    info = {"sample_weight": weights} if case.weighted else {}
-    return (Upsampled(preds) if case.upsampled else preds, target), info
+    info = {"sample_weight": weights} if trial.weighted else {}
+    return (Upsampled(preds) if trial.upsampled else preds, target), info
 
 
 def _seconds(work: Callable[[], Any], device: torch.device) -> float:

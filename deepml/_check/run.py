@@ -49,23 +49,23 @@ class Check:
     def _values(self) -> Iterator[list[str]]:
         waits = [f"{kernel}: no wait" for kernel in self._kernels if kernel != "numba"]
         yield ["Values equal the CPU's", *self._kernels, *waits]
-        for name, case in cases.VALUES.items():
-            if case.reads_on_host and not _has("numba"):
+        for name, trial in cases.VALUES.items():
+            if trial.reads_on_host and not _has("numba"):
                 continue
-            batch = case.batch()
-            row = [name, *self._each(name, partial(checks.same_values, case, batch))]
-            check = partial(checks.never_waits, case, batch)
+            batch = trial.batch()
+            row = [name, *self._each(name, partial(checks.same_values, trial, batch))]
+            check = partial(checks.never_waits, trial, batch)
             for kernel in self._kernels[-len(waits) :]:
                 about = f"{name}, without a wait"
-                row.append("by design" if case.reads_on_host else self._one(about, kernel, check))
+                row.append("by design" if trial.reads_on_host else self._one(about, kernel, check))
             yield row
 
     def _times(self) -> Iterator[list[str]]:
         yield ["Milliseconds an update", *self._kernels, "torchmetrics", "one read"]
-        for name, (case, peer) in cases.TIMES.items():
-            batch = case.batch()
-            ours = partial(checks.time_ours, case, peer, batch)
-            others = partial(checks.time_peer, case, peer, batch), partial(checks.time_read, batch)
+        for name, (trial, peer) in cases.TIMES.items():
+            batch = trial.batch()
+            ours = partial(checks.time_ours, trial, peer, batch)
+            others = partial(checks.time_peer, trial, peer, batch), partial(checks.time_read, batch)
             yield [name, *self._each(name, ours), *(self._one(name, "", each) for each in others)]
 
     def _each(self, name: str, check: Callable[[torch.device], float | None]) -> list[str]:

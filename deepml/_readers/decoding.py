@@ -6,7 +6,7 @@ import numpy as np
 
 from deepml._readers import masks
 from deepml._readers.labels import Labels
-from deepml._readers.masks import COLOUR, Array, Mask, MaskError, Runs, spelled
+from deepml._readers.masks import COLOUR, Array, MaskError, MaskFile, RunLengths, spelled
 
 # What the foreground of a binary mask is saved as.
 WHITES = 1, 255, 65535
@@ -42,11 +42,11 @@ class Decoder:
         ends = classes - 1, *self.void[:1]
         self._dtype = np.uint8 if min(ends) >= 0 and max(ends) < 256 else np.int64
 
-    def decode(self, mask: Mask, is_truth: bool) -> Array:
+    def decode(self, mask: MaskFile, is_truth: bool) -> Array:
         codes = np.ascontiguousarray(mask.codes)
         if self._is_decoded(mask):
             return codes[None]
-        runs = Runs(codes)
+        runs = RunLengths(codes)
         present = runs.present()
         values = self.labels_of(mask, present, is_truth)
         channels = []
@@ -65,13 +65,13 @@ class Decoder:
         """Whether two labels count for the same classes."""
         return all(row[0] == row[1] for row in self._rows([first, second], False))
 
-    def by_name(self, mask: Mask) -> dict[int, int]:
+    def by_name(self, mask: MaskFile) -> dict[int, int]:
         """The label for each of the file's values, if it names them and all the names are known."""
         names = {value: name.casefold() for value, name in mask.segments.items()}
         are_known = self.value_of.keys() >= set(names.values())
         return {value: self.value_of[name] for value, name in names.items()} if are_known else {}
 
-    def _is_decoded(self, mask: Mask) -> bool:
+    def _is_decoded(self, mask: MaskFile) -> bool:
         """Whether each code up to the largest is its own class, which is quick to see."""
         if self.has_colours or mask.segments or not mask.numbers or mask.codes.dtype != self._dtype:
             return False
@@ -88,7 +88,7 @@ class Decoder:
             for region in labels.values
         ]
 
-    def labels_of(self, mask: Mask, present: Array, is_truth: bool) -> list[int]:
+    def labels_of(self, mask: MaskFile, present: Array, is_truth: bool) -> list[int]:
         """The label of each code that is present, by the first reading in which all are known."""
         readings = list(self._readings(mask, present, is_truth))
         if not readings:
@@ -100,7 +100,7 @@ class Decoder:
             return readings[0]
         raise MaskError(self._unknown(min(readings, key=lambda v: len(set(v) - self._known))))
 
-    def _readings(self, mask: Mask, present: Array, is_truth: bool) -> Iterator[list[int]]:
+    def _readings(self, mask: MaskFile, present: Array, is_truth: bool) -> Iterator[list[int]]:
         if self.has_colours:
             yield mask.colours[present].tolist()
         by_name = self.by_name(mask)
@@ -139,9 +139,9 @@ def soft_greys(values: list[int]) -> str:
     )
 
 
-def label_sets(mask: Mask) -> list[frozenset[int]]:
+def label_sets(mask: MaskFile) -> list[frozenset[int]]:
     """The labels in a mask, under each way to read it."""
     if not mask.numbers:
         raise MaskError(f"is a colour mask. {_GIVE_COLOURS}")
-    present = Runs(mask.codes.ravel("K")).present()
+    present = RunLengths(mask.codes.ravel("K")).present()
     return [frozenset(numbers[present].tolist()) for numbers in mask.numbers]

@@ -11,17 +11,17 @@ import numpy as np
 
 from deepml._readers import images, masks, volumes
 from deepml._readers.images import JPEG_SUFFIXES
-from deepml._readers.masks import Mask, MaskError
+from deepml._readers.masks import MaskError, MaskFile
 
 
-def _npy(path: Path) -> Mask:
+def _npy(path: Path) -> MaskFile:
     mapped = np.lib.format.open_memmap(path, "r")
     masks.check_size(mapped.shape)
     return masks.of_numbers(np.array(mapped))
 
 
 # Each reader's suffixes, and how its files start. The start counts more than the name.
-_FORMATS: dict[Callable[[Path], Mask], tuple[tuple[str, ...], tuple[bytes, ...]]] = {
+_FORMATS: dict[Callable[[Path], MaskFile], tuple[tuple[str, ...], tuple[bytes, ...]]] = {
     images.picture: ((".png", ".bmp", ".gif"), (b"\x89PNG", b"BM", b"GIF8", b"\xff\xd8\xff")),
     images.tiff: ((".tif", ".tiff"), (b"II*", b"II+", b"MM\0")),
     volumes.nifti: ((".nii", ".nii.gz"), (volumes.GZIP, b"\x5c\x01\0\0", b"\x1c\x02\0\0")),
@@ -33,7 +33,7 @@ _BY_SUFFIX = {suffix: reader for reader, (suffixes, _) in _FORMATS.items() for s
 SUFFIXES = tuple(_BY_SUFFIX)
 
 
-def read(path: Path) -> Mask:
+def read(path: Path) -> MaskFile:
     with masks.blaming(path):
         try:
             with path.open("rb") as file:

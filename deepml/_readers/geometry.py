@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from deepml._readers.masks import Array, Mask, MaskError, spelled_size, too_many_axes
+from deepml._readers.masks import Array, MaskError, MaskFile, spelled_size, too_many_axes
 
 # What --spacing says: the voxel's size as (x, y, z), or that a TIFF's own counts.
 GivenSpacing = tuple[float, ...] | Literal["header"] | None
@@ -51,7 +51,7 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
     return [axis for axis in range(len(shape)) if axis not in dropped]
 
 
-def voxel_size(truth: Mask, given: GivenSpacing) -> tuple[float, ...]:
+def voxel_size(truth: MaskFile, given: GivenSpacing) -> tuple[float, ...]:
     """Along the axes of the squeezed truth."""
     axes, stored = _long_axes(truth.codes.shape), truth.codes.ndim
     steps = truth.spacing or (1.0,) * stored
@@ -69,7 +69,7 @@ def voxel_size(truth: Mask, given: GivenSpacing) -> tuple[float, ...]:
     return steps
 
 
-def doubt_of_size(truth: Mask, transform: str, given: GivenSpacing) -> str:
+def doubt_of_size(truth: MaskFile, transform: str, given: GivenSpacing) -> str:
     """Where the file states another voxel size than the one that is used."""
     if truth.calibration and given is None:
         return "is calibrated, but a TIFF's distances are in pixels. For mm, pass --spacing header."
@@ -86,7 +86,7 @@ def doubt_of_size(truth: Mask, transform: str, given: GivenSpacing) -> str:
     )
 
 
-def aligned(pred: Mask, truth: Mask, trusts_voxels: bool) -> Aligned:
+def aligned(pred: MaskFile, truth: MaskFile, trusts_voxels: bool) -> Aligned:
     is_reversed = pred.has_x_last != truth.has_x_last and not _lacks_axis_order(pred, truth)
     found = Aligned(pred.codes.T if is_reversed else pred.codes)
     if pred.transforms and truth.transforms and not trusts_voxels:
@@ -102,7 +102,7 @@ def aligned(pred: Mask, truth: Mask, trusts_voxels: bool) -> Aligned:
     return found._replace(codes=codes)
 
 
-def _by_transforms(pred: Mask, truth: Mask, as_stored: Array) -> Aligned:
+def _by_transforms(pred: MaskFile, truth: MaskFile, as_stored: Array) -> Aligned:
     """A fit under any two transforms will do. The best leaves the voxels as they are stored."""
     fits: dict[tuple[bool, bool], Aligned] = {}
     faults = []
@@ -118,7 +118,7 @@ def _by_transforms(pred: Mask, truth: Mask, as_stored: Array) -> Aligned:
     return fits[min(fits)]._replace(doubt=_MIRRORED if is_open else "")
 
 
-def _lacks_axis_order(pred: Mask, truth: Mask) -> bool:
+def _lacks_axis_order(pred: MaskFile, truth: MaskFile) -> bool:
     """nibabel gives (x, y, z) and ITK gives (z, y, x), and a bare array may be from either."""
     return (pred.spacing is None) != (truth.spacing is None)
 

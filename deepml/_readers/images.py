@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from deepml._readers import masks
-from deepml._readers.masks import Mask, MaskError, in_mm, library
+from deepml._readers.masks import MaskError, MaskFile, in_mm, library
 
 JPEG_SUFFIXES = ".jpg", ".jpeg"
 JPEG_FAULT = (
@@ -24,7 +24,7 @@ _BMP_DEPTH = 28  # The byte that holds the bits per pixel.
 _MOST_PIXELS_A_BYTE = 1032 * 8
 
 
-def picture(path: Path) -> Mask:
+def picture(path: Path) -> MaskFile:
     pillow = library("PIL.Image", path, "pillow")
 
     def opened() -> Any:
@@ -61,7 +61,7 @@ def picture(path: Path) -> Mask:
     return masks.of_channels(array) if array.ndim == 3 else masks.of_numbers(array)
 
 
-def tiff(path: Path) -> Mask:
+def tiff(path: Path) -> MaskFile:
     with library("tifffile", path).TiffFile(path) as file:
         # Each page points to the next. Where that chain is cut, tifffile gives the pages before.
         file.filehandle.seek(file.pages.next_page_offset)

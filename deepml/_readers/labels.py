@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from deepml._readers.masks import COLOUR, MOST_LABELS, spelled
 
-Values = tuple[int, ...]
+LabelValues = tuple[int, ...]
 
 _EXAMPLE = '{"labels": {"background": 0, "liver": 1, "vessel": "#ff0000"}}'
 
@@ -17,10 +17,10 @@ class Labels(NamedTuple):
     """Classes exclude each other, and regions may overlap. A binary task is one region."""
 
     names: tuple[str, ...]
-    values: tuple[Values, ...]
+    values: tuple[LabelValues, ...]
     regions: bool = False
-    outside: Values = (0,)  # What lies in no region.
-    void: Values = ()
+    outside: LabelValues = (0,)  # What lies in no region.
+    void: LabelValues = ()
     others_are_void: bool = False
     has_background: bool = False  # Whether class 0 is one. It has no surface and no lesions.
     averages_background: bool = True
@@ -96,8 +96,8 @@ def _parsed(content: Any) -> Labels:
         items = [(name, key) for key, name in items]  # As the first nnU-Net had it.
     zero_is_background = are_numbers and all(_role(name) != "background" for name, _ in items)
 
-    background: Values = ()
-    void: Values = ()
+    background: LabelValues = ()
+    void: LabelValues = ()
     background_name, classes = "background", []
     for name, value in items:
         if _role(name) == "ignore":
@@ -147,7 +147,7 @@ def _is_label(text: str) -> bool:
     return bool(re.fullmatch(r"\s*(-?[0-9]{1,15}|#[0-9a-fA-F]{6})\s*", text))
 
 
-def _values(name: str, given: Any) -> Values:
+def _values(name: str, given: Any) -> LabelValues:
     found = []
     for value in given if isinstance(given, list) and given else [given]:
         text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()

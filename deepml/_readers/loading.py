@@ -10,7 +10,7 @@ import numpy as np
 from deepml._readers import files, geometry
 from deepml._readers.decoding import Decoder
 from deepml._readers.geometry import GeometryError, GivenSpacing
-from deepml._readers.masks import COLOUR, Array, Mask, blaming
+from deepml._readers.masks import COLOUR, Array, MaskFile, blaming
 from deepml._readers.pairing import Pair
 from deepml._warnings import warn
 
@@ -27,12 +27,12 @@ _WHITE_IS_ONE = (
 class Opened(NamedTuple):
     """The masks have one shape."""
 
-    masks: dict[str, Mask]  # The "truth", and the "pred" if there is one.
+    masks: dict[str, MaskFile]  # The "truth", and the "pred" if there is one.
     spacing: tuple[float, ...]
     doubts: dict[str, str]  # A warning for each kind.
 
 
-class Case(NamedTuple):
+class Loaded(NamedTuple):
     pair: Pair
     pred: Array  # (channel, ...)
     truth: Array
@@ -59,7 +59,7 @@ class Loader(NamedTuple):
     trusts_voxels: bool
     measures: bool  # Whether a score depends on the voxel's size.
 
-    def load(self, pair: Pair) -> Case | Misfit:
+    def load(self, pair: Pair) -> Loaded | Misfit:
         if isinstance(opened := self.opened(pair), Misfit):
             return opened
         classes, palettes, segments = {}, {}, {}
@@ -80,7 +80,7 @@ class Loader(NamedTuple):
         elif not pair.has_truth:
             truth = np.zeros_like(truth)
         pred = classes["pred"] if pair.pred else self.decoder.empty(truth)
-        return Case(pair, pred, truth, opened.spacing, opened.doubts, palettes, segments)
+        return Loaded(pair, pred, truth, opened.spacing, opened.doubts, palettes, segments)
 
     def opened(self, pair: Pair) -> Opened | Misfit:
         truth = files.read(pair.truth)
@@ -108,7 +108,7 @@ class Loader(NamedTuple):
             doubts["voxel size"] = f"{pair.truth} {doubt}"
         return Opened(masks, tuple(spacing[axis] for axis in axes), doubts)
 
-    def _doubts(self, pair: Pair, masks: dict[str, Mask]) -> Iterator[tuple[str, str]]:
+    def _doubts(self, pair: Pair, masks: dict[str, MaskFile]) -> Iterator[tuple[str, str]]:
         for side, mask in masks.items():
             if mask.zero_is_white:
                 yield "polarity", f"{getattr(pair, side)} {_ZERO_IS_WHITE}"
@@ -132,17 +132,17 @@ class Doubts:
         self._first_values = {name: ("--labels", value) for name, value in values.items()}
         self._told: set[str] = set()
 
-    def look(self, case: Case) -> None:
-        for kind, doubt in case.doubts.items():
+    def look(self, loaded: Loaded) -> None:
+        for kind, doubt in loaded.doubts.items():
             self._warn_once(kind, doubt)
-        for path, segments in case.segments.items():
+        for path, segments in loaded.segments.items():
             self._compare_segments(path, segments)
-        for side, (path, colours) in case.palettes.items():
+        for side, (path, colours) in loaded.palettes.items():
             first = self._first_palettes.setdefault(side, (path, colours))
             self._compare_palettes(*first, path, colours)
-        if len(case.palettes) == 2:
+        if len(loaded.palettes) == 2:
             # Each side may have colours of its own. But Pillow's GIFs drop the unused ones.
-            truth, pred = case.palettes["truth"], case.palettes["pred"]
+            truth, pred = loaded.palettes["truth"], loaded.palettes["pred"]
             fewer, more = sorted(({COLOUR, *truth[1]}, {COLOUR, *pred[1]}), key=len)
             if fewer <= more:
                 self._compare_palettes(*truth, *pred)

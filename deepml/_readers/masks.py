@@ -46,7 +46,7 @@ def blaming(path: Path) -> Iterator[None]:
         raise ValueError(f"{path} {error}") from error.__cause__
 
 
-class Mask(NamedTuple):
+class MaskFile(NamedTuple):
     codes: Array
     numbers: list[Array]  # Each code's label: one table for each way to read it, likeliest first.
     colours: Array
@@ -97,7 +97,7 @@ def check_size(shape: Sequence[int]) -> None:
         )
 
 
-def of_numbers(array: Array, slope: float = 1.0, intercept: float = 0.0) -> Mask:
+def of_numbers(array: Array, slope: float = 1.0, intercept: float = 0.0) -> MaskFile:
     """A voxel's label is slope * value + intercept."""
     if array.dtype.kind not in "biuf" or array.ndim < 2 or not array.size:
         raise MaskError(
@@ -112,26 +112,26 @@ def of_numbers(array: Array, slope: float = 1.0, intercept: float = 0.0) -> Mask
         codes, values = _coded(array)
         labels = _whole(values.astype(np.float64) * slope + intercept, slack)
     greys = np.where((labels >= 0) & (labels < 256), labels * _GREY + COLOUR, labels)
-    return Mask(codes, [labels], greys)
+    return MaskFile(codes, [labels], greys)
 
 
-def of_palette(indices: Array, palette: Array, is_gif: bool = False) -> Mask:
+def of_palette(indices: Array, palette: Array, is_gif: bool = False) -> MaskFile:
     """The indices are the labels. But GIF, and tools that shrink a PNG, keep greys in a palette."""
     colours = np.zeros(256, np.int64)
     colours[: len(palette)] = _packed(palette[:256])
     numbers, may_be_binary = [_BYTES], False
     if (colours == colours % 256 * _GREY).all():
-        used = Runs(indices).present()
+        used = RunLengths(indices).present()
         if len(set(colours[used])) == len(used):
             may_be_binary = (
                 not is_gif and used[-1] == 1 and colours[:2].tolist() == [0, 255 * _GREY]
             )
             numbers.insert(1 if may_be_binary else 0, colours % 256)
     codes = indices.astype(np.uint8, copy=False)
-    return Mask(codes, numbers, colours + COLOUR, has_palette=True, may_be_binary=may_be_binary)
+    return MaskFile(codes, numbers, colours + COLOUR, has_palette=True, may_be_binary=may_be_binary)
 
 
-def of_channels(array: Array) -> Mask:
+def of_channels(array: Array) -> MaskFile:
     """The last axis is grey or RGB, with or without alpha."""
     if array.shape[-1] in (2, 4):
         array, alpha = array[..., :-1], array[..., -1]
@@ -145,7 +145,7 @@ def of_channels(array: Array) -> Mask:
             "such as the argmax."
         )
     codes, colours = _coded(_packed(array))
-    return Mask(codes, [], colours.astype(np.int64) + COLOUR)
+    return MaskFile(codes, [], colours.astype(np.int64) + COLOUR)
 
 
 def _fits_a_byte(array: Array) -> bool:
@@ -162,7 +162,7 @@ def _packed(rgb: Array) -> Array:
 def _coded(array: Array) -> tuple[Array, Array]:
     """(codes, the distinct values)"""
     is_turned = array.flags.f_contiguous
-    runs = Runs(array.T if is_turned else array)
+    runs = RunLengths(array.T if is_turned else array)
     values = np.unique(runs.heads)
     if len(values) > MOST_LABELS:
         _whole(values, _ROUNDING)
@@ -186,7 +186,7 @@ def _whole(values: Array, slack: float) -> Array:
     return values.round().astype(np.int64)
 
 
-class Runs:
+class RunLengths:
     """A mask has long runs of equal voxels, so work on the first of each costs almost nothing."""
 
     def __init__(self, array: Array) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from deepml._readers.decoding import Decoder
 from deepml._readers.loading import Loader, Opened
-from deepml._readers.masks import Array, Runs, few, spelled
+from deepml._readers.masks import Array, RunLengths, few, spelled
 from deepml._readers.pairing import Pair
 from deepml._warnings import warn
 
@@ -46,7 +46,7 @@ def look(pairs: Sequence[Pair], loader: Loader) -> None:
 
 
 def _overlaps(opened: Opened, decoder: Decoder) -> _Overlaps:
-    starts = np.union1d(*(Runs(mask.codes).starts for mask in opened.masks.values()))
+    starts = np.union1d(*(RunLengths(mask.codes).starts for mask in opened.masks.values()))
     labels, places = [], []
     for side, mask in opened.masks.items():
         present, place = np.unique(mask.codes.flat[starts], return_inverse=True)

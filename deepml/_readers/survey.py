@@ -5,7 +5,7 @@ from pathlib import Path
 from deepml._readers import files, labels
 from deepml._readers.ahead import ahead
 from deepml._readers.decoding import WHITES, label_sets, soft_greys
-from deepml._readers.labels import Labels, Values
+from deepml._readers.labels import Labels, LabelValues
 from deepml._readers.masks import MOST_LABELS, blaming
 from deepml._readers.pairing import Pair
 from deepml._warnings import warn
@@ -14,7 +14,7 @@ from deepml._warnings import warn
 _MOST_STRAY_LABELS = 8
 
 
-def occurring(pairs: list[Pair], void: Values, workers: int) -> Labels:
+def occurring(pairs: list[Pair], void: LabelValues, workers: int) -> Labels:
     paths = [path for pair in pairs for path in (pair.truth, pair.pred) if path]
     readings = list(ahead(_label_sets, paths, workers, "Finding the labels", "file"))
     # A grey palette may hold the labels or only show them. The other files tell which.

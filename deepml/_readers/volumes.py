@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from deepml._readers import masks
-from deepml._readers.masks import Array, Mask, MaskError, in_mm, library
+from deepml._readers.masks import Array, MaskError, MaskFile, in_mm, library
 
 GZIP = b"\x1f\x8b"
 _CACHED = 2**19  # In voxels. One large read takes gzip twice as long as such pieces.
 _LONGEST_LINE = 2**24
 
 
-def nifti(path: Path) -> Mask:
+def nifti(path: Path) -> MaskFile:
     nibabel = library("nibabel", path)
     with path.open("rb") as raw:
         file: Any = gzip.open(raw) if raw.peek(2).startswith(GZIP) else raw  # noqa: SIM115
@@ -51,7 +51,7 @@ def nifti(path: Path) -> Mask:
     return _in_space(mask, [step * mm for step in zooms], scaled)
 
 
-def nrrd(path: Path) -> Mask:
+def nrrd(path: Path) -> MaskFile:
     reader = _itk_reader(path, "NrrdImageIO")
     said, end = _fields(path, ":", last="")
     if (encoding := said.get("encoding", "").lower()) in ("bz2", "bzip2"):
@@ -73,7 +73,7 @@ def nrrd(path: Path) -> Mask:
     return _by_itk(path, reader, units)._replace(segments=segments)
 
 
-def meta_image(path: Path) -> Mask:
+def meta_image(path: Path) -> MaskFile:
     reader = _itk_reader(path, "MetaImageIO")
     said, end = _fields(path, "=", last="elementdatafile")
     if said.get("compresseddata", "").startswith(("T", "t", "1")):
@@ -127,7 +127,7 @@ def _check_stream(
         raise EOFError("it ends too soon")
 
 
-def _by_itk(path: Path, reader: Any, units: Sequence[str]) -> Mask:
+def _by_itk(path: Path, reader: Any, units: Sequence[str]) -> MaskFile:
     image = reader.Execute()
     array, axes = library("SimpleITK", path).GetArrayFromImage(image), image.GetDimension()
     if set(image.GetSize()[3:]) - {1}:
@@ -149,7 +149,7 @@ def _by_itk(path: Path, reader: Any, units: Sequence[str]) -> Mask:
     return _in_space(mask._replace(has_x_last=True), spacing, transforms)
 
 
-def _in_space(mask: Mask, spacing: Sequence[float], transforms: dict[str, Array]) -> Mask:
+def _in_space(mask: MaskFile, spacing: Sequence[float], transforms: dict[str, Array]) -> MaskFile:
     """With exactly three axes, as a transform has."""
     shape = mask.codes.shape
     if max(shape[3:], default=1) > 1:

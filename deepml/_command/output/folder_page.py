@@ -71,10 +71,9 @@ def to_html(job: Job, report: SegmentationReport, contents: Contents, title: str
         for name, value, interval in _headline(job, contents)
     )
     rows, key = report.cases(), job.protocol.headline[0]
-    errors = [
-        *pictures.ERRORS.items(),
-        *[("void", pictures.VOID)] * bool(job.loaders[0].decoder.void),
-    ]
+    errors = list(pictures.ERRORS.items())
+    if job.loaders[0].decoder.void:
+        errors.append(("void", pictures.VOID))
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -167,16 +166,16 @@ def _worst_cases(
     # Of a case's class files, those of its lowest class are drawn.
     classes, pairs = job.paired.classes, {(p.id, p.of_class): p for p in job.paired.pairs}
     shown = [(str(name), classes.index(min(by_class[name])[1]) if classes else 0) for name in worst]
-    for case in job.cases([pairs[each] for each in shown], "Drawing"):
-        decoder = job.loaders[case.pair.of_class].decoder
-        name, drawn = case.pair.id, pictures.draw(case, decoder)
+    for loaded in job.loaded([pairs[each] for each in shown], "Drawing"):
+        decoder = job.loaders[loaded.pair.of_class].decoder
+        name, drawn = loaded.pair.id, pictures.draw(loaded, decoder)
         facts = [f"{_TITLES[key]} {number(worst[name])}"]
         if len(by_class[name]) > 1:
             score, label = min(by_class[name])
             facts.append(f"lowest class: {label} ({number(score)})")
         if drawn.slice is not None:
             facts.append(f"slice {drawn.slice}")
-        if case.pair.pred is None:
+        if loaded.pair.pred is None:
             facts.append("no prediction")
         yield _figure(decoder, name, " · ".join(facts), drawn)
 
@@ -186,7 +185,7 @@ def _figure(decoder: Decoder, name: str, facts: str, drawn: Drawn) -> str:
         f'<div><img alt="{title}" style="aspect-ratio:{drawn.aspect:.4f}" src="{url}">{title}</div>'
         for title, url in drawn.pictures.items()
     )
-    names, wide = decoder.labels.names, ' class="wide"' * (drawn.aspect > 1.6)
+    names, wide = decoder.labels.names, ' class="wide"' if drawn.aspect > 1.6 else ""
     legend = _legend([(names[n], pictures.colour_of(n, decoder)) for n in drawn.classes])
     return (
         f"<figure{wide}><figcaption><b>{_text(name)}</b><br>{_text(facts)}</figcaption>"

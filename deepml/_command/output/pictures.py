@@ -10,7 +10,7 @@ import numpy as np
 
 from deepml._extras import require
 from deepml._readers.decoding import Decoder
-from deepml._readers.loading import Case
+from deepml._readers.loading import Loaded
 from deepml._readers.masks import Array
 
 BACKGROUND, VOID = "#14171c", "#8a9099"
@@ -42,8 +42,8 @@ def colour_of(label: int, decoder: Decoder) -> str:
     )
 
 
-def draw(case: Case, decoder: Decoder) -> Drawn:
-    pred, truth, spacing, place = case.pred, case.truth, list(case.spacing), None
+def draw(loaded: Loaded, decoder: Decoder) -> Drawn:
+    pred, truth, spacing, place = loaded.pred, loaded.truth, list(loaded.spacing), None
     if len(spacing) == 3:
         axis = int(np.round(spacing, 2).argmax())  # The one along which the scan was sliced.
         pred, truth = np.moveaxis(pred, axis + 1, 0), np.moveaxis(truth, axis + 1, 0)

@@ -37,7 +37,7 @@ def chart(rows: Sequence[tuple[str, Sequence[float]]], is_share: bool) -> str:
         parts.append(
             f"<g><title>{html.escape(visible(about))}</title>"
             f'<text class="name" x="{_NAMES - 10}" y="{y + 4}">{_shortened(name)}</text>'
-            f"{box * (len(scores) >= _FEW)}"
+            f"{box if len(scores) >= _FEW else ''}"
             f'<path class="dots" stroke-width="{dot}" d="{"".join(dots)}"/>'
             f'<path class="median" d="M{x(median)} {y - 8}v16"/></g>'
         )

@@ -15,7 +15,7 @@ from deepml._readers.ahead import ahead
 from deepml._readers.decoding import Decoder
 from deepml._readers.geometry import GivenSpacing
 from deepml._readers.labels import Labels, counted, from_file
-from deepml._readers.loading import Case, Loader, Misfit
+from deepml._readers.loading import Loaded, Loader, Misfit
 from deepml._readers.pairing import Missing, Pair, Pairing
 from deepml._warnings import warn
 from deepml.metrics import (
@@ -104,18 +104,18 @@ class Job(NamedTuple):
     loaders: list[Loader]  # By `Pair.of_class`.
     workers: int
 
-    def cases(self, pairs: Sequence[Pair], title: str) -> Iterator[Case]:
+    def loaded(self, pairs: Sequence[Pair], title: str) -> Iterator[Loaded]:
         """After a misfit the others are only looked for, to be refused together."""
 
-        def load(pair: Pair) -> Case | Misfit:
+        def load(pair: Pair) -> Loaded | Misfit:
             return self.loaders[pair.of_class].load(pair)
 
         misfits, unit = [], "file" if self.paired.classes else "case"
-        for case in ahead(load, pairs, self.workers, title, unit):
-            if isinstance(case, Misfit):
-                misfits.append(case)
+        for loaded in ahead(load, pairs, self.workers, title, unit):
+            if isinstance(loaded, Misfit):
+                misfits.append(loaded)
             elif not misfits:
-                yield case
+                yield loaded
         if misfits:
             raise loading.refusal(misfits)
 
@@ -124,12 +124,12 @@ class Job(NamedTuple):
         report = _empty_report(self.protocol, decoders[0].void)
         parts = [report] if len(decoders) == 1 else list(self._empty_parts())
         doubts = loading.Doubts({n: v for each in decoders for n, v in each.value_of.items()})
-        for case in self.cases(self.paired.pairs, "Scoring"):
-            doubts.look(case)
-            pair = case.pair
+        for loaded in self.loaded(self.paired.pairs, "Scoring"):
+            doubts.look(loaded)
+            pair = loaded.pair
             groups = None if pair.group is None else [pair.group]
             parts[pair.of_class].update(
-                case.pred[None], case.truth[None], [pair.id], groups, spacing=[case.spacing]
+                loaded.pred[None], loaded.truth[None], [pair.id], groups, spacing=[loaded.spacing]
             )
         if len(parts) > 1:
             joining.fill(report, parts)
