@@ -1,31 +1,21 @@
-"""Finds the masks in two folders, and which belong together. No file is opened here."""
+"""Finds which masks belong together. No file is opened here."""
 
 import collections
 import itertools
-import os
 import re
-import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from deepml._readers.files import SUFFIXES, suffix_of
+from deepml._readers import listing
 from deepml._readers.images import JPEG_FAULT, JPEG_SUFFIXES
+from deepml._readers.listing import ById, Listed, Naming
 from deepml._readers.masks import few
 from deepml._warnings import warn
 
 Missing = Literal["skip", "empty"] | None
 
 _LISTED = 20
-
-
-class Naming(NamedTuple):
-    """Regular expressions. A file's key is its relative path, with slashes and without suffix."""
-
-    id_pattern: str | None = None  # Finds the id in the name. Otherwise the key is the id.
-    not_in_id: str | None = None  # Is taken out of the key first.
-    no_mask: str | None = None  # Matches the keys of files that are passed over.
-    truth_ending: str = ""  # What the name of each true mask ends with.
 
 
 class Pair(NamedTuple):
@@ -46,16 +36,6 @@ class Pairing(NamedTuple):
     skipped: int  # The truths that are left out for want of a prediction.
 
 
-class _File(NamedTuple):
-    path: Path
-    key: str
-    suffix: str
-    of_class: str = ""  # Of a class file, whose key is that of its folder.
-
-
-_ById = dict[str | None, list[_File]]
-
-
 def pair(
     preds: Sequence[Path],
     truth: Path,
@@ -73,23 +53,12 @@ def pair(
             re.compile(pattern or "")
         except re.error as error:
             raise ValueError(f"{option} '{pattern}' is no regular expression: {error}.") from None
-    true_files = _masks(truth, naming, naming.truth_ending, classes)
-    guessed_files = [file for folder in preds for file in _masks(folder, naming, "", classes)]
-    if classes is not None and not any(file.of_class for file in (*true_files, *guessed_files)):
-        raise ValueError(
-            f"--class-files finds no file such as {truth / 'CASE' / classes[0]}.nii.gz on either "
-            "side. Name each file after its class, or leave the option out."
-        )
-    classes = () if classes is None else classes or sorted({file.of_class for file in true_files})
-    truths, guesses = _by_id(true_files, naming), _by_id(guessed_files, naming)
-    truths, guesses = _without_seg(truths, guesses), _without_seg(guesses, truths)
-    nameless = truths.pop(None, [])
-    skipped = (
-        truths.keys() - guesses.keys() if missing == "skip" and truths.keys() & guesses else ()
-    )
+    truths, guesses, classes = _sides(preds, truth, naming, classes)
+    nameless, shared = truths.pop(None, []), truths.keys() & guesses.keys()
+    names = sorted(filter(None, shared if missing == "skip" and shared else truths))
     pairs = [
         each
-        for name in sorted(filter(None, truths.keys() - skipped))
+        for name in names
         for each in _pairs(name, guesses.get(name, []), truths[name], group_pattern, classes)
     ]
     extra = [
@@ -98,18 +67,18 @@ def pair(
         for file in files
         if name not in truths or file.of_class not in ("", *classes)
     ]
-    lists = [
+    rivals = [
         list(files)
         for side in (truths, guesses)
-        for name in sorted(filter(None, side.keys() & truths.keys() - skipped))
-        for _, files in itertools.groupby(side[name], lambda file: file.of_class)
+        for name in names
+        for _, files in itertools.groupby(side.get(name, []), lambda file: file.of_class)
     ]
 
     def shown(each: Pair) -> Path | str:
         return f"{each.id}: {classes[each.of_class]}" if classes else each.truth
 
     spare = f" No truth has the name of {min(extra).path}." if extra else ""
-    may_miss = missing == "empty" or (missing == "skip" and any(each.pred for each in pairs))
+    may_miss = missing == "empty" or (missing == "skip" and shared)
     faults: dict[str, Sequence[Path | str]] = {
         f"The pattern '{naming.id_pattern}' finds no id in these truths. Change --id-pattern, or "
         "move them out of the folder.": [file.path for file in nameless],
@@ -117,10 +86,10 @@ def pair(
             each.truth for each in pairs if group_pattern and each.group is None
         ],
         "These files have one id. Keep one of each, or tell them apart with --id-pattern.": [
-            " and ".join(str(file.path) for file in files) for files in lists if len(files) > 1
+            " and ".join(str(file.path) for file in files) for files in rivals if len(files) > 1
         ],
         f"Each of these {JPEG_FAULT}": [
-            files[0].path for files in lists if files[0].suffix in JPEG_SUFFIXES
+            files[0].path for files in rivals if files[0].suffix in JPEG_SUFFIXES
         ],
         f"These truths have no prediction in {', '.join(map(str, preds))}.{spare} If the names "
         "differ, pair them with --id-pattern. To leave them out, as for one fold, pass --missing "
@@ -137,7 +106,23 @@ def pair(
     if extra:
         some = "1 prediction has" if len(extra) == 1 else f"{len(extra):,} predictions have"
         warn(f"{some} no truth, and no score: {few([str(f.path) for f in sorted(extra)], 3)}.")
-    return Pairing(pairs, classes, len(skipped))
+    return Pairing(pairs, classes, len(truths) - len(names))
+
+
+def _sides(
+    preds: Sequence[Path], truth: Path, naming: Naming, classes: Sequence[str] | None
+) -> tuple[ById, ById, Sequence[str]]:
+    """The truths, the predictions, and the classes of the class files."""
+    true = listing.masks_in(truth, naming, naming.truth_ending, classes)
+    guessed = [file for folder in preds for file in listing.masks_in(folder, naming, "", classes)]
+    if classes and not any(file.of_class for file in (*true, *guessed)):
+        raise ValueError(
+            f"--class-files finds no file such as {truth / 'CASE' / classes[0]}.nii.gz on either "
+            "side. Name each file after its class, or leave the option out."
+        )
+    classes = classes or sorted({file.of_class for file in true if file.of_class})
+    truths, guesses = listing.by_id(true, naming), listing.by_id(guessed, naming)
+    return listing.without_seg(truths, guesses), listing.without_seg(guesses, truths), classes
 
 
 def warn_of_class_files(pairs: Sequence[Pair], classes: Collection[str]) -> None:
@@ -154,9 +139,13 @@ def warn_of_class_files(pairs: Sequence[Pair], classes: Collection[str]) -> None
 
 
 def _pairs(
-    name: str, preds: list[_File], truths: list[_File], pattern: str | None, classes: Sequence[str]
+    name: str,
+    preds: list[Listed],
+    truths: list[Listed],
+    pattern: str | None,
+    classes: Sequence[str],
 ) -> Iterator[Pair]:
-    group = _found(pattern, name, truths[0].key) if pattern else None
+    group = listing.found_by(pattern, name, truths[0].key) if pattern else None
     sides = [{file.of_class: file for file in files} for files in (preds, truths)]
     for number, of_class in enumerate(classes or [""]):
         pred, truth = (side.get(of_class, side.get("")) for side in sides)
@@ -165,83 +154,6 @@ def _pairs(
         yield Pair(
             name, pred.path if pred else None, lender.path, group, number, alone, bool(truth)
         )
-
-
-def _masks(folder: Path, naming: Naming, ending: str, classes: Sequence[str] | None) -> list[_File]:
-    if not folder.is_dir():
-        cause = (
-            "is a file. Give the folder that holds the masks" if folder.exists() else "is not there"
-        )
-        raise ValueError(f"{folder} {cause}.")
-    files = [
-        file
-        for file in sorted(_files(folder))
-        if file.key.endswith(ending)
-        and not (naming.no_mask and re.search(naming.no_mask, file.key))
-    ]
-    if not files:
-        kinds = f"named *{ending}.png" if ending else f"that end in {', '.join(SUFFIXES)}"
-        raise ValueError(f"{folder} holds no masks. Give a folder with files {kinds}.")
-    if classes is None:
-        return files
-    class_files = []
-    for file in files:
-        case, _, stem = file.key.removesuffix(".seg").rpartition("/")
-        if not case and not classes:
-            raise ValueError(
-                f"{file.path} is in no case's folder, as --class-files needs. If it holds all the "
-                "classes of a case, name them with --labels."
-            )
-        if case and (stem in classes or not classes):
-            class_files.append(file._replace(key=case, of_class=stem))
-    return class_files or files
-
-
-def _by_id(files: list[_File], naming: Naming) -> _ById:
-    found: _ById = collections.defaultdict(list)
-    for file in sorted(files, key=lambda file: (file.of_class, file.suffix in JPEG_SUFFIXES)):
-        key = re.sub(naming.not_in_id, "", file.key) if naming.not_in_id else file.key
-        stem, suffix = key.rpartition("/")[2], file.path.name[-len(file.suffix) :]
-        texts = [key] if file.of_class else [stem, stem + suffix]
-        same = found[_found(naming.id_pattern, *texts) if naming.id_pattern else key]
-        # A JPEG beside a mask of its name is the photograph.
-        if file.suffix not in JPEG_SUFFIXES or all(f.suffix in JPEG_SUFFIXES for f in same):
-            same.append(file)
-    return dict(found)
-
-
-def _without_seg(own: _ById, others: _ById) -> _ById:
-    """3D Slicer's a.seg.nrrd is the case a, unless the other side has an a.seg too."""
-    short = {name: name.removesuffix(".seg") for name in own.keys() - others.keys() if name}
-    free = {name: bare for name, bare in short.items() if bare in others and bare not in own}
-    return {free.get(name or "", name): files for name, files in own.items()}
-
-
-def _files(folder: Path) -> Iterator[_File]:
-    def refuse(error: OSError) -> None:
-        raise error
-
-    for place, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        here = Path(place)
-        above = {folder.joinpath(step).resolve() for step in here.relative_to(folder).parents}
-        if here.resolve() in above:  # A link that leads back up.
-            folders.clear()
-            continue
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        for name in names:
-            if (suffix := suffix_of(name)) and not name.startswith("."):
-                relative = (here / name).relative_to(folder).as_posix()[: -len(suffix)]
-                text = os.fsencode(relative).decode("utf-8", "backslashreplace")
-                # macOS stores an accent apart from its letter.
-                yield _File(here / name, unicodedata.normalize("NFC", text), suffix)
-
-
-def _found(pattern: str, *texts: str) -> str | None:
-    """In the first text that matches: the pattern's groups, or without any the whole match."""
-    for text in texts:
-        if match := re.search(unicodedata.normalize("NFC", pattern), text):
-            return "_".join(filter(None, match.groups())) or match[0] or None
-    return None
 
 
 def _listed(fault: str, items: Sequence[Path | str]) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from deepml._command.output import pictures, spread
 from deepml._command.output.pictures import Drawn
 from deepml._readers.decoding import Decoder
-from deepml.reports.folders.scoring import Job
+from deepml.reports.folders.job import Job
 from deepml.reports.rendering import formats, numbers, report_page
 from deepml.reports.rendering.numbers import number, span
 from deepml.reports.rendering.report_page import Contents

@@ -1,42 +1,30 @@
-"""Options -> a job, and a job -> its report."""
+"""Options -> a job."""
 
 import contextlib
-import itertools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from deepml._batch.arguments import as_list, at_least_zero, one_of, positive_int
 from deepml._batch.options import IgnoreIndex, parse_settings
-from deepml._readers import files, loading, numbering, pairing, survey
-from deepml._readers.ahead import ahead
+from deepml._readers import files, pairing, survey
 from deepml._readers.decoding import Decoder
 from deepml._readers.geometry import GivenSpacing
 from deepml._readers.labels import Labels, counted, from_file
-from deepml._readers.loading import Loaded, Loader, Misfit
-from deepml._readers.pairing import Missing, Pair, Pairing
+from deepml._readers.loading import Loader
+from deepml._readers.pairing import Missing
 from deepml._warnings import warn
-from deepml.metrics import (
-    AverageSurfaceDistance,
-    DiceCoefficient,
-    HausdorffDistance,
-    LesionF1,
-    LesionWise,
-    SurfaceDice,
-)
-from deepml.reports.folders import joining
+from deepml.reports.folders.job import Job
 from deepml.reports.folders.protocols import PROTOCOLS, Protocol
 from deepml.reports.segmentation import SegmentationReport
 
 PathLike = str | os.PathLike[str]
-_Options = dict[str, Any]
 
 METRICS = "case_dice", "hd", "hd95", "assd", "nsd", "lesion_dice", "lesion_hd95", "lesion_f1"
 _WITHOUT_DISTANCES = "case_dice", "lesion_f1"
 _MOST_WORKERS_BY_DEFAULT = 4
-_POOR_IOU = 0.5  # What is left where half of the classes have other numbers.
 
 
 def score_folders(
@@ -95,53 +83,6 @@ def score_folders(
     options = dict(locals())
     with files.quiet():
         return prepare(**options).run()
-
-
-class Job(NamedTuple):
-    paired: Pairing
-    protocol: Protocol
-    protocol_name: str | None
-    loaders: list[Loader]  # By `Pair.of_class`.
-    workers: int
-
-    def loaded(self, pairs: Sequence[Pair], title: str) -> Iterator[Loaded]:
-        """After a misfit the others are only looked for, to be refused together."""
-
-        def load(pair: Pair) -> Loaded | Misfit:
-            return self.loaders[pair.of_class].load(pair)
-
-        misfits, unit = [], "file" if self.paired.classes else "case"
-        for loaded in ahead(load, pairs, self.workers, title, unit):
-            if isinstance(loaded, Misfit):
-                misfits.append(loaded)
-            elif not misfits:
-                yield loaded
-        if misfits:
-            raise loading.refusal(misfits)
-
-    def run(self) -> SegmentationReport:
-        decoders = [loader.decoder for loader in self.loaders]
-        report = _empty_report(self.protocol, decoders[0].void)
-        parts = [report] if len(decoders) == 1 else list(self._empty_parts())
-        doubts = loading.Doubts({n: v for each in decoders for n, v in each.value_of.items()})
-        for loaded in self.loaded(self.paired.pairs, "Scoring"):
-            doubts.look(loaded)
-            pair = loaded.pair
-            groups = None if pair.group is None else [pair.group]
-            parts[pair.of_class].update(
-                loaded.pred[None], loaded.truth[None], [pair.id], groups, spacing=[loaded.spacing]
-            )
-        if len(parts) > 1:
-            joining.fill(report, parts)
-        if not self.paired.classes and report.compute()["iou"] <= _POOR_IOU:
-            numbering.look(self.paired.pairs, self.loaders[0])
-        return report
-
-    def _empty_parts(self) -> Iterator[SegmentationReport]:
-        tolerances = itertools.cycle(self.protocol.tolerance or [0.0])
-        for loader, tolerance in zip(self.loaders, tolerances, strict=False):
-            rules = self.protocol._replace(labels=loader.decoder.labels, tolerance=(tolerance,))
-            yield _empty_report(rules, loader.decoder.void)
 
 
 def prepare(
@@ -234,34 +175,3 @@ def _with_metrics(rules: Protocol, metrics: Any, tolerance: Any) -> Protocol:
     if "nsd" in rules.metrics and rules.tolerance is None:
         raise ValueError("nsd needs --tolerance: the distance in mm that still counts as right.")
     return rules
-
-
-def _empty_report(rules: Protocol, void: tuple[int, ...]) -> SegmentationReport:
-    labels = rules.labels
-    task: _Options = {
-        "num_classes": len(labels.names),
-        "is_multiclass": not labels.regions,
-        "ignore_index": void,
-    }
-    overlap: _Options = task | {"include_background": labels.averages_background}
-    shape: _Options = task | {"include_background": not labels.has_background}
-    full, no_distance = (1.0, 0.0) if rules.both_empty_is_perfect else (math.nan, math.nan)
-    distance: _Options = shape | {"absent": no_distance, "missed": rules.missed_distance}
-    lesions: _Options = shape | {"dilation": rules.dilation, "min_volume": rules.min_volume}
-    makers = {
-        "case_dice": lambda: DiceCoefficient(**overlap, per_image=True, absent=full),
-        "hd": lambda: HausdorffDistance(**distance),
-        "hd95": lambda: HausdorffDistance(**distance, percentile=95),
-        "assd": lambda: AverageSurfaceDistance(**distance),
-        "nsd": lambda: SurfaceDice(**shape, tolerance=rules.tolerance or (), absent=full),
-        "lesion_dice": lambda: LesionWise(**lesions, score="dice"),
-        "lesion_hd95": lambda: LesionWise(**lesions, score="hd95"),
-        "lesion_f1": lambda: LesionF1(**shape),
-    }
-    return SegmentationReport(
-        **overlap,
-        class_names=labels.names,
-        absent=rules.absent,
-        metrics={key: makers[key]() for key in rules.metrics},
-        sync_on_compute=False,  # Every process that calls this has read all the files.
-    )

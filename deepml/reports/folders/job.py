@@ -1,0 +1,104 @@
+"""Paired files and their rules -> a report."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from deepml._readers import loading, numbering
+from deepml._readers.ahead import ahead
+from deepml._readers.doubts import Doubts
+from deepml._readers.loading import Loaded, Loader, Misfit
+from deepml._readers.pairing import Pair, Pairing
+from deepml.metrics import (
+    AverageSurfaceDistance,
+    DiceCoefficient,
+    HausdorffDistance,
+    LesionF1,
+    LesionWise,
+    SurfaceDice,
+)
+from deepml.reports.folders import joining
+from deepml.reports.folders.protocols import Protocol
+from deepml.reports.segmentation import SegmentationReport
+
+_Options = dict[str, Any]
+_POOR_IOU = 0.5  # What is left where half of the classes have other numbers.
+
+
+class Job(NamedTuple):
+    paired: Pairing
+    protocol: Protocol
+    protocol_name: str | None
+    loaders: list[Loader]  # By `Pair.of_class`.
+    workers: int
+
+    def loaded(self, pairs: Sequence[Pair], title: str) -> Iterator[Loaded]:
+        """After a misfit the others are only looked for, to be refused together."""
+
+        def load(pair: Pair) -> Loaded | Misfit:
+            return self.loaders[pair.of_class].load(pair)
+
+        misfits, unit = [], "file" if self.paired.classes else "case"
+        for loaded in ahead(load, pairs, self.workers, title, unit):
+            if isinstance(loaded, Misfit):
+                misfits.append(loaded)
+            elif not misfits:
+                yield loaded
+        if misfits:
+            raise loading.refusal(misfits)
+
+    def run(self) -> SegmentationReport:
+        decoders = [loader.decoder for loader in self.loaders]
+        report = _empty_report(self.protocol, decoders[0].void)
+        parts = [report] if len(decoders) == 1 else list(self._empty_parts())
+        doubts = Doubts({n: v for each in decoders for n, v in each.value_of.items()})
+        for loaded in self.loaded(self.paired.pairs, "Scoring"):
+            doubts.look(loaded)
+            pair = loaded.pair
+            groups = None if pair.group is None else [pair.group]
+            parts[pair.of_class].update(
+                loaded.pred[None], loaded.truth[None], [pair.id], groups, spacing=[loaded.spacing]
+            )
+        if len(parts) > 1:
+            joining.fill(report, parts)
+        if not self.paired.classes and report.compute()["iou"] <= _POOR_IOU:
+            numbering.look(self.paired.pairs, self.loaders[0])
+        return report
+
+    def _empty_parts(self) -> Iterator[SegmentationReport]:
+        tolerances = itertools.cycle(self.protocol.tolerance or [0.0])
+        for loader, tolerance in zip(self.loaders, tolerances, strict=False):
+            rules = self.protocol._replace(labels=loader.decoder.labels, tolerance=(tolerance,))
+            yield _empty_report(rules, loader.decoder.void)
+
+
+def _empty_report(rules: Protocol, void: tuple[int, ...]) -> SegmentationReport:
+    labels = rules.labels
+    task: _Options = {
+        "num_classes": len(labels.names),
+        "is_multiclass": not labels.regions,
+        "ignore_index": void,
+    }
+    overlap: _Options = task | {"include_background": labels.averages_background}
+    shape: _Options = task | {"include_background": not labels.has_background}
+    full, no_distance = (1.0, 0.0) if rules.both_empty_is_perfect else (math.nan, math.nan)
+    distance: _Options = shape | {"absent": no_distance, "missed": rules.missed_distance}
+    lesions: _Options = shape | {"dilation": rules.dilation, "min_volume": rules.min_volume}
+    makers = {
+        "case_dice": lambda: DiceCoefficient(**overlap, per_image=True, absent=full),
+        "hd": lambda: HausdorffDistance(**distance),
+        "hd95": lambda: HausdorffDistance(**distance, percentile=95),
+        "assd": lambda: AverageSurfaceDistance(**distance),
+        "nsd": lambda: SurfaceDice(**shape, tolerance=rules.tolerance or (), absent=full),
+        "lesion_dice": lambda: LesionWise(**lesions, score="dice"),
+        "lesion_hd95": lambda: LesionWise(**lesions, score="hd95"),
+        "lesion_f1": lambda: LesionF1(**shape),
+    }
+    return SegmentationReport(
+        **overlap,
+        class_names=labels.names,
+        absent=rules.absent,
+        metrics={key: makers[key]() for key in rules.metrics},
+        sync_on_compute=False,  # Every process that calls this has read all the files.
+    )
