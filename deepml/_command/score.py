@@ -1,5 +1,6 @@
 """`deepml score`: folders of masks against the truth."""
 
+import argparse
 import contextlib
 import os
 from pathlib import Path
@@ -31,6 +32,8 @@ def add(commands: Any) -> None:
     )
     flag("--labels", metavar="JSON", help="nnU-Net's dataset.json; colours as #rrggbb work too")
     flag("--classes", metavar="N", type=int, help="the labels 0 to N - 1; 1 is a binary task")
+    # This was short for --classes before there was --class-files.
+    group.add_argument("--class", dest="classes", type=int, help=argparse.SUPPRESS)
     group.add_argument(
         "--ignore", metavar="V", type=int, action="append", help="a void value; may be repeated"
     )
