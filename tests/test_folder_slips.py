@@ -53,6 +53,7 @@ def test_a_poor_model_gets_no_warning(pred, tmp_path):
         {"0": 0, "1": 1, "2": 2},
         {"0": "bg", "1": "a", "2": "b"},
         {"0": "background", "1": "1", "2": "2"},
+        {"0": "bg", "1": 1, "2": 2},
         {"bg": 0, "a": 1, "b": 2},
     ],
 )

@@ -91,9 +91,8 @@ def _parsed(content: Any) -> Labels:
         raise ValueError(f'has no names under "labels". It should read like {_EXAMPLE}.')
     items = list(given.items())
     are_numbers = all(map(_is_label, given))
-    are_names = all(isinstance(name, str) for name in given.values())
-    if are_numbers and are_names and not all(map(_is_label, given.values())):
-        items = [(name, key) for key, name in items]  # As the first nnU-Net had it.
+    if are_numbers and any(isinstance(name, str) and not _is_label(name) for _, name in items):
+        items = [(str(name), key) for key, name in items]  # As the first nnU-Net had it.
     zero_is_background = are_numbers and all(_role(name) != "background" for name, _ in items)
 
     background: LabelValues = ()
