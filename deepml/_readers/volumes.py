@@ -14,7 +14,7 @@ from deepml._readers import masks
 from deepml._readers.masks import Array, MaskError, MaskFile, in_mm, library
 
 GZIP = b"\x1f\x8b"
-_CACHED = 2**19  # In voxels. One large read takes gzip twice as long as such pieces.
+_CACHED = 2**20  # In voxels. One large read takes gzip twice as long as such pieces.
 _LONGEST_LINE = 2**24
 
 
