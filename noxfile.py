@@ -41,7 +41,7 @@ def recipes(session):
     install(
         session, "--editable", ".[fast,plot]", *TESTING, "lightning", "transformers", "accelerate"
     )
-    session.run("pytest", "tests/recipes/test_recipes.py")
+    session.run("pytest", "tests/manual/test_recipes.py")
 
 
 @nox.session
@@ -53,7 +53,7 @@ def peers(session):
     session.run(
         "python", "-c", "import cityscapesscripts.evaluation.evalPixelLevelSemanticLabeling"
     )
-    session.run("pytest", "tests/test_surface_peers.py", "tests/test_folder_protocols.py")
+    session.run("pytest", "tests/peers", "tests/readers/test_folder_protocols.py")
 
 
 @nox.session
@@ -83,8 +83,8 @@ def types(session):
 def triton(session):
     """Compile the Triton kernel for a GPU and run it in the interpreter, and on a GPU if any."""
     install(session, "--editable", ".[fast,plot,triton]", *TESTING)
-    session.run("pytest", "tests/test_triton.py", "tests/test_cuda.py")
-    session.run("pytest", "tests/test_triton.py", env={"TRITON_INTERPRET": "1"})
+    session.run("pytest", "tests/kernels/test_triton.py", "tests/kernels/test_cuda.py")
+    session.run("pytest", "tests/kernels/test_triton.py", env={"TRITON_INTERPRET": "1"})
 
 
 @nox.session(reuse_venv=False)
@@ -104,7 +104,7 @@ def installed(session, source):
             session.run("pip", "uninstall", "--yes", "numba", "matplotlib", silent=True)
             install(session, f"deepml[{extras}] @ {url}")
             with session.chdir(folder):
-                session.run("python", "-I", str(ROOT / "tests/installed.py"), extras)
+                session.run("python", "-I", str(ROOT / "tests/support/installed.py"), extras)
 
 
 @nox.session(python="3.10")

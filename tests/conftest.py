@@ -1,11 +1,11 @@
 import os
-import sys
 
 import matplotlib
 import matplotlib.pyplot as plt
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from probes import replace_everywhere
 
 matplotlib.use("Agg")
 
@@ -48,9 +48,3 @@ def as_on_an_accelerator(monkeypatch):
 def without_float64(monkeypatch):
     """As on MPS."""
     replace_everywhere(monkeypatch, "wide_float", lambda device: torch.float32)
-
-
-def replace_everywhere(monkeypatch, attribute, value):
-    for name, module in list(sys.modules.items()):
-        if name.startswith("deepml.") and hasattr(module, attribute):
-            monkeypatch.setattr(module, attribute, value)

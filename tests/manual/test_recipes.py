@@ -5,8 +5,8 @@ import json
 import pytest
 import sklearn.metrics as sk
 import torch
-from test_docs import ROOT, blocks
-from test_processes import torchrun
+from launching import torchrun
+from project import ROOT, blocks
 from torch.nn import functional
 
 LIGHTNING, TRANSFORMERS, ACCELERATE = blocks(ROOT / "docs/recipes.md", "python")

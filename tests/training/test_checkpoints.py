@@ -5,18 +5,16 @@ import signal
 import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 import resumable
 import torch
 import toy
+from project import ROOT
 from toy import Scripted
 
 from deepml import _files
-
-ROOT = Path(__file__).parent.parent
 
 
 def load(path):

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from conftest import replace_everywhere
+from probes import replace_everywhere
 from registry import CASES, assert_right, data, fed, repeated, whole_weights
 
 from deepml import metrics as m

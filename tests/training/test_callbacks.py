@@ -2,11 +2,11 @@
 
 import copy
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 import toy
+from project import STORED
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.optim import swa_utils
@@ -113,7 +113,7 @@ def test_validation_and_the_checkpoint_have_torchs_average_and_training_is_untou
 
 def test_the_stored_checkpoint_with_an_average_and_a_callback(tmp_path):
     """It is of one epoch. Going on from it must give what two epochs in a row do."""
-    shutil.copy(Path(__file__).parent / "stored/checkpoint_2.pt", tmp_path / "last.pt")
+    shutil.copy(STORED / "checkpoint_2.pt", tmp_path / "last.pt")
     resumed, whole = (toy.trainer(normed(), ema_decay=0.8) for _ in range(2))
     watcher, loaders = Watcher(), (toy.loader(), toy.loader())
     resumed.fit(*loaders, 2, callbacks=[watcher], checkpoint_dir=tmp_path, resume=True)

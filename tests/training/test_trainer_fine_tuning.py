@@ -3,11 +3,11 @@
 import copy
 import shutil
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 import toy
+from project import STORED
 from torch import nn
 from torch.nn.utils import prune
 
@@ -323,7 +323,7 @@ def test_the_stored_checkpoint_with_a_thawed_backbone_and_a_new_head(tmp_path):
         trainer.model[0].requires_grad_(False).eval()
         return trainer
 
-    shutil.copy(Path(__file__).parent / "stored/checkpoint_3.pt", tmp_path / "last.pt")
+    shutil.copy(STORED / "checkpoint_3.pt", tmp_path / "last.pt")
     trainer, options = make(), {"checkpoint_dir": tmp_path, "resume": True}
     history = trainer.fit(BATCHES, BATCHES, 2, callbacks=Once(replace_head, trainer), **options)
 

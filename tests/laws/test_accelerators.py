@@ -1,17 +1,14 @@
 """As close to CUDA, MPS and NCCL as a CPU gets."""
 
 import functools
-from importlib import resources
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-import yaml
+from probes import Operations, runs_on_mps
 from registry import CASES, calibration, data, expected, fed, headline
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from deepml import metrics as m
 from deepml._batch import devices
@@ -33,42 +30,6 @@ MORE = {
     "missing values": (functools.partial(m.R2Score, ignore_index=[0, np.nan]), "r2"),
 }
 ALL = {name: (case.make, name) for name, case in CASES.items() if not case.on_host} | MORE
-
-
-@functools.cache
-def torchs_table():
-    path = resources.files("torchgen") / "packaged/ATen/native/native_functions.yaml"
-    entries = yaml.load(path.read_text("utf-8"), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    return {entry["func"].partition("(")[0]: entry for entry in entries}
-
-
-def runs_on_mps(name):
-    entry = torchs_table()[name]
-    backends = " ".join(entry.get("dispatch", {}))
-    if "MPS" in backends.replace("SparseMPS", "") or "Composite" in backends:
-        return True
-    if "structured_delegate" in entry:
-        return runs_on_mps(entry["structured_delegate"])
-    return not backends
-
-
-class Operations(TorchDispatchMode):
-    """Notes what is asked of the meta device, and what of that MPS could not do."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen, self.refused = set(), set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        tensors = [t for t in tree_leaves((args, result)) if torch.is_tensor(t) and t.is_meta]
-        name, dtypes = function.name().removeprefix("aten::"), {t.dtype for t in tensors}
-        if tensors:
-            self.seen.add(name)
-            scales_a_bool = "alpha" in (kwargs or {}) and torch.bool in dtypes
-            if torch.float64 in dtypes or scales_a_bool or not runs_on_mps(name):
-                self.refused.add(name)
-        return result
 
 
 @pytest.mark.parametrize("name", ALL)

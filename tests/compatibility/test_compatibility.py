@@ -2,19 +2,17 @@
 
 import math
 import shutil
-from pathlib import Path
 
 import public_api
 import pytest
 import torch
 import toy
 from own_metrics import MeanRelativeError, Tversky
+from project import STORED
 from registry import CASES, assert_right, fed, repeated
 
 from deepml.metrics import IoU, MeanSquaredError
 from deepml.reports import ClassificationReport, RegressionReport, SegmentationReport
-
-STORED = Path(__file__).parent / "stored"
 
 
 @pytest.mark.parametrize(("path", "signature"), public_api.pinned())

@@ -8,12 +8,12 @@ import re
 import subprocess
 import sys
 from html.parser import HTMLParser
-from pathlib import Path
 
 import numpy as np
 import pytest
 from mask_files import folders, pair_of, refusal
 from PIL import Image
+from project import ROOT
 
 from deepml.__main__ import main
 from deepml._command.output import folder_page, pictures
@@ -51,7 +51,7 @@ class Parsed(HTMLParser):
 
 def test_help_names_every_choice_and_imports_no_torch():
     command = [sys.executable, "-X", "importtime", "-m", "deepml", "score", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0
     assert not re.search(r"\| +(torch|numpy)$", done.stderr, re.M)
     words = re.findall(r"[\w-]+", re.sub(r"-\n +", "-", done.stdout))

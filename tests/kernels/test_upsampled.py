@@ -8,9 +8,8 @@ import torch
 import torchmetrics.classification as stock
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from probes import Operations, peak_megabytes
 from registry import fed
-from test_accelerators import Operations
-from test_costs import peak_megabytes
 from torch import nn
 from torch.nn import functional
 

@@ -4,18 +4,10 @@ import time
 
 import pytest
 import torch
+from probes import peak_megabytes
 from registry import fed
 
 from deepml import metrics as m
-
-
-def peak_megabytes(work):
-    """Of torch's allocations."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return torch.tensor(changes).cumsum(0).max().item() / 1e6
 
 
 def scores(*shape):

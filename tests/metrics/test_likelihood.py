@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import sklearn.metrics as sk
 import torch
+from probes import peak_megabytes
 from registry import fed
-from test_costs import peak_megabytes
 from torch.nn import functional
 
 from deepml.metrics import Accuracy, BrierScore, LogLoss, MetricSet, Perplexity

@@ -3,17 +3,12 @@
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import pytest
+from project import ROOT, blocks
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NUMBER = r"\d+(?:\.\d+)?"
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
 
 
 # The recipes need other libraries, and have tests of their own.

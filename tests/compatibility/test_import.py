@@ -2,9 +2,9 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from project import ROOT
 
 import deepml
 
@@ -23,7 +23,7 @@ assert (Output, Trainer) == (deepml.Output, deepml.Trainer)
 
 
 def test_a_bare_import_loads_the_rest_on_first_use():
-    subprocess.run([sys.executable, "-c", BARE_IMPORT], check=True, cwd=Path(__file__).parents[1])
+    subprocess.run([sys.executable, "-c", BARE_IMPORT], check=True, cwd=ROOT)
 
 
 def test_an_unknown_name():
