@@ -3,23 +3,34 @@
 import os
 
 import torch
+from torch import Tensor
 
 from deepml._batch.arguments import one_of
+from deepml._batch.devices import on_host
 from deepml._extras import require
+
+# Importing numba and compiling a loop take seconds, which fewer scores than this do not win back.
+WORTH_COMPILING = 2**16
 
 
 def active_kernel(device: torch.device | str = "cpu") -> str:
     """Name the kernel that counts batches on a device: "numba", "triton" or "portable".
 
-    The environment variable `DEEPML_KERNEL` forces one of them on the devices that it serves.
+    A batch of fewer than 65,536 scores goes to the portable kernel, which compiles nothing. The
+    environment variable `DEEPML_KERNEL` forces a kernel at any size, on the devices that it serves.
 
     >>> active_kernel("meta")
     'portable'
     """
-    return choose(os.environ.get("DEEPML_KERNEL"), torch.device(device))
+    return choose(os.environ.get("DEEPML_KERNEL"), torch.device(device), is_large=True)
 
 
-def choose(forced: str | None, device: torch.device) -> str:
+def suits_numba(scores: Tensor) -> bool:
+    forced, is_large = os.environ.get("DEEPML_KERNEL"), scores.numel() >= WORTH_COMPILING
+    return on_host(scores) and choose(forced, scores.device, is_large) == "numba"
+
+
+def choose(forced: str | None, device: torch.device, is_large: bool) -> str:
     if forced:
         one_of("DEEPML_KERNEL", forced, ("portable", "numba", "triton"))
         require("torch" if forced == "portable" else forced, f"DEEPML_KERNEL={forced}")
@@ -27,7 +38,7 @@ def choose(forced: str | None, device: torch.device) -> str:
         interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
         if device.type == "cuda" or interpreted:
             return "triton"
-    if device.type != "cpu" or forced == "portable":
+    if device.type != "cpu" or forced == "portable" or not (is_large or forced == "numba"):
         return "portable"
     try:
         import numba  # noqa: F401

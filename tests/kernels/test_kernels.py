@@ -1,3 +1,4 @@
+import math
 import multiprocessing
 import os
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from batches import batches, counted_by_hand
+from batches import batches, counted_by_hand, relaid
 from hypothesis import given, settings
 from torch.utils.data import DataLoader
 
@@ -17,23 +18,53 @@ import deepml
 from deepml._batch.options import parse_settings
 from deepml._engine.source import Source
 from deepml._kernels import threads
-from deepml._kernels.counts import clean_rows, portable
+from deepml._kernels.counts import clean, portable
 from deepml._kernels.counts import numba as cpu
 from deepml.metrics import F1Score, IoU, TopKAccuracy, active_kernel
 
 
 @settings(max_examples=max(300, settings().max_examples))
 @given(batches())
-def test_both_cpu_kernels_count_as_a_plain_loop_does(batch):
-    wanted = counted_by_hand(batch)
-    assert cpu.count(batch).equal(wanted)
-    assert portable.count(batch).equal(wanted)
+def test_the_portable_kernel_counts_as_a_plain_loop_does(batch):
+    assert portable.count(batch).equal(counted_by_hand(batch))
 
 
+def with_few_compilations(batch):
+    """All loops read targets by two shared parts, so float ones go with one loop for each part."""
+    plan, preds, target = batch
+    usual = preds.dtype == torch.float32 and plan.binary
+    if target.is_floating_point() and not (usual or (plan.classes > 2 and not plan.scores)):
+        target = target.nan_to_num(-2, -2, -2).clamp(-200, 400).long()
+    return batch._replace(raw_target=target)
+
+
+@settings(max_examples=max(300, settings().max_examples))
 @given(batch=batches())
-def test_the_loops_read_any_dtype_and_layout_in_place(batch, monkeypatch):
+def test_the_loops_count_as_a_plain_loop_does(batch, monkeypatch):
+    if settings().max_examples <= 300:
+        monkeypatch.setattr(cpu, "_SMALL", math.inf)
+        batch = with_few_compilations(batch)
+    assert cpu.count(batch).equal(counted_by_hand(batch))
+
+
+@pytest.mark.parametrize(
+    ("classes", "preds_dtype", "target_dtype", "layout"),
+    [
+        (5, torch.bfloat16, torch.uint8, "spaced"),
+        (40, torch.float64, torch.float16, "classes last"),
+        (1, torch.float16, torch.bool, "spaced"),
+        (5, torch.int8, torch.uint16, "spaced"),
+    ],
+)
+def test_the_loops_read_other_dtypes_and_layouts_in_place(
+    classes, preds_dtype, target_dtype, layout, monkeypatch
+):
     monkeypatch.setattr(cpu, "_SMALL", 0)
-    assert cpu.count(batch).equal(portable.count(batch))
+    preds = torch.randint(-1, 6, (2, classes if preds_dtype.is_floating_point else 1, 9, 70))
+    target = torch.randint(7, (2, 1, 9, 70))
+    pair = relaid(preds.to(preds_dtype), layout)[:, :, 1:], relaid(target.to(target_dtype), layout)
+    batch = Source(pair[0], pair[1][:, :, 1:]).batch(parse_settings(classes, None, ignore_index=6))
+    assert cpu.count(batch).equal(counted_by_hand(batch))
 
 
 @settings(max_examples=max(100, settings().max_examples))
@@ -41,13 +72,30 @@ def test_the_loops_read_any_dtype_and_layout_in_place(batch, monkeypatch):
 def test_small_pieces_change_no_count(batch, monkeypatch):
     for name in ("_PIECE_SCORES", "_PIECE_ENTRIES", "_WHOLE_IMAGE"):
         monkeypatch.setattr(portable, name, 100)
-    assert portable.count(batch).equal(cpu.count(batch))
+    monkeypatch.setattr(clean, "count", lambda batch: None)
+    assert portable.count(batch).equal(counted_by_hand(batch))
 
 
 @settings(max_examples=max(100, settings().max_examples))
 @given(batch=batches())
 def test_the_portable_kernel_counts_alike_off_the_host(batch, as_on_an_accelerator):
-    assert portable.count(batch).equal(cpu.count(batch))
+    assert portable.count(batch).equal(counted_by_hand(batch))
+
+
+@pytest.mark.parametrize("classes", [(1, None), (3, False), (3, True), (300, True)])
+@pytest.mark.parametrize("size", [(), (1,), (4, 5)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.uint8])
+def test_the_short_cut_takes_any_small_clean_batch(classes, size, dtype):
+    options = parse_settings(*classes, ignore_index=255)
+    binary, channels = options.task != "multiclass", classes[0]
+    target = torch.randint(2 if binary else 3, (6, channels if binary else 1, *size))
+    if dtype.is_floating_point:
+        preds = torch.randn(6, channels, *size).mul(2).round().div(2).to(dtype)
+    else:
+        preds = target.roll(1, 0).to(dtype)
+    target[2] = 255
+    batch = Source(preds, target.to(dtype if binary else torch.int16)).batch(options)
+    assert clean.count(batch).equal(counted_by_hand(batch))
 
 
 @pytest.mark.parametrize("layout", ["totals", "top k", "matrix", "margins"])
@@ -64,9 +112,9 @@ def test_the_short_cut_for_clean_rows_counts_as_a_plain_loop_does(layout, ties, 
     preds, target = torch.randn(60, classes), torch.randint(7, (60,), dtype=torch.int16)
     target[::9] = -100 if ignore else 0
     batch = Source(preds.round() if ties else preds, target).batch(options)
-    assert clean_rows.count(batch).equal(counted_by_hand(batch))
+    assert clean.count(batch).equal(counted_by_hand(batch))
     batch.raw_preds[target == 3, 5] = torch.nan
-    assert clean_rows.count(batch) is None
+    assert clean.count(batch) is None
 
 
 @pytest.mark.parametrize("ignore", [65535, 2**31, -(2**31), 2**40])
@@ -140,7 +188,7 @@ def test_forks_and_dataloader_workers():
     assert list(loader) == [wanted] * 2
 
 
-def test_an_install_where_no_cache_can_be_written(tmp_path):
+def test_only_a_large_batch_compiles_and_needs_no_writable_cache(tmp_path):
     package = shutil.copytree(
         Path(deepml.__file__).parent,
         tmp_path / "deepml",
@@ -149,7 +197,14 @@ def test_an_install_where_no_cache_can_be_written(tmp_path):
     # A file in a folder's place stops root too, which permissions would not.
     blocked = package / "_kernels/counts/__pycache__"
     blocked.touch()
-    script = "from deepml.metrics import *; print(active_kernel(), IoU(2)([0, 1], [0, 1]).item())"
+    script = """if True:
+        import sys, torch
+        from deepml.metrics import *
+        small = torch.ones(64, 2000), torch.zeros(64, dtype=torch.int64)
+        metrics = MetricSet({"iou": IoU(2000), "nll": LogLoss(2000)})
+        metrics(small[0][:8], small[1][:8]), MeanSquaredError()(small[0][:9], small[0][:9])
+        print("numba" in sys.modules, Accuracy()(*small).item(), "numba" in sys.modules)
+    """
     environment = {key: value for key, value in os.environ.items() if "NUMBA" not in key}
     environment |= {"HOME": str(blocked), "XDG_CACHE_HOME": str(blocked), "DEEPML_KERNEL": ""}
     done = subprocess.run(
@@ -159,7 +214,7 @@ def test_an_install_where_no_cache_can_be_written(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert done.stdout.split() == ["numba", "1.0"], done.stderr
+    assert done.stdout.split() == ["False", "1.0", "True"], done.stderr
 
 
 def test_seeing_and_forcing_the_kernel(monkeypatch):

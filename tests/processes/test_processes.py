@@ -1,6 +1,5 @@
 """Real torchrun jobs on 127.0.0.1, checked against one process."""
 
-
 import pytest
 import torch
 import torchrun_job

@@ -18,7 +18,7 @@ from torch import Tensor
 from deepml._batch.tally import FLAGS, NAN_MARK, NAN_SCORES
 from deepml._batch.tensors import Batch
 from deepml._batch.upsampled import UpsampledBatch
-from deepml._kernels.choice import choose
+from deepml._kernels.choice import WORTH_COMPILING, choose
 from deepml._kernels.counts import strips, weighted
 
 # Each sample has a whole matrix until it is folded to margins. This bounds how many exist at once.
@@ -30,9 +30,15 @@ Tallies = tuple[Tensor, Tensor | None]
 AnyBatch = TypeVar("AnyBatch", Batch, UpsampledBatch)
 
 
+def _kernel(batch: AnyBatch) -> ModuleType:
+    samples, channels, pixels = batch.plan.preds_shape
+    is_large = samples * channels * pixels >= WORTH_COMPILING
+    return _imported(os.environ.get("DEEPML_KERNEL"), batch.raw_preds.device, is_large)
+
+
 @functools.cache
-def _kernel(forced: str | None, device: torch.device) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{choose(forced, device)}")
+def _imported(forced: str | None, device: torch.device, is_large: bool) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{choose(forced, device, is_large)}")
 
 
 def count(batch: Batch) -> Tallies:
@@ -42,13 +48,13 @@ def count(batch: Batch) -> Tallies:
     if not samples * pixels:
         zeros = functools.partial(batch.raw_preds.new_zeros, dtype=torch.int64)
         return zeros(FLAGS + form.size), zeros(samples, form.of_one_image.size)
-    kernel = _kernel(os.environ.get("DEEPML_KERNEL"), batch.raw_preds.device).count
+    kernel = _kernel(batch).count
     return _count_images(kernel, batch, None) if plan.settings.per_image else (kernel(batch), None)
 
 
 def count_upsampled(batch: UpsampledBatch, weights: Tensor | None) -> Tallies:
     """As `count` or `count_weighted` would count the resized scores, which have entries."""
-    module = _kernel(os.environ.get("DEEPML_KERNEL"), batch.raw_preds.device)
+    module = _kernel(batch)
     in_strips = functools.partial(strips.count, kernel=module.count)
     kernel = getattr(module, "count_upsampled", in_strips)
     if weights is None and not batch.plan.settings.per_image:
@@ -89,5 +95,5 @@ def count_weighted(batch: Batch, weights: Tensor) -> Tallies:
     if pixels * plan.target_shape[1] < max(plan.form.size, _FEW_ENTRIES):
         flags, cells = weighted.count(batch, weights)
         return torch.cat([flags, cells]), count(batch)[1] if plan.settings.per_image else None
-    kernel = _kernel(os.environ.get("DEEPML_KERNEL"), batch.raw_preds.device).count
+    kernel = _kernel(batch).count
     return _count_images(kernel, batch, weights)

@@ -14,7 +14,7 @@ from deepml._batch.devices import on_host
 from deepml._batch.tally import BAD, FLAGS, MAX_MATRIX_CLASSES, NAN, VOID
 from deepml._batch.tensors import Batch
 from deepml._kernels import decode
-from deepml._kernels.counts import clean_rows, tables
+from deepml._kernels.counts import clean, tables
 
 # A CPU works through a batch in pieces that stay in its cache.
 _PIECE_SCORES = 2**20
@@ -24,7 +24,7 @@ _WHOLE_IMAGE = 2**21
 
 
 def count(batch: Batch) -> Tensor:
-    if on_host(batch.raw_preds) and (tally := clean_rows.count(batch)) is not None:
+    if on_host(batch.raw_preds) and (tally := clean.count(batch)) is not None:
         return tally
     strips = (_total(map(_count_piece, pieces)) for _, pieces in batch.strips(_room(batch)))
     return torch.cat(list(strips)) if batch.plan.settings.per_image else _total(strips)[0]

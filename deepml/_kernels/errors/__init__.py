@@ -3,22 +3,22 @@
 import torch
 from torch import Tensor
 
-from deepml._batch.devices import on_host
-from deepml._kernels.choice import active_kernel
+from deepml._kernels.choice import suits_numba
 from deepml._kernels.errors import portable
 from deepml._kernels.errors.portable import ErrorSums
 
-_WORTH_COMPILING = 2**14
+# The loop is called once for each output.
+_SHORTEST_ROW = 2**14
 
 
 def sum_pieces(preds: Tensor, target: Tensor, weights: Tensor | None, wanted: ErrorSums) -> Tensor:
     """(pieces, the wanted sums, outputs). `weights` are floats, or bools that mark what counts."""
     suits_loop = (
-        preds.shape[1] >= _WORTH_COMPILING
+        preds.shape[1] >= _SHORTEST_ROW
         and (weights is None or weights.dtype == torch.bool)
         and all(_is_plain(part) for part in (preds, target))
     )
-    if suits_loop and on_host(preds) and active_kernel() == "numba":
+    if suits_loop and suits_numba(preds):
         from deepml._kernels.errors import numba
 
         return numba.sum_pieces(preds, target, weights)[:, wanted.value]

@@ -9,7 +9,7 @@ from deepml._batch.devices import on_host, wide_float
 from deepml._batch.tally import FLAGS, UNIT_HIGH
 from deepml._batch.tensors import Batch
 from deepml._kernels import decode
-from deepml._kernels.choice import active_kernel
+from deepml._kernels.choice import suits_numba
 from deepml._kernels.rows import flags_of_scores
 
 Rule = Literal["log", "brier"]
@@ -51,8 +51,7 @@ def _suits_loop(batch: Batch) -> bool:
         and preds.shape[1] > _MANY_CLASSES
         and preds.stride(1) == 1
         and preds.dtype in (torch.float32, torch.bfloat16)
-        and on_host(preds)
-        and active_kernel() == "numba"
+        and suits_numba(preds)
     )
 
 

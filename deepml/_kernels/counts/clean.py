@@ -1,0 +1,130 @@
+"""The portable kernel's short cut on a CPU, for a small batch that has no fault.
+
+NumPy has less overhead than torch, and its argmax is vectorised along a classifier's rows.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from deepml._batch.shapes import Plan
+from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, UNIT_HIGH, UNIT_LOW
+from deepml._batch.tensors import Batch
+from deepml._kernels import decode
+
+Array = NDArray[Any]
+
+# NumPy has one thread and makes more passes, so larger batches are left to torch.
+_MAX_SCORES_IN_ROWS = 2**22
+_MAX_ENTRIES = 2**12
+
+
+def count(batch: Batch) -> Tensor | None:
+    """None for any other batch."""
+    plan, preds, target = batch
+    samples, channels, pixels = plan.preds_shape
+    in_rows = plan.scores and not plan.binary and pixels == 1
+    if plan.settings.per_image or samples * channels > _MAX_SCORES_IN_ROWS:
+        return None
+    if not in_rows and samples * plan.target_shape[1] * pixels > _MAX_ENTRIES:
+        return None
+    tally = (_binary if plan.binary else _multiclass)(plan, _array(preds), _array(target))
+    return None if tally is None else torch.from_numpy(tally)
+
+
+def _array(tensor: Tensor) -> Array:
+    dtype = tensor.dtype
+    return (tensor.float() if dtype.is_floating_point and dtype.itemsize < 4 else tensor).numpy()
+
+
+def _counted(plan: Plan, truth: Array) -> Array:
+    marks = (truth != np.int64(label) for label in plan.settings.ignore)
+    return functools.reduce(np.logical_and, marks)
+
+
+def _multiclass(plan: Plan, preds: Array, truth: Array) -> Array | None:
+    if truth.dtype.kind == "f":
+        return None
+    if not plan.scores:
+        preds = preds.ravel().astype(np.int64, copy=False)
+    elif preds.ndim > 2:
+        preds = preds.reshape(plan.preds_shape).swapaxes(1, 2).reshape(-1, plan.classes)
+    truth, classes = truth.ravel().astype(np.int64, copy=False), plan.classes
+    if plan.settings.ignore and not (kept := _counted(plan, truth)).all():
+        preds, truth = preds[kept], truth[kept]
+    if not (len(truth) and _are_classes(truth, classes)):
+        return None
+
+    if (k := plan.settings.top_k) > 1:
+        ranks = _ranks(preds, truth)
+        return None if ranks is None else _totals(ranks < k)
+    if _has_nan(preds) if plan.scores else not _are_classes(preds, classes):
+        return None
+    guess, layout = preds.argmax(1) if plan.scores else preds, plan.form.layout
+    if layout == "totals":
+        return _totals(guess == truth)
+    if layout == "matrix":
+        found = truth * (classes + 1) + guess
+    else:
+        found = np.concatenate([truth[guess == truth], classes + guess, 2 * classes + truth])
+    return np.bincount(FLAGS + found, minlength=FLAGS + plan.form.size)
+
+
+def _binary(plan: Plan, preds: Array, truth: Array) -> Array | None:
+    preds, truth = preds.reshape(plan.preds_shape), truth.reshape(plan.preds_shape)
+    cuts, starts = _cuts_and_starts(plan, preds.dtype)
+    cells = starts + 3 * (truth == 1) + (preds > cuts)
+    if plan.settings.ignore and not (kept := _counted(plan, truth)).all():
+        cells, preds, truth = cells[:, kept], preds[kept], truth[kept]
+    if not (truth.size and _are_bits(truth)):
+        return None
+    if _has_nan(preds) if plan.scores else not _are_bits(preds):
+        return None
+    tally = np.bincount(cells.ravel(), minlength=FLAGS + plan.form.size)
+    tally[OUTSIDE_UNIT] = np.count_nonzero((preds < UNIT_LOW) | (preds > UNIT_HIGH))
+    return tally
+
+
+@functools.lru_cache(maxsize=64)
+def _cuts_and_starts(plan: Plan, dtype: np.dtype[Any]) -> tuple[Array, Array]:
+    """For each (reading, 1, channel, 1): what a positive exceeds, and its first cell."""
+    cuts = np.array(decode.listed_cuts(plan.settings) if plan.scores else [0, 0], dtype)
+    starts = np.arange(FLAGS, FLAGS + plan.form.size, 6)
+    return cuts.reshape(2, 1, -1, 1), starts.reshape(2, 1, -1, 1)
+
+
+def _are_classes(labels: Array, classes: int) -> bool:
+    # An argmax costs less than a max. Read as unsigned, a negative label is large.
+    unsigned = labels.view(np.uint64)
+    return unsigned.item(unsigned.argmax()) < (classes or 2**63)
+
+
+def _are_bits(labels: Array) -> bool:
+    return np.count_nonzero(labels) == np.count_nonzero(labels == 1)
+
+
+def _has_nan(scores: Array) -> bool:
+    return math.isnan(scores.item(scores.argmax()))
+
+
+def _totals(hits: Array) -> Array:
+    right = np.count_nonzero(hits)
+    return np.array([0] * FLAGS + [len(hits) - right, right] * 2, np.int64)
+
+
+def _ranks(scores: Array, truth: Array) -> Array | None:
+    """How many classes come before the target's. Of equal scores, the lower class comes first."""
+    samples, classes = scores.shape
+    own = scores[np.arange(samples), truth, None]
+    signs = torch.from_numpy(scores).sub(torch.from_numpy(own)).sign_()
+    # Unless a score is tied with the target's or NaN, all other signs are 1 or -1.
+    if signs.ravel().dot(signs.ravel()).item() == samples * (classes - 1):
+        return (signs.sum(1).numpy() + (classes - 1)) / 2
+    if _has_nan(scores):
+        return None
+    return np.where(np.arange(classes) < truth[:, None], scores >= own, scores > own).sum(1)
