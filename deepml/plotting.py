@@ -260,8 +260,9 @@ def forest(panels: Sequence[Panel], ax: Any) -> tuple[Any, Any]:
         drawn.set_xlabel(panel.label, fontsize=9, **_AS_TEXT)
         if panel.p_values is not None:
             drawn.axvline(0, color=_GREY, linewidth=1)
+            at = {"xycoords": ("axes fraction", "data"), "va": "center", "fontsize": 9}
+            drawn.annotate("Holm-\ncorrected", (1.02, 1), xycoords="axes fraction", fontsize=9)
             for place, text in enumerate(panel.p_values):
-                at = {"xycoords": ("axes fraction", "data"), "va": "center", "fontsize": 9}
                 drawn.annotate(
                     f"p {text.replace('<', '< ')}" if "<" in text else f"p = {text}",
                     (1.02, place),

@@ -1,6 +1,7 @@
 """The ids and groups of samples, as a state that torchmetrics can sync, merge and save.
 
 A stored format: each batch is a line of JSON in a uint8 tensor, [samples, rank, ids, groups].
+A line without samples, from rank -1, says that several reports were pooled.
 """
 
 import collections
@@ -22,6 +23,8 @@ from deepml._batch.samples import SampleInfo
 
 Id = int | str
 
+_POOLED = -1
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Names:
@@ -30,6 +33,7 @@ class Names:
     ids: list[Id]
     groups: list[Id] | None
     rows: NDArray[np.int64] | None  # Where each sample is in the state, if elsewhere.
+    pooled: bool = False  # Whether they come from several reports, which may be folds.
 
     @functools.cached_property
     def distinct_groups(self) -> list[Id]:
@@ -128,18 +132,32 @@ def decode(text: Tensor) -> Names:
         ids = list(range(len(rows)))
     in_order = (rows == np.arange(len(rows))).all()
     groups = [groups[row] for row in rows.tolist()] if groups else []
-    return Names(ids, groups or None, None if in_order else rows)
+    pooled = any(rank == _POOLED for _, rank, _, _ in lines)
+    return Names(ids, groups or None, None if in_order else rows, pooled)
 
 
-def encode(ids: list[Id], groups: list[Id] | None) -> Tensor:
-    return _line(len(ids), ids, groups)
+def encode(ids: list[Id], groups: list[Id] | None, pooled: bool = False) -> Tensor:
+    text = _line(len(ids), ids, groups)
+    return torch.cat([text, pooled_mark([text])]) if pooled else text
+
+
+def pooled_mark(chunks: Sequence[Tensor]) -> Tensor:
+    """Like the other lines in whether it has ids and groups."""
+    for chunk in chunks:
+        for _, _, ids, groups in _lines(chunk):
+            return _as_text([0, _POOLED, ids and [], groups and []])
+    return _line(0, None, None)
 
 
 def _line(samples: int, ids: list[Id] | None, groups: list[Id] | None) -> Tensor:
     if not samples:
         return torch.zeros(0, dtype=torch.uint8, device="cpu")
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
-    line = json.dumps([samples, rank, ids, groups], separators=(",", ":")) + "\n"
+    return _as_text([samples, rank, ids, groups])
+
+
+def _as_text(fields: list[Any]) -> Tensor:
+    line = json.dumps(fields, separators=(",", ":")) + "\n"
     return torch.frombuffer(bytearray(line, "ascii"), dtype=torch.uint8)
 
 

@@ -126,6 +126,10 @@ class Score(ABC):
         # A view of one class would keep all classes alive.
         return overall if label is None or by_class is None else by_class[:, label].clone()
 
+    def averaged_cases(self, label: int | None) -> Tensor | None:
+        """(N, C), if the score is the mean of those columns' means. NaN takes no part."""
+        return None
+
     def beside(self: T, other: T) -> tuple[T, T]:
         """Two models' scores, in a form in which their samples may trade places."""
         return self, other

@@ -60,6 +60,13 @@ class CaseMean(Score):
     def evidence(self, label: int | None) -> Tensor:
         return self.cases if label is None else self.cases[:, label]
 
+    def averaged_cases(self, label: int | None) -> Tensor | None:
+        if not self.by_case or (label is None and self.rules.average == "weighted"):
+            return None
+        if label is None and self.rules.average != "micro":
+            return self.rules.only_averaged(self.cases, math.nan)
+        return self.cases[:, [label or 0]]
+
     def one_sided(self) -> Tensor | None:
         return self.read_one_sided and self.read_one_sided(self.samples)
 

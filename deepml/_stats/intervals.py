@@ -1,6 +1,7 @@
 """Intervals that keep their level on small samples. benchmarks/coverage.py checks that."""
 
 import enum
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +44,10 @@ class Method(enum.IntEnum):
     NO_VALUE = enum.auto()
     TOO_FEW = enum.auto()
     NO_SPREAD = enum.auto()
+    BCA = enum.auto()
+    NO_BCA = enum.auto()
+    GAFFKE = enum.auto()
+    NO_GAFFKE = enum.auto()
 
 
 class Traits(NamedTuple):
@@ -65,6 +70,16 @@ class Seeds(NamedTuple):
     error: Any = 0.0
     freedom: Any = np.inf
 
+    def of_one_run(self) -> "Seeds":
+        return Seeds(self.error * np.sqrt(self.freedom + 1), self.freedom)
+
+
+class Chosen(NamedTuple):
+    """Intervals by a method that was asked for."""
+
+    method: Array
+    ends: Callable[[float], Array]  # From the share in each tail to (low | high, K).
+
 
 class Estimate(NamedTuple):
     """K scores with all that their intervals need, at any level."""
@@ -73,8 +88,11 @@ class Estimate(NamedTuple):
     spread: Spread
     traits: Traits
     seeds: Seeds = Seeds()
+    chosen: Chosen | None = None
 
     def method(self) -> Array:
+        if self.chosen is not None:
+            return self.chosen.method
         value, error, traits = self.value, self.spread.error, self.traits
         flat = error <= ROUNDING * abs(value)
         cases = {
@@ -90,7 +108,15 @@ class Estimate(NamedTuple):
     @np.errstate(all="ignore")
     def interval(self, level: float) -> Array:
         """(low | high, K)."""
-        tail, method, traits = (1 - level) / 2, self.method(), self.traits
+        tail, traits = (1 - level) / 2, self.traits
+        ends = self._ours(tail) if self.chosen is None else self.chosen.ends(tail)
+        by_seeds = _quantile(tail, self.seeds.freedom) * self.seeds.error
+        down, up = np.hypot(ends - self.value, by_seeds)
+        ends = np.where(by_seeds == 0, ends, [self.value - down, self.value + up])
+        return np.clip(ends, traits.lowest, traits.highest)
+
+    def _ours(self, tail: float) -> Array:
+        method, traits = self.method(), self.traits
         ends = np.select(
             [
                 method == Method.EXACT,
@@ -102,10 +128,7 @@ class Estimate(NamedTuple):
         )
         # A few heavy samples that happen to be right hide their noise from the jackknife.
         least = _clopper_pearson(self.value * traits.trials, traits.trials, tail)
-        ends = np.where([least[0] < ends[0], least[1] > ends[1]], least, ends)
-        by_seeds = _quantile(tail, self.seeds.freedom) * self.seeds.error
-        down, up = np.hypot(ends - self.value, by_seeds)
-        return np.clip([self.value - down, self.value + up], traits.lowest, traits.highest)
+        return np.where([least[0] < ends[0], least[1] > ends[1]], least, ends)
 
     def _exact(self, tail: float) -> Array:
         trials = self.traits.support

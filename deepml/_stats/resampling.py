@@ -73,6 +73,12 @@ class Resampling:
             times = np.array([np.bincount(row, minlength=units) for row in draws], np.float64)
             yield times.take(self.unit_of_sample, 1)
 
+    def reweighed(self) -> Iterator[Array]:
+        """(R, 1 + units): Dirichlet weights, unscaled, for an unseen unit and those seen."""
+        generator = np.random.default_rng(self.seed)
+        for rows in self._runs(max(self.resamples, _FEWEST_RESAMPLES)):
+            yield generator.standard_exponential((len(rows), 1 + self.units))
+
     def swapped(self, differs: Array) -> tuple[Iterator[Array], bool]:
         """Masks (R, N) of the samples in which two models trade places, and whether that is all.
 

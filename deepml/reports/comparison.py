@@ -8,7 +8,7 @@ import numpy as np
 from deepml._engine.names import Id
 from deepml._per_sample.base import Score
 from deepml._stats import differences
-from deepml._stats.differences import Difference
+from deepml._stats.differences import Difference, Procedure
 from deepml._stats.intervals import Kind, Method
 from deepml.reports.rendering import numbers
 from deepml.reports.runs import Reports, Runs
@@ -35,6 +35,8 @@ class Comparison:
     def __str__(self) -> str:
         if not differences.significant(self.p_value, self.level):
             verdict = "undecided"
+        elif self.low <= 0 <= self.high:
+            verdict = "the interval holds 0, so undecided"
         elif self.higher_is_better is None:
             verdict = "b is higher" if self.difference > 0 else "a is higher"
         else:
@@ -85,10 +87,13 @@ def compare(
     gains = -changes if higher_is_better is False else changes
     rows = gains.argsort(kind="stable")[: (gains < 0).sum()]
     worse = [(first.names.ids[row], changes[row].item()) for row in rows]
-    return Comparison(key, *found, level, worse, higher_is_better)
+    return Comparison(key, *found[:4], level, worse, higher_is_better)
 
 
-def paired(a: Runs, b: Runs, key: str, label: int | None, asked: Asked) -> Difference:
+def paired(
+    a: Runs, b: Runs, key: str, label: int | None, asked: Asked, tests: int = 1
+) -> Difference:
+    """`tests` counts those that will be corrected together."""
     traits, resampling = a.traits(key, label, b), a.snapshots[0].resampling(asked)
     scorers = a.scorers(key, label), b.scorers(key, label)
     if len(a.snapshots) > 1 or len(b.snapshots) > 1:
@@ -98,17 +103,22 @@ def paired(a: Runs, b: Runs, key: str, label: int | None, asked: Asked) -> Diffe
 
     (first,), (second,) = a.snapshots, b.snapshots
     if first.spoiled or second.spoiled:
-        return Difference(*[math.nan] * 4)
+        return differences.UNTESTED
     left, right = first.scores[key].beside(second.scores[key])
     differs = _differs(left, right, label)
     if not differs.any() and _is_one_model(a, b, key, label, asked):
-        return Difference(0.0, 0.0, 0.0, 1.0)
-    p_value = _mcnemar(left, right, label) if traits.kind == Kind.PROPORTION else None
-    if p_value is None:
-        joined = dataclasses.replace(left, samples=left.samples.joined(right.samples))
-        p_value = differences.permutation_p(first.scorer(joined, label), differs, resampling)
-    return differences.paired(
+        return Difference(0.0, 0.0, 0.0, 1.0, Procedure.SAME)
+    if traits.kind == Kind.PROPORTION and (changes := _changes(left, right, label)):
+        return differences.paired_shares(*changes, asked.level)
+    joined = dataclasses.replace(left, samples=left.samples.joined(right.samples))
+    p_value, swaps = differences.swap_test(
+        first.scorer(joined, label), differs, resampling, asked.level, tests
+    )
+    found = differences.paired(
         scorers[0][0], scorers[1][0], traits, resampling, asked.level, p_value
+    )
+    return found._replace(
+        test=Procedure.RANDOM_SWAPS if swaps else Procedure.ALL_SWAPS, swaps=swaps
     )
 
 
@@ -118,14 +128,14 @@ def _differs(a: Score, b: Score, label: int | None) -> np.ndarray:
     return (unlike.flatten(1).any(1) if unlike.ndim > 1 else unlike).numpy()
 
 
-def _mcnemar(a: Score, b: Score, label: int | None) -> float | None:
-    """None unless both proportions are of the same samples, which two precisions seldom are."""
+def _changes(a: Score, b: Score, label: int | None) -> tuple[int, int, int] | None:
+    """Gains, losses and samples, if both shares are of the same. Two precisions seldom are."""
     before, after = a.each(label), b.each(label)
     if before.isnan().all() or not before.isnan().equal(after.isnan()):
         return None
     if (weight := a.samples.sample_weight) is not None and not weight.any():
         return None
-    return differences.sign_p(int((after > before).sum()), int((after < before).sum()))
+    return int((after > before).sum()), int((after < before).sum()), int((~before.isnan()).sum())
 
 
 def _is_one_model(a: Runs, b: Runs, key: str, label: int | None, asked: Asked) -> bool:
@@ -134,7 +144,7 @@ def _is_one_model(a: Runs, b: Runs, key: str, label: int | None, asked: Asked) -
     It can where neither model makes a mistake, and where all that is known is right or wrong.
     """
     (first,), (second,) = a.snapshots, b.snapshots
-    found = first.estimate(key, label, asked)
+    found = first.estimate(key, label, dataclasses.replace(asked, method="auto"))
     if found.method() not in (Method.EXACT, Method.JACKKNIFE, Method.BOOTSTRAP):
         return False
     if found.value in (found.traits.lowest, found.traits.highest):

@@ -1,7 +1,7 @@
 """What a report says, as plain values."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from deepml._per_sample.base import Score
 from deepml._stats.intervals import Estimate, Method
 from deepml._stats.resampling import Array
-from deepml.reports import words
+from deepml.reports import cautions, words
 from deepml.reports.snapshot import Asked, Interval, Snapshot
 
 Columns = dict[str, Array]
@@ -23,7 +23,14 @@ class Labelling(NamedTuple):
     sample: str  # What a sample is called.
     classes: Sequence[str]
     counts: Mapping[str, Tensor]  # The table's columns of counts, each (classes,).
-    conventions: list[str]
+    conventions: list[str]  # Lines of the note, each with one fact.
+
+    def unit(self, snapshot: Snapshot) -> str:
+        return self.sample if snapshot.names.groups is None else "group"
+
+    def cautions(self, snapshot: Snapshot, estimates: Iterable[Estimate]) -> list[str]:
+        sizes = self.counts.get(f"{self.sample}s", torch.ones(0)).tolist()
+        return cautions.of(snapshot, self.sample, sizes, estimates)
 
 
 def summarised(snapshot: Snapshot, labelling: Labelling, asked: Asked) -> dict[str, Any]:
@@ -37,24 +44,28 @@ def summarised(snapshot: Snapshot, labelling: Labelling, asked: Asked) -> dict[s
             columns |= zip((key, f"{key}_low", f"{key}_high"), ends[:, 1:].tolist(), strict=True)
         score = snapshot.scores[key]
         if score.by_case and snapshot.scores.scorings[key].by_class:
-            summary[key] |= _spread(score.each(None).numpy(), snapshot)
+            summary[key] |= _spread_of(score, None, snapshot)
             labels = range(len(labelling.classes)) if snapshot.has_classes(key) else ()
-            for each in [_spread(score.each(label).numpy(), snapshot) for label in labels]:
+            for each in [_spread_of(score, label, snapshot) for label in labels]:
                 for name, value in each.items():
                     columns[f"{key}_{name}"] = [*columns.get(f"{key}_{name}", ()), value]
         if (one_sided := score.one_sided()) is not None:
             columns[f"{key}_one_sided"] = one_sided.sum(0).tolist()
             summary[key]["one_sided"] = int(one_sided.sum())
     notes += _one_sided_in_words({key: snapshot.scores[key] for key in summary})
+    notes += _intervals_in_words(snapshot, labelling.sample, estimates)
     columns |= {key: count.long().tolist() for key, count in labelling.counts.items()}
     rows = zip(*columns.values(), strict=True)
     return {
         "classes": [dict(zip(columns, row, strict=True)) for row in rows],
         "summary": summary,
-        "convention": " ".join([*notes, *_intervals_in_words(snapshot, labelling, estimates)]),
+        "convention": words.note(labelling.cautions(snapshot, estimates.values()), notes),
         "samples": len(snapshot.names.ids),
         "level": asked.level,
-        "methods": {key: words.METHODS[Method(e.method()[0])] for key, e in estimates.items()},
+        "methods": {
+            key: words.name_of(Method(found.method()[0]), snapshot.names.pooled)
+            for key, found in estimates.items()
+        },
     }
 
 
@@ -87,10 +98,14 @@ def _named(snapshot: Snapshot) -> Columns:
     return {"id": np.array(ids, object), "group": np.full(len(ids), groups, object)}
 
 
+def _spread_of(score: Score, label: int | None, snapshot: Snapshot) -> dict[str, float]:
+    return spread(np.zeros(0) if snapshot.spoiled else score.each(label).numpy())
+
+
 @np.errstate(invalid="ignore")
-def _spread(values: Array, snapshot: Snapshot) -> dict[str, float]:
+def spread(values: Array) -> dict[str, float]:
     """Of the cases themselves, each counted once."""
-    values = values[:0] if snapshot.spoiled else values[~np.isnan(values)]
+    values = values[~np.isnan(values)]
     q1 = median = q3 = math.nan
     if len(values):
         # Next to an infinite score, interpolating gives NaN.
@@ -114,14 +129,12 @@ def _one_sided_in_words(scores: Mapping[str, Score]) -> list[str]:
 
 
 def _intervals_in_words(
-    snapshot: Snapshot, labelling: Labelling, estimates: Mapping[str, Estimate]
+    snapshot: Snapshot, sample: str, estimates: Mapping[str, Estimate]
 ) -> list[str]:
     if snapshot.spoiled:
         return ["The model gave NaN scores, so there are no values."]
-    count = snapshot.resampling(Asked()).units
-    unit = labelling.sample if snapshot.names.groups is None else "group"
-    found = words.methods({key: [each] for key, each in estimates.items()}, unit)
-    if snapshot.names.groups is not None:
-        found.insert(0, f"The {labelling.sample}s form {words.counted(count, 'group')}.")
-    by_class = labelling.counts.get(f"{labelling.sample}s", torch.ones(0)).tolist()
-    return found + words.cautions(count, unit, by_class, labelling.sample)
+    names, each = snapshot.names, {key: [found] for key, found in estimates.items()}
+    if names.groups is None:
+        return words.intervals(each, sample, names.pooled)
+    groups = f"The {sample}s form {words.counted(len(names.distinct_groups), 'group')}."
+    return [groups, *words.intervals(each, "group", names.pooled)]

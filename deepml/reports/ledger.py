@@ -221,7 +221,7 @@ class Ledger(FlaggedMetric):
         chosen = names.places(named, ids)
         groups = None if named.groups is None else [named.groups[row] for row in chosen]
         part = taken(rows, chosen)
-        text = names.encode([named.ids[row] for row in chosen], groups)
+        text = names.encode([named.ids[row] for row in chosen], groups, named.pooled)
         flags, own = tally[:FLAGS].clone(), self._layout()[1][0]
         # Older reports have not marked the images that had NaN scores.
         if (spoiled := own.spoiled([rows[name] for name in own.empty])).any():
@@ -257,9 +257,17 @@ class Ledger(FlaggedMetric):
                     "numbers mean different things. Number them alike in every fold."
                 )
         other = getattr(incoming_state, "metric_state", incoming_state)
+        sides = []
         if isinstance(other, dict) and other.keys() == self.metric_state.keys():
-            names.refuse_clashes(self.__dict__["names"], other["names"])
+            sides = [list(self.__dict__["names"]), list(other["names"])]
+            names.refuse_clashes(*sides)
         super().merge_state(incoming_state)
+        if all(any(map(len, chunks)) for chunks in sides):
+            self._mark_pooled()
+
+    def _mark_pooled(self) -> None:
+        chunks = self.__dict__["names"]
+        self.__dict__["names"] = [*chunks, names.pooled_mark(chunks)]
 
     def _scores_like(self, other: Metric) -> bool:
         theirs = other._metrics if isinstance(other, Ledger) else {}

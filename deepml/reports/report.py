@@ -14,7 +14,7 @@ from deepml.reports import contents
 from deepml.reports.ledger import Ledger
 from deepml.reports.members import Metrics
 from deepml.reports.rendering import formats, numbers, report_page
-from deepml.reports.snapshot import Asked, Interval, Snapshot
+from deepml.reports.snapshot import Asked, Interval, Snapshot, Way, with_an_interval
 
 
 class Report(Ledger):
@@ -71,6 +71,7 @@ class Report(Ledger):
         level: float = 0.95,
         resamples: int = 2000,
         seed: int = 0,
+        method: Way = "auto",
     ) -> Interval:
         """(value, low, high) of a key of `compute`, or of one class's score.
 
@@ -78,9 +79,12 @@ class Report(Ledger):
 
         Args:
             resamples: How often the samples are scored again at most, if the method needs that.
+            method: "auto" is ours. "bca" is the textbook's BCa bootstrap. "conservative" allows for
+                failures that the sample does not hold, and takes only a share or a bounded mean
+                over cases.
         """
-        asked = Asked(level, resamples, seed)
-        found = self._snapshot().estimate(key, self._label(of_class), asked)
+        asked = Asked(level, resamples, seed, method)
+        found = with_an_interval(self._snapshot().estimate(key, self._label(of_class), asked), key)
         return Interval(*found.value.tolist(), *found.interval(level)[:, 0].tolist())
 
     def worst(
@@ -122,12 +126,15 @@ class Report(Ledger):
         return [key for key in (*own, *self._metrics) if snapshot.scores[key].of_one_sample]
 
     def to_dict(
-        self, *, level: float = 0.95, resamples: int = 2000, seed: int = 0
+        self, *, level: float = 0.95, resamples: int = 2000, seed: int = 0, method: Way = "auto"
     ) -> dict[str, Any]:
-        """Plain values: "classes", "summary", "methods", "convention", "samples" and "level"."""
+        """Plain values: "classes", "summary", "methods", "convention", "samples" and "level".
+
+        The options are those of `interval`. A score that `method` does not take has no interval.
+        """
         snapshot = self._snapshot()
         return contents.summarised(
-            snapshot, self._labelling(snapshot), Asked(level, resamples, seed)
+            snapshot, self._labelling(snapshot), Asked(level, resamples, seed, method)
         )
 
     # Output
@@ -191,13 +198,14 @@ class Examined(NamedTuple):
     label: Callable[[int | str | None], int | None]
     higher_is_better: Callable[[str], bool | None]
     key_of_regressions: Callable[[str], str]
+    labelling: Callable[[Snapshot], contents.Labelling]
 
 
 def examined(report: Report) -> Examined:
     snapshot = report._snapshot()
     options = report._options() | {"sample_weights": report._weighted}
     described = type(report).__name__, report._kind, report._unit, options
-    lookups = report._label, report._higher_is_better, report._key_of_regressions
+    lookups = report._label, report._higher_is_better, report._key_of_regressions, report._labelling
     return Examined(
         snapshot, *described, report._metrics, report._settled, report._targets(snapshot), *lookups
     )

@@ -1,5 +1,6 @@
 """One model's reports, one a training seed, and what they must share with another model's."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -8,14 +9,19 @@ import numpy as np
 import torch
 
 from deepml._batch.arguments import one_of
+from deepml._engine.names import Id, Names, places
 from deepml._stats.intervals import Estimate, Traits
 from deepml._stats.resampling import Array, Scorer
-from deepml._stats.seeds import measure_runs
+from deepml._stats.seeds import averaged, measure_runs
 from deepml.reports import members
+from deepml.reports.contents import Labelling
 from deepml.reports.report import Examined, Report, examined
-from deepml.reports.snapshot import SAMPLE_WEIGHT, Asked
+from deepml.reports.snapshot import SAMPLE_WEIGHT, Asked, Snapshot, by_method
 
 Reports = Report | Sequence[Report]
+
+# Rows that share this much of their samples are compared on those.
+_MOSTLY = 0.9
 
 
 class Runs:
@@ -27,8 +33,7 @@ class Runs:
             if not isinstance(report, Report):
                 raise ValueError(f"Cannot compare {name}: a {type(report).__name__} is no report.")
         self._reports = first, *others = [examined(report) for report in listed]
-        self.snapshots = [report.snapshot for report in self._reports]
-        self.name, self.names, self.sample = name, first.snapshot.names, first.sample
+        self.name, self.sample = name, first.sample
         self.label, self.higher_is_better = first.label, first.higher_is_better
         for other in others:
             _check_options(first, other, same_cuts=False)
@@ -37,6 +42,17 @@ class Runs:
                     f"The list for {name} is read as one model's seeds on one test set. {reason} "
                     "Pool folds with merge_state."
                 )
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        return [report.snapshot for report in self._reports]
+
+    @property
+    def names(self) -> Names:
+        return self._reports[0].snapshot.names
+
+    def labelling(self) -> Labelling:
+        return self._reports[0].labelling(self.snapshots[0])
 
     def check_alike(self, other: "Runs", keys: Sequence[str], same_cuts: bool) -> None:
         """Raise unless the keys mean the same in all reports."""
@@ -54,6 +70,29 @@ class Runs:
         """Why the two cannot be paired, if they cannot."""
         return _other_samples(self._reports[0], other._reports[0], (self.name, other.name))
 
+    def paired_with(self, other: "Runs") -> tuple["Runs", "Runs"] | None:
+        """Both on their shared samples, if those are nearly all of either's."""
+        shared, both = set(self.names.ids) & set(other.names.ids), (self, other)
+        if len(shared) < _MOSTLY * max(len(runs.names.ids) for runs in both):
+            return None
+        a, b = (runs._subset(list(shared)) for runs in both)
+        if (a, b) != both and a.names.groups != b.names.groups:
+            return None
+        return None if a.other_samples(b) else (a, b)
+
+    def differs_in_groups(self, other: "Runs") -> bool:
+        return self.names.ids == other.names.ids and self.names.groups != other.names.groups
+
+    def _subset(self, ids: list[Id]) -> "Runs":
+        if len(ids) == len(self.names.ids):
+            return self
+        part, chosen = copy.copy(self), places(self.names, ids)
+        part._reports = [
+            report._replace(snapshot=report.snapshot.subset(ids), targets=report.targets[chosen])
+            for report in self._reports
+        ]
+        return part
+
     def scorers(self, key: str, label: int | None) -> list[Scorer]:
         return [each.scorer(each.scores[key], label) for each in self.snapshots]
 
@@ -63,8 +102,23 @@ class Runs:
         return max((each.traits(key, label) for each in snapshots), key=lambda t: t.support[0])
 
     def estimate(self, key: str, label: int | None, asked: Asked) -> Estimate:
-        resampling = self.snapshots[0].resampling(asked)
-        return measure_runs(self.scorers(key, label), self.traits(key, label), resampling)
+        resampling, scorers = self.snapshots[0].resampling(asked), self.scorers(key, label)
+        found = measure_runs(scorers, self.traits(key, label), resampling)
+        return by_method(found, averaged(scorers), self.snapshots, key, [label], asked)
+
+    def has_value(self, key: str, label: int | None) -> bool:
+        as_given = np.ones((1, len(self.names.ids)))
+        return not np.isnan(averaged(self.scorers(key, label))(as_given)).all()
+
+    def cases(self, key: str, label: int | None) -> Array:
+        """Each case's score, averaged over the runs. Empty unless the score is a mean of them."""
+        if any(each.spoiled or not each.scores[key].by_case for each in self.snapshots):
+            return np.zeros(0)
+        return (
+            torch.stack([each.scores[key].each(label) for each in self.snapshots])
+            .nanmean(0)
+            .numpy()
+        )
 
     def fares(self, key: str, label: int | None) -> Array:
         """(N,): the scores that tell which samples got worse."""

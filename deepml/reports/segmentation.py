@@ -97,7 +97,7 @@ class SegmentationReport(CountingReport):
             weights = summed[SAMPLE_WEIGHT].index_copy_(0, group, rows[SAMPLE_WEIGHT])
             if not weights[group].equal(rows[SAMPLE_WEIGHT]):
                 raise ValueError("A group becomes one case, so its images need one sample_weight.")
-        return self._holding(tally, names.encode(named.distinct_groups, None), summed)
+        return self._holding(tally, names.encode(named.distinct_groups, None, named.pooled), summed)
 
     def _own_scorings(self) -> dict[str, Scoring]:
         rows, rules = ImageRows(self._settings, weighted=self._weighted), self._averaging

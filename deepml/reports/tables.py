@@ -1,6 +1,5 @@
 """The paper's table: several models, several scores, and tests against a baseline."""
 
-import copy
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -8,18 +7,15 @@ from typing import Any
 
 from deepml import plotting
 from deepml._batch.arguments import as_list, one_of
-from deepml._stats import differences
-from deepml._stats.intervals import Estimate
-from deepml.reports import words
-from deepml.reports.comparison import paired
 from deepml.reports.rendering import formats, table_page
 from deepml.reports.rendering.formats import Page
+from deepml.reports.rendering.table_page import CellKind, Style
 from deepml.reports.runs import Reports, Runs
-from deepml.reports.snapshot import Asked
+from deepml.reports.snapshot import Asked, Way
+from deepml.reports.standings import Column, Field, Standings
 
-_UNTESTED = dict.fromkeys(
-    ("difference", "difference_low", "difference_high", "p_uncorrected", "p_value"), math.nan
-)
+# The letters that a terminal, and a paper's page in a small font, have room for.
+_LINE = 100
 
 
 def table(
@@ -33,19 +29,28 @@ def table(
     level: float = 0.95,
     resamples: int = 2000,
     seed: int = 0,
+    by_class: bool = False,
+    cell: CellKind = "interval",
+    method: Way = "auto",
 ) -> "Table":
     """A row for each model and a column for each key, with intervals and the best marked.
 
-    Print the result, or use its `to_latex`, `to_markdown`, `to_html`, `to_csv`, `to_dict` and
-    `plot`. Those take `percent`, `digits`, `level`, `resamples` and `seed` too.
+    A dagger marks each row that a test cannot tell from the best. Print the result, or use its
+    `to_latex`, `to_markdown`, `to_html`, `to_csv`, `to_dict`, `plot` and `methods_text`. Those take
+    `percent`, `digits`, `cell`, `level`, `resamples`, `seed` and `method` too.
 
     Args:
         models: For each name a report, or a list with one for each training seed.
-        baseline: The model that all others are tested against, with Holm's correction. Rows on the
-            baseline's samples are paired with it, and other rows are not.
+        baseline: The model that all others are tested against, with Holm's correction. Two rows are
+            paired if they share at least 90% of their samples.
         percent: Show the scores that lie within -1 to 1 as percentages.
         digits: The decimals shown: by default 3, and 1 for a percentage. Scores below 0.001 then
             get an exponent.
+        by_class: A column for each class of one key. A class that no model has a score for is left
+            out.
+        cell: "interval", or for means over cases "sd" (mean ± SD) or "median" (with quartiles).
+            Marks and tests are of the means all the same.
+        method: Of the intervals, as in a report's `interval`. The tests keep theirs.
 
     >>> import torch
     >>> from deepml.reports import ClassificationReport
@@ -71,45 +76,39 @@ def table(
     first = next(iter(rows.values()))
     for runs in rows.values():
         first.check_alike(runs, keys, same_cuts=False)
-    for key in keys:
-        first.traits(key, first.label(of_class))
-    named = None if baseline is None else str(baseline)
-    style, asked = _Style(percent, digits), Asked(level, resamples, seed)
-    return Table(rows, keys, named, of_class, style, asked)
-
-
-@dataclasses.dataclass(frozen=True)
-class _Style:
-    percent: bool
-    digits: int | None
-
-    def __post_init__(self) -> None:
-        if self.digits is not None and not (
-            hasattr(self.digits, "__index__") and 0 <= self.digits <= 17
-        ):
-            raise ValueError(f"digits must be an integer from 0 to 17, got {self.digits!r}.")
+    columns = [Column(key, first.label(of_class)) for key in keys]
+    if by_class:
+        if len(keys) > 1 or of_class is not None:
+            raise ValueError("by_class=True takes one key, and no of_class. Make a table for each.")
+        first.traits(keys[0], 0)
+        classes = enumerate(first.labelling().classes)
+        columns = [Column(keys[0], label, name) for label, name in classes]
+        columns = [c for c in columns if any(r.has_value(*c[:2]) for r in rows.values())] or columns
+    for column in columns:
+        first.traits(column.key, column.label)
+    style, asked = Style(percent, digits, cell), Asked(level, resamples, seed, method)
+    field = Field(rows, columns, None if baseline is None else str(baseline))
+    field.check(cell, method)
+    return Table(field, style, asked)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Table:
     """What `table` returns. It holds the reports as they were then."""
 
-    _rows: Mapping[str, Runs]
-    _keys: Sequence[str]
-    _baseline: str | None
-    _of_class: int | str | None
-    _style: _Style
+    _field: Field
+    _style: Style
     _asked: Asked
-    _known: dict[Asked, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    _known: dict[Asked, Standings] = dataclasses.field(default_factory=dict)
 
     def to_dict(self, **options: Any) -> dict[str, Any]:
-        """Plain values, unrounded: "rows" (one a model and key), "scores" and "convention"."""
-        return copy.deepcopy(self._contents(options)[0])
+        """Plain values, unrounded: "rows" (one a model and column), "scores" and "convention"."""
+        return self._contents(options)[0]
 
     @formats.returned
     def to_text(self, **options: Any) -> str:
         """What `print` shows. A star marks the best."""
-        return formats.to_text(self._page(options))
+        return formats.to_text(self._page(options, _LINE))
 
     @formats.returned
     def to_markdown(self, **options: Any) -> str:
@@ -118,8 +117,8 @@ class Table:
 
     @formats.returned
     def to_latex(self, **options: Any) -> str:
-        """A `tabular` environment, and the text for its caption."""
-        return formats.to_latex(self._page(options))
+        """A `tabular` environment, or several for many classes, and the text for a caption."""
+        return formats.to_latex(self._page(options, _LINE))
 
     @formats.returned
     def to_html(self, **options: Any) -> str:
@@ -133,7 +132,7 @@ class Table:
         return formats.to_csv(formats.columns_of(rows))
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
-        """A forest plot, with a panel for each key. Returns (figure, axes).
+        """A forest plot, with a panel for each column. Returns (figure, axes).
 
         It shows each model's difference from the baseline, or without one its score.
         """
@@ -146,117 +145,18 @@ class Table:
     def _repr_html_(self) -> str:
         return self.to_html()
 
-    def _page(self, options: dict[str, Any]) -> Page:
-        contents, style = self._contents(options)
-        return table_page.page(contents, style.percent, style.digits)
+    def _page(self, options: dict[str, Any], width: float = math.inf) -> Page:
+        return table_page.page(*self._contents(options), width)
 
-    def _contents(self, options: dict[str, Any]) -> tuple[dict[str, Any], _Style]:
-        styled = {name: options.pop(name) for name in ("percent", "digits") if name in options}
-        style, asked = (
-            dataclasses.replace(self._style, **styled),
-            dataclasses.replace(self._asked, **options),
-        )
+    def _contents(self, options: dict[str, Any]) -> tuple[dict[str, Any], Style]:
+        standings, style = self._standings(options)
+        return standings.contents(style.cell), style
+
+    def _standings(self, options: dict[str, Any]) -> tuple[Standings, Style]:
+        styled = {name: options.pop(name) for name in vars(self._style) if name in options}
+        style = dataclasses.replace(self._style, **styled)
+        asked = dataclasses.replace(self._asked, **options)
+        self._field.check(style.cell, asked.method)
         if asked not in self._known:
-            self._known[asked] = self._worked_out(asked)
+            self._known[asked] = Standings(self._field, asked)
         return self._known[asked], style
-
-    def _worked_out(self, asked: Asked) -> dict[str, Any]:
-        first = next(iter(self._rows.values()))
-        label = first.label(self._of_class)
-        estimates = {
-            key: {name: runs.estimate(key, label, asked) for name, runs in self._rows.items()}
-            for key in self._keys
-        }
-        pairing = self._pairing()
-        rows = [
-            self._row(name, key, estimates[key], pairing.get(name), asked)
-            for name in self._rows
-            for key in self._keys
-        ]
-        for row, p_value in zip(
-            rows, differences.holm([r["p_uncorrected"] for r in rows]), strict=True
-        ):
-            row["p_value"] = p_value
-        scores = {}
-        for key, found in estimates.items():
-            traits = next(iter(found.values())).traits
-            is_share = bool(traits.lowest[0] >= -1 and traits.highest[0] <= 1)
-            scores[key] = {"higher_is_better": first.higher_is_better(key), "share": is_share}
-            _mark_best([row for row in rows if row["key"] == key], first.higher_is_better(key))
-        convention = " ".join(self._in_words(estimates, rows, pairing, asked))
-        settings = {"baseline": self._baseline, "level": asked.level}
-        return {"rows": rows, "scores": scores, "convention": convention} | settings
-
-    def _pairing(self) -> dict[str, bool]:
-        """For each row that is tested, whether it has the baseline's samples."""
-        if self._baseline is None:
-            return {}
-        base = self._rows[self._baseline]
-        others = (item for item in self._rows.items() if item[0] != self._baseline)
-        return {name: base.other_samples(runs) is None for name, runs in others}
-
-    def _row(
-        self,
-        name: str,
-        key: str,
-        estimates: Mapping[str, Estimate],
-        is_paired: bool | None,
-        asked: Asked,
-    ) -> dict[str, Any]:
-        runs, found = self._rows[name], estimates[name]
-        low, high = found.interval(asked.level)[:, 0].tolist()
-        row = {"model": name, "key": key, "value": found.value.item(), "low": low, "high": high}
-        row |= {"best": False, "runs": len(runs.snapshots), "samples": len(runs.names.ids)}
-        row |= {"paired": is_paired} | _UNTESTED
-        if self._baseline is None or is_paired is None:
-            return row
-        if is_paired:
-            label = runs.label(self._of_class)
-            tested = paired(self._rows[self._baseline], runs, key, label, asked)
-        else:
-            tested = differences.unpaired(estimates[self._baseline], found, asked.level)
-        return row | dict(zip(_UNTESTED, tested, strict=False))
-
-    def _in_words(
-        self,
-        estimates: Mapping[str, Mapping[str, Estimate]],
-        rows: Sequence[dict[str, Any]],
-        pairing: Mapping[str, bool],
-        asked: Asked,
-    ) -> list[str]:
-        first = next(iter(self._rows.values()))
-        scope = (
-            "" if self._of_class is None else f" for class {formats.visible(str(self._of_class))}"
-        )
-        found = [f"Scores{scope} with {asked.level * 100:g}% intervals."]
-        if any(row["best"] for row in rows):
-            found.append("The best of each column is marked.")
-        grouped = any(runs.names.groups is not None for runs in self._rows.values())
-        unit = "group" if grouped else first.sample
-        found += words.methods({key: list(each.values()) for key, each in estimates.items()}, unit)
-        seeded = {name: len(r.snapshots) for name, r in self._rows.items() if len(r.snapshots) > 1}
-        if seeded:
-            means = words.listed(f"{name} is the mean of {count}" for name, count in seeded.items())
-            found.append(f"{means} training seeds, which intervals and tests cover too.")
-        if pairing:
-            tests = sum(not math.isnan(row["p_value"]) for row in rows)
-            found.append(
-                f"Each p-value is two-sided, against {formats.visible(str(self._baseline))}, and "
-                f"Holm-corrected for the table's {words.counted(tests, 'test')}."
-            )
-        if any(pairing.values()):
-            found.append(f"Models on the same {unit}s are compared {unit} by {unit}.")
-        if unpaired := [name for name, is_paired in pairing.items() if not is_paired]:
-            found.append(
-                f"The comparison is unpaired for {words.listed(unpaired)}, whose {first.sample}s "
-                "are not the baseline's, and takes the two sets to be independent."
-            )
-        return found
-
-
-def _mark_best(rows: list[dict[str, Any]], higher_is_better: bool | None) -> None:
-    values = [row["value"] for row in rows if not math.isnan(row["value"])]
-    if higher_is_better is not None and len(values) > 1:
-        best = max(values) if higher_is_better else min(values)
-        for row in rows:
-            row["best"] = math.isclose(row["value"], best, rel_tol=1e-12)

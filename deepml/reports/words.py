@@ -7,35 +7,28 @@ import numpy as np
 from deepml._stats.intervals import Estimate, Method
 from deepml.reports.rendering.formats import visible
 
-_FEW_UNITS = 30
-_FEW_IN_A_CLASS = 5
+Estimates = Mapping[str, Sequence[Estimate]]
 
 METHODS = {
     Method.EXACT: "exact (Clopper-Pearson)",
     Method.JACKKNIFE: "jackknife with Student's t",
     Method.BOOTSTRAP: "bootstrap with Student's t",
     Method.UNSEEN: "a bound on what the sample may have missed",
+    Method.BCA: "BCa bootstrap",
+    Method.GAFFKE: "Gaffke's bound",
     Method.NO_VALUE: "none: the score has no finite value",
     Method.TOO_FEW: "none: the score rests on too few units",
     Method.NO_SPREAD: "none: all units score alike, and the score has no bounds",
+    Method.NO_BCA: "none: the redrawn scores do not lie on both sides of the score",
+    Method.NO_GAFFKE: "none: the score is no share, and no bounded mean over cases",
 }
 
-_SENTENCES = {
-    Method.EXACT: "Plain proportions in {keys} have exact Clopper-Pearson intervals.",
-    Method.JACKKNIFE: (
-        "{Intervals} come from a jackknife over the {unit}s, with Student's t on a scale that "
-        "keeps within each score's range."
-    ),
-    Method.BOOTSTRAP: "For {keys}, a bootstrap of the {unit}s gives the error and the bias.",
-    Method.UNSEEN: (
-        "Where all {unit}s score alike, the interval allows for the share of unlike ones that a "
-        "sample of this size can miss."
-    ),
-    Method.TOO_FEW: "An interval is missing in {keys} where too few {unit}s bear on the score.",
-    Method.NO_SPREAD: (
-        "An interval is missing in {keys} where all {unit}s score alike, since nothing bounds what "
-        "others might score."
-    ),
+MISSING = {
+    Method.NO_VALUE: "where the score has no finite value",
+    Method.TOO_FEW: "where too few {unit}s bear on the score",
+    Method.NO_SPREAD: "where all {unit}s score alike, since nothing bounds what others might score",
+    Method.NO_BCA: "where the redrawn scores do not lie on both sides of the score",
+    Method.NO_GAFFKE: "where the score is no share, and no bounded mean over cases",
 }
 
 
@@ -48,29 +41,43 @@ def listed(names: Iterable[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def methods(estimates: Mapping[str, Sequence[Estimate]], unit: str) -> list[str]:
-    """`unit` is what one independent unit is called."""
+def keys_by_method(estimates: Estimates) -> dict[Method, list[str]]:
+    """Of the methods that were used, the commonest first."""
     used = {key: np.concatenate([each.method() for each in estimates[key]]) for key in estimates}
-    keys = {method: [key for key in used if method in used[key]] for method in _SENTENCES}
-    subject = "Other intervals" if keys[Method.EXACT] else "Intervals"
+    keys = {method: [key for key in used if method in used[key]] for method in METHODS}
+    return {m: keys[m] for m in sorted(keys, key=lambda m: -len(keys[m])) if keys[m]}
+
+
+def name_of(method: Method, pooled: bool) -> str:
+    """Nothing is exact on the folds of a cross-validation."""
+    return "Clopper-Pearson" if pooled and method == Method.EXACT else METHODS[method]
+
+
+def intervals(estimates: Estimates, unit: str, pooled: bool) -> list[str]:
+    """`unit` is what one independent unit is called."""
+    keys, parts = keys_by_method(estimates), list[str]()
+    for method in (method for method in keys if method not in MISSING):
+        if not parts:
+            scope = ""
+        elif method == Method.UNSEEN:
+            scope = " where all score alike"
+        else:
+            scope = (
+                " for plain shares" if method == Method.EXACT else f" for {listed(keys[method])}"
+            )
+        parts.append(name_of(method, pooled) + scope)
+    found = [f"Intervals, over {unit}s: {'; '.join(parts)}."] if parts else []
+    return found + missing(keys, unit)
+
+
+def missing(keys: Mapping[Method, Sequence[str]], unit: str) -> list[str]:
     return [
-        sentence.format(keys=listed(keys[method]), unit=unit, Intervals=subject)
-        for method, sentence in _SENTENCES.items()
-        if keys[method]
+        f"An interval is missing in {listed(keys[method])} {reason.format(unit=unit)}."
+        for method, reason in MISSING.items()
+        if method in keys
     ]
 
 
-def cautions(units: int, unit: str, by_class: Sequence[int], sample: str) -> list[str]:
-    """`by_class` counts the samples of each class."""
-    if 1 < units < _FEW_UNITS:
-        return [
-            f"With under {_FEW_UNITS} {unit}s, a rare kind of failure may be missing from them "
-            "all, and then an interval that is not exact is too narrow."
-        ]
-    rare = sum(0 < count < _FEW_IN_A_CLASS for count in by_class)
-    if rare and len(by_class) > 1:
-        return [
-            f"Means over classes are less sure than they look, for the {rare} of the classes with "
-            f"under {_FEW_IN_A_CLASS} {sample}s."
-        ]
-    return []
+def note(cautions: Iterable[str], facts: Iterable[str]) -> str:
+    """One fact a line, and the cautions first."""
+    return "\n".join([*(f"Caution: {caution}" for caution in cautions), *facts])

@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from cases import errors, right_on
 from registry import fed
 from scipy import special, stats
 
@@ -21,18 +22,8 @@ from deepml.reports import (
 )
 
 
-def right_on(right, **names):
-    report = ClassificationReport()
-    report.update(np.asarray(right), np.ones(len(right), int), **names)
-    return report
-
-
 def ranking(scores, target):
     return fed(ClassificationReport(metrics={"auroc": m.AUROC()}), (scores, target))
-
-
-def errors(values):
-    return fed(RegressionReport(), (np.asarray(values, float), np.zeros(len(values))))
 
 
 def delong(target, *models):
@@ -177,11 +168,13 @@ def test_members_under_one_key_must_be_one_metric():
         compare(a, right_on([1, 0]), "it")
 
 
+@pytest.mark.filterwarnings("ignore:Precision loss")
 def test_seeds_widen_a_comparison():
     """Each seed of b is clearly better or worse than a, but they disagree."""
     base = np.random.default_rng(0).gamma(9, 1, 200)
     a, seeds = errors(base), [errors(base + shift) for shift in (-1, -0.7, 0.5)]
-    result, wanted = compare(a, seeds, "mae"), stats.ttest_1samp([-1, -0.7, 0.5], 0)
+    # With a pooled variance, the single run's seed is as unsure as each of the others.
+    result, wanted = compare(a, seeds, "mae"), stats.ttest_ind([-1, -0.7, 0.5], [0])
     assert (result.difference, result.p_value) == pytest.approx((-0.4, wanted.pvalue), rel=1e-3)
     assert (result.low, result.high) == pytest.approx(wanted.confidence_interval(), rel=1e-3)
     assert compare([a], [seeds[0]], "mae").p_value == compare(a, seeds[0], "mae").p_value < 0.001
@@ -234,7 +227,7 @@ def test_the_least_error_is_best_and_is_no_percentage():
         {"a": errors([1, 2, 4]), "b": [errors([1, 2, 3]), errors([1, 1, 1])]}, "mae", percent=True
     )
     assert [line.split()[:2] for line in str(found).splitlines()[1:3]] == [
-        ["a", "2.333"],
+        ["a", "†2.333"],
         ["b", "*1.500"],
     ]
     assert "MAE ↓" in str(found)
@@ -279,7 +272,7 @@ def test_a_class_that_loses_a_sample_shows_it_under_precision():
 
 def test_tiny_errors_keep_their_digits_in_a_table():
     found = table({"a": errors([1e-6, 2e-6, 3e-6]), "b": errors([1, 2, 3])}, "mae")
-    assert [line.split()[1] for line in str(found).splitlines()[1:3]] == ["*2.00e-06", "2.000"]
+    assert [line.split()[1] for line in str(found).splitlines()[1:3]] == ["*2.00e-06", "†2.000"]
     assert "*0.00 " in found.to_text(digits=2)
 
 

@@ -306,7 +306,7 @@ def test_five_folds_through_the_trainer_pool_into_one_report():
         pooled.merge_state(report)
     with pytest.raises(ValueError, match="Duplicate id 2"):
         pooled.merge_state(folds[2])
-    assert str(pooled) == str(fed(holding("binary_auroc"), (preds, target)))
+    assert pooled.to_csv() == fed(holding("binary_auroc"), (preds, target)).to_csv()
 
 
 def test_regression_by_hand():
@@ -346,7 +346,7 @@ def test_the_note_names_a_member_that_cuts_elsewhere():
     more = {"plain": m.Specificity(), "same": m.Specificity(threshold=0.8), "area": m.AUROC()}
     report = fed(ClassificationReport(threshold=0.8, metrics=more), ([0.6, 0.9], [0, 1]))
     note = report.to_dict()["convention"]
-    assert "above 0.8. But plain has threshold=0.5." in note
+    assert "above 0.8.\nBut plain has threshold=0.5." in note
     assert note.count("threshold=") == 1
 
 

@@ -125,7 +125,7 @@ def test_few_differing_units_among_many_are_tested_exactly():
     assert differences.permutation_p(mean(np.r_[a, b]), a != b, groups) == 2 / 2**5
 
 
-def test_the_interval_of_a_difference_agrees_with_its_test():
+def test_the_interval_of_a_difference_is_never_shortened_and_claims_no_more_than_its_test():
     rng = np.random.default_rng(0)
     for samples in [2, 3, 5, 6, 8] * 20:
         a = rng.beta(6, 3, samples)
@@ -133,7 +133,10 @@ def test_the_interval_of_a_difference_agrees_with_its_test():
         p_value = differences.permutation_p(mean(np.r_[a, b]), a != b, singly(samples))
         found = differences.paired(mean(a), mean(b), SHARE, singly(samples), 0.95, p_value)
         assert found.low < found.value < found.high
-        assert (found.low > 0) == (p_value < 0.05)
+        assert found.low <= 0 or p_value < 0.05
+        own = differences.paired(mean(a), mean(b), SHARE, singly(samples), 0.95, np.nan)
+        assert (found.low <= own.low, found.high >= own.high) == (True, True)
+        assert found.p_value == p_value
 
 
 def test_unpaired_means_of_equal_size_get_students_p():

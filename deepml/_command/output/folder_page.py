@@ -34,12 +34,14 @@ _TITLES = {
 
 
 def contents_of(job: Job, report: SegmentationReport) -> Contents:
-    """`to_dict`, whose note starts with what a score owes to cases that have nothing to find."""
+    """`to_dict`, whose note also says what a score owes to cases that have nothing to find."""
     contents, rules = report.to_dict(), job.protocol
     keys = [key for key in rules.metrics if rules.both_empty_is_perfect or key in _LESION_WISE]
     rows = report.cases() if keys else []
     notes = [note for key in keys if (note := _without_empty_cases(rows, key))]
-    return contents | {"convention": " ".join([*notes, contents["convention"]])}
+    lines = contents["convention"].splitlines()
+    first = sum(line.startswith("Caution:") for line in lines)
+    return contents | {"convention": "\n".join([*lines[:first], *notes, *lines[first:]])}
 
 
 def _without_empty_cases(rows: list[dict[str, Any]], key: str) -> str:

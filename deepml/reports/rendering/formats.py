@@ -17,7 +17,7 @@ from deepml._stats.resampling import Array
 
 Method = TypeVar("Method", bound=Callable[..., str])
 
-_NOTE_WIDTH = 88
+_NOTE_WIDTH = 100
 _LATEX = str.maketrans(
     {
         "\\": r"\textbackslash{}",
@@ -28,6 +28,8 @@ _LATEX = str.maketrans(
         "|": r"\textbar{}",
         '"': r"\textquotedbl{}",
         "`": r"\textasciigrave{}",
+        "†": r"$\dagger$",
+        "±": r"$\pm$",
         "↑": r"$\uparrow$",
         "↓": r"$\downarrow$",
         **{mark: "\\" + mark for mark in "&%$#_{}"},
@@ -50,13 +52,14 @@ Cells = Sequence[Sequence[Cell]]  # The first row is the header, and the first c
 
 class Page(NamedTuple):
     grids: Sequence[Cells]
-    note: str
+    note: str  # Its lines stay lines.
 
 
 def to_text(page: Page) -> str:
     grids = (_aligned(_written(grid, str, "*{}")) for grid in page.grids)
     blocks = ["\n".join("  ".join(row).rstrip() for row in grid) for grid in grids]
-    return "\n\n".join([*blocks, textwrap.fill(page.note, _NOTE_WIDTH)])
+    lines = (_wrapped(line, subsequent_indent="  ") for line in page.note.splitlines())
+    return "\n\n".join([*blocks, "\n".join(lines)])
 
 
 def to_markdown(page: Page) -> str:
@@ -65,7 +68,8 @@ def to_markdown(page: Page) -> str:
         header, *rows = _aligned(_written(grid, _for_markdown, "**{}**"))
         rule = ["-" * (len(cell) - 1) + (":" if at else "-") for at, cell in enumerate(header)]
         blocks.append("\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows)))
-    return "\n\n".join([*blocks, _for_markdown(page.note)]) + "\n"
+    note = "\n".join(f"- {_for_markdown(line)}" for line in page.note.splitlines())
+    return "\n\n".join([*blocks, note]) + "\n"
 
 
 def to_latex(page: Page) -> str:
@@ -85,9 +89,7 @@ def to_latex(page: Page) -> str:
             r"\medskip",
         ]
         blocks.append("\n".join(lines))
-    note = textwrap.fill(
-        _for_latex(page.note), _NOTE_WIDTH, break_long_words=False, break_on_hyphens=False
-    )
+    note = "\n".join(_wrapped(_for_latex(line)) for line in page.note.splitlines())
     return "\n\n".join([*blocks, note]) + "\n"
 
 
@@ -105,7 +107,8 @@ def to_html(page: Page) -> str:
         f"<tbody>{''.join(line(row, 'td') for row in rows)}</tbody></table>"
         for header, *rows in (_written(grid, html.escape, "<b>{}</b>") for grid in page.grids)
     )
-    note = f'<p style="max-width:48em">{html.escape(page.note)}</p>'
+    lines = "<br/>".join(map(html.escape, page.note.splitlines()))
+    note = f'<p style="max-width:60em">{lines}</p>'
     # The classes keep a notebook's MathJax from reading $ in a name as a formula.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(tables)}{note}</div>'
 
@@ -146,6 +149,12 @@ def returned(method: Method) -> Method:
 def visible(name: str) -> str:
     """A line break or a terminal's escape code in a name is shown, not obeyed."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda m: repr(m[0])[1:-1], name)
+
+
+def _wrapped(line: str, **options: Any) -> str:
+    return textwrap.fill(
+        line, _NOTE_WIDTH, break_long_words=False, break_on_hyphens=False, **options
+    )
 
 
 def _written(grid: Cells, escape: Callable[[str], str], bold: str) -> list[list[str]]:

@@ -1,0 +1,245 @@
+"""What a table says: each model's scores, who is best, and the tests between them."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from deepml._stats import differences
+from deepml._stats.differences import Difference, Procedure
+from deepml._warnings import warn
+from deepml.reports import contents, words
+from deepml.reports.comparison import paired
+from deepml.reports.rendering.formats import visible
+from deepml.reports.runs import Runs
+from deepml.reports.snapshot import Asked, Way, with_an_interval
+
+_OF_A_TEST = "difference", "difference_low", "difference_high", "p_uncorrected"
+_TESTS = {
+    Procedure.MCNEMAR: "McNemar's exact test",
+    Procedure.ALL_SWAPS: "paired permutation test",
+    Procedure.RANDOM_SWAPS: "paired permutation test",
+    Procedure.SEEDS: "paired t-test over {unit}s and seeds",
+    Procedure.UNPAIRED: "unpaired, from both intervals",
+}
+
+
+class Column(NamedTuple):
+    key: str
+    label: int | None
+    name: str | None = None  # Of its class, in a table by class.
+
+
+class Field:
+    """The models, the columns, and which models can be paired."""
+
+    def __init__(
+        self, rows: Mapping[str, Runs], columns: Sequence[Column], baseline: str | None
+    ) -> None:
+        self.rows, self.columns, self.baseline = rows, columns, baseline
+        self.first = next(iter(rows.values()))
+        self.rivals = [name for name in rows if baseline not in (None, name)]
+        self._pairs: dict[tuple[str, str], tuple[Runs, Runs] | None] = {}
+        for name in self.rivals:
+            self.pair(str(baseline), name)
+
+    def pair(self, a: str, b: str) -> tuple[Runs, Runs] | None:
+        if (b, a) in self._pairs and a != b:
+            pair = self._pairs[b, a]
+            return pair and (pair[1], pair[0])
+        if (a, b) not in self._pairs:
+            self._pairs[a, b] = self.rows[a].paired_with(self.rows[b])
+            if lacking := self.lacking(a, b):
+                warn(f"{lacking} Score all models on the same {self.first.sample}s.")
+        return self._pairs[a, b]
+
+    def lacking(self, a: str, b: str) -> str | None:
+        if (pair := self.pair(a, b)) in (None, (self.rows[a], self.rows[b])):
+            return None
+        assert pair is not None
+        shared = words.counted(len(pair[0].names.ids), self.first.sample)
+        return f"{words.listed(sorted([a, b]))} are paired on the {shared} that both have."
+
+    def check(self, cell: str, method: Way) -> None:
+        for key, label, _ in self.columns:
+            if cell != "interval" and not self.first.snapshots[0].scores[key].by_case:
+                raise ValueError(
+                    f"cell={cell!r} needs a mean over cases, such as Dice by image. {key!r} is "
+                    'none. Use cell="interval" for it.'
+                )
+            for runs in self.rows.values() if method == "conservative" else ():
+                with_an_interval(runs.estimate(key, label, Asked(resamples=1, method=method)), key)
+
+
+class Standings:
+    def __init__(self, field: Field, asked: Asked) -> None:
+        self.field, self.asked = field, asked
+        self.estimates = {
+            (name, column): runs.estimate(column.key, column.label, asked)
+            for name, runs in field.rows.items()
+            for column in field.columns
+        }
+        self.tests: dict[tuple[str, str, Column], Difference] = {}
+        questions = [(name, column) for name in field.rivals for column in field.columns]
+        self.against_baseline = {
+            (name, column): self._test(str(field.baseline), name, column, len(questions))
+            for name, column in questions
+        }
+        corrected = differences.holm([found.p_value for found in self.against_baseline.values()])
+        self.p_values = dict(zip(questions, corrected, strict=True))
+        self.best = {column: self._best(column) for column in field.columns}
+        self.tied = {column: self._tied(column) for column in field.columns}
+
+    def _test(self, a: str, b: str, column: Column, among: int) -> Difference:
+        if pair := self.field.pair(a, b):
+            found = paired(*pair, column.key, column.label, self.asked, among)
+        else:
+            ours = dataclasses.replace(self.asked, method="auto")
+            left, right = (self.field.rows[name].estimate(*column[:2], ours) for name in (a, b))
+            found = differences.unpaired(left, right, ours.level)
+        self.tests[a, b, column] = found
+        return found
+
+    def _best(self, column: Column) -> list[str]:
+        higher_is_better = self.field.first.higher_is_better(column.key)
+        values = {name: self.estimates[name, column].value.item() for name in self.field.rows}
+        values = {name: value for name, value in values.items() if not math.isnan(value)}
+        if higher_is_better is None or len(values) < 2:
+            return []
+        best = max(values.values()) if higher_is_better else min(values.values())
+        return [name for name in values if math.isclose(values[name], best, rel_tol=1e-12)]
+
+    def _tied(self, column: Column) -> list[str]:
+        """The best is picked after the fact, so its tests are corrected within the column."""
+        if not (best := self.best[column]):
+            return []
+        others = [name for name in self.field.rows if name not in best]
+        p_values = [self._p_value(best[0], name, column, len(others)) for name in others]
+        corrected = zip(others, differences.holm(p_values), strict=True)
+        level = self.asked.level
+        return [name for name, p in corrected if p >= 0 and not differences.significant(p, level)]
+
+    def _p_value(self, a: str, b: str, column: Column, among: int) -> float:
+        if known := self.tests.get((a, b, column)) or self.tests.get((b, a, column)):
+            return known.p_value
+        if self.field.rows[a].differs_in_groups(self.field.rows[b]):
+            return math.nan  # No test is right. Only a baseline, which asks for one, is refused.
+        return self._test(a, b, column, among).p_value
+
+    def contents(self, cell: str) -> dict[str, Any]:
+        field, scores = self.field, {}
+        for column in field.columns:
+            traits = self.estimates[next(iter(field.rows)), column].traits
+            scores[column.key] = {
+                "higher_is_better": field.first.higher_is_better(column.key),
+                "share": bool(traits.lowest[0] >= -1 and traits.highest[0] <= 1),
+            }
+        return {
+            "rows": [self._row(name, column) for name, column in self.estimates],
+            "scores": scores,
+            "convention": words.note(self.cautions(), self._facts(cell)),
+            "baseline": field.baseline,
+            "level": self.asked.level,
+        }
+
+    def _row(self, name: str, column: Column) -> dict[str, Any]:
+        field, found = self.field, self.estimates[name, column]
+        runs, tested = field.rows[name], self.against_baseline.get((name, column))
+        row: dict[str, Any] = {"model": name, "key": column.key}
+        if column.name is not None:
+            row["class"] = column.name
+        low, high = found.interval(self.asked.level)[:, 0].tolist()
+        row |= {"value": found.value.item(), "low": low, "high": high}
+        row |= {"best": name in self.best[column], "runs": len(runs.snapshots)}
+        row |= {
+            "samples": len(runs.names.ids),
+            "paired": tested and tested.test != Procedure.UNPAIRED,
+        }
+        row |= zip(_OF_A_TEST, tested or differences.UNTESTED, strict=False)
+        row["p_value"] = self.p_values.get((name, column), math.nan)
+        row["tied"] = name in self.tied[column]
+        if any(field.first.snapshots[0].scores[each.key].by_case for each in field.columns):
+            row |= contents.spread(runs.cases(column.key, column.label))
+        return row
+
+    def by_key(self) -> words.Estimates:
+        keys = dict.fromkeys(column.key for column in self.field.columns)
+        return {key: [e for (_, c), e in self.estimates.items() if c.key == key] for key in keys}
+
+    def cautions(self) -> list[str]:
+        """Those of each model's report. One that does not hold for all names its models."""
+        rows, models = self.field.rows, dict[str, list[str]]()
+        for name, runs in rows.items():
+            estimates = [self.estimates[name, column] for column in self.field.columns]
+            for caution in runs.labelling().cautions(runs.snapshots[0], estimates):
+                models.setdefault(caution, []).append(name)
+        found = [
+            caution if len(names) == len(rows) else f"{caution} ({words.listed(names)})"
+            for caution, names in models.items()
+        ]
+        undecided = [
+            f"{name} in {column.name or column.key}"
+            for (name, column), test in self.against_baseline.items()
+            if differences.significant(self.p_values[name, column], self.asked.level)
+            and test.low <= 0 <= test.high
+        ]
+        if undecided:
+            found.append(
+                f"Despite a small p, the difference's interval holds 0 for {words.listed(undecided)}"
+                ", so that is undecided."
+            )
+        lacking = (self.field.lacking(a, b) for a, b, _ in self.tests)
+        return found + list(dict.fromkeys(filter(None, lacking)))
+
+    def _facts(self, cell: str) -> list[str]:
+        field, rows = self.field, self.field.rows
+        (key, label, name), labelling = field.columns[0], field.first.labelling()
+        unit = "group" if any(r.names.groups for r in rows.values()) else labelling.sample
+        scope = (
+            "Scores" if label is None else f"Scores for class {visible(labelling.classes[label])}"
+        )
+        shown = {
+            "interval": f" with {self.asked.level * 100:g}% intervals.",
+            "sd": ": mean ± SD over the cases.",
+            "median": ": median [quartiles] over the cases. Marks and tests are of the means.",
+        }
+        found = [(scope if name is None else f"{visible(key)} by class") + shown[cell]]
+        if any(self.tied.values()):
+            found.append(
+                "The best of each column is marked, and † where a test cannot tell a row from it "
+                "(Holm-corrected by column)."
+            )
+        elif any(self.best.values()):
+            found.append("The best of each column is marked.")
+        if cell == "interval":
+            found += words.intervals(
+                self.by_key(), unit, any(r.names.pooled for r in rows.values())
+            )
+        found += self.seeds_in_words()
+        if used := [
+            _TESTS[test] for test in _TESTS if test in {t.test for t in self.tests.values()}
+        ]:
+            found.append(f"Tests, two-sided: {'; '.join(dict.fromkeys(used)).format(unit=unit)}.")
+        if field.rivals:
+            tests = words.counted(sum(not math.isnan(p) for p in self.p_values.values()), "test")
+            found.append(
+                f"p is against {visible(str(field.baseline))}, Holm-corrected for {tests}."
+            )
+        if unpaired := [n for n in field.rivals if not field.pair(str(field.baseline), n)]:
+            found.append(
+                f"The comparison is unpaired for {words.listed(unpaired)}, whose "
+                f"{labelling.sample}s are taken to be independent of the baseline's."
+            )
+        return found
+
+    def seeds_in_words(self) -> list[str]:
+        counts = {name: len(runs.snapshots) for name, runs in self.field.rows.items()}
+        if not (seeded := [f"{name} is the mean of {n}" for name, n in counts.items() if n > 1]):
+            return []
+        found = [f"{words.listed(seeded)} training seeds, which its intervals and tests cover."]
+        if single := [name for name, count in counts.items() if count == 1]:
+            found.append(
+                f"The seed of {words.listed(single)} is not covered, but for tests against several "
+                "seeds, which lend their variance."
+            )
+        return found
