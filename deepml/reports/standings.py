@@ -185,8 +185,8 @@ class Standings:
         ]
         if undecided:
             found.append(
-                f"Despite a small p, the difference's interval holds 0 for {words.listed(undecided)}"
-                ", so that is undecided."
+                f"Despite a small p, the difference's interval holds 0 for "
+                f"{words.listed(undecided)}, so that is undecided."
             )
         lacking = (self.field.lacking(a, b) for a, b, _ in self.tests)
         return found + list(dict.fromkeys(filter(None, lacking)))
