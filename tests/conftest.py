@@ -17,11 +17,14 @@ settings.load_profile("quick")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
+    config.addinivalue_line("markers", "inductor: compiles C++ for a minute; ask with -m inductor")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+    if item.get_closest_marker("inductor") and item.config.option.markexpr != "inductor":
+        pytest.skip("ask with -m inductor")
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from deepml import _released
 from deepml._batch.tally import FLAGS
 from deepml._engine.collectives import Route
 from deepml._engine.commits import LOCK, Commit
+from deepml._engine.compiled import after_pending_updates, compilable
 from deepml._engine.state import Held, Merge, Slot, State
 from deepml._warnings import warn
 
@@ -38,6 +39,11 @@ class SlotMetric(Metric):
     They are replaced and never changed in place, because a `MetricCollection` or a loaded
     checkpoint may hold the same tensors.
     """
+
+    __jit_unused_properties__: ClassVar[list[str]] = [
+        *Metric.__jit_unused_properties__,
+        *("update_count", "update_called"),
+    ]
 
     is_differentiable: bool | None = False
     higher_is_better: bool | None = True
@@ -93,6 +99,7 @@ class SlotMetric(Metric):
     # Reading and changing the state
 
     def _state(self) -> State:
+        after_pending_updates()
         with LOCK:
             own = self.__dict__
             state = [slot.joined(own[name], self.device) for name, slot in self._slots.items()]
@@ -130,6 +137,7 @@ class SlotMetric(Metric):
     @contextlib.contextmanager
     def _whole(self) -> Iterator[None]:
         """For stock code that replaces the states one by one: all of it is undone if it fails."""
+        after_pending_updates()
         with LOCK:
             before = {**self.__dict__, **self._copy_state_dict()}
             try:
@@ -140,6 +148,8 @@ class SlotMetric(Metric):
 
     def reset(self) -> None:
         """Forget all batches."""
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(SlotMetric.reset)(self)
         with self._whole():
             for name, slot in self._slots.items():
                 self._defaults[name] = slot.start(self.device)
@@ -149,6 +159,7 @@ class SlotMetric(Metric):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("_slots", ()):
+            after_pending_updates()
             # A collection hands one metric's state to another, and both may go on to add to it.
             value = _unshared(value)
             if isinstance(value, Tensor) and name == next(iter(self._slots)):
@@ -183,24 +194,24 @@ class SlotMetric(Metric):
     # Calls
 
     def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(update)
-        def wrapped(*args: Any, **kwargs: Any) -> None:
-            if torch.compiler.is_compiling():
-                return torch.compiler.disable(update)(*args, **kwargs)
-            return update(*args, **kwargs)
+        if self._built_in:
+            return compilable(update)
 
         @functools.wraps(update)
         def counted_once(*args: Any, **kwargs: Any) -> None:
             count = self._update_count  # The stock wrapper has counted, and a commit would again.
-            wrapped(*args, **kwargs)
+            call = torch.compiler.disable(update) if torch.compiler.is_compiling() else update
+            call(*args, **kwargs)
             self._update_count = count
 
-        return wrapped if self._built_in else super()._wrap_update(counted_once)
+        return super()._wrap_update(counted_once)
 
     def _wrap_compute(self, compute: Callable[..., Any]) -> Callable[..., Any]:
         # Unlike the stock wrapper, this one leaves no sync behind after an error.
         @functools.wraps(compute)
         def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return torch.compiler.disable(wrapped)(*args, **kwargs)
             if self._computed is not None:
                 return self._computed
             with self._all_processes():
@@ -265,7 +276,19 @@ class SlotMetric(Metric):
     @property
     def metric_state(self) -> dict[str, Any]:
         """The states by name."""
+        after_pending_updates()
         return {name: getattr(self, name) for name in self._defaults if name != _UNLIKE_ANY_OTHER}
+
+    @property
+    def update_count(self) -> int:
+        """The number of batches since the last `reset`."""
+        after_pending_updates()
+        return self._update_count
+
+    @property
+    def update_called(self) -> bool:
+        """Whether there has been a batch since the last `reset`."""
+        return self.update_count > 0
 
     def persistent(self, mode: bool = False) -> None:
         """Whether `state_dict` holds the states."""

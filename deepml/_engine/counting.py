@@ -7,6 +7,7 @@ from torch import Tensor
 from deepml._batch.options import Settings
 from deepml._batch.tally import FLAGS, MAX_MATRIX_CLASSES, Vote
 from deepml._engine import slips
+from deepml._engine.compiled import after_pending_updates
 from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.source import Source
 from deepml._engine.state import State
@@ -42,6 +43,7 @@ class CountingMetric(FlaggedMetric):
         The shape is (C, C) for multiclass, (2, 2) for binary and (C, 2, 2) for multilabel. Counts
         are int64, or float64 with sample weights.
         """
+        after_pending_updates()
         return self._matrix(self._tally, self._vote(self._tally))[..., :-1].clone()
 
     def __getattr__(self, name: str) -> Any:

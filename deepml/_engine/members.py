@@ -64,6 +64,10 @@ class Members(nn.ModuleList):
         return any(map(ours.takes_source, self.modules()))
 
     @property
+    def may_keep_inputs(self) -> bool:
+        return not all(map(ours.takes_source, self))
+
+    @property
     def takes_weights(self) -> bool:
         return any(_takes_weights(metric) for _, metric in self._distinct())
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from deepml import _released
 from deepml._batch.listed import is_listed
 from deepml._batch.samples import SampleInfo, count_samples
+from deepml._engine.compiled import compilable
 from deepml._engine.members import Members
 from deepml._engine.metric import built_in, lent_to
 
@@ -33,9 +34,18 @@ class MetricSet(nn.Module):
     def __init__(self, metrics: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.members = Members(metrics)
+        self._compilable_update = compilable(self._eager_update, self.members.may_keep_inputs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: part
+            for name, part in super().__getstate__().items()
+            if name != "_compilable_update"
+        }
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(_released.set_attributes(attributes))
+        self._compilable_update = compilable(self._eager_update, self.members.may_keep_inputs)
 
     @built_in
     def update(self, preds: Any, target: Any, **info: Any) -> None:
@@ -45,6 +55,9 @@ class MetricSet(nn.Module):
             info: Any of `ids`, `groups`, `spacing` and `sample_weight`, with one item a sample.
                 Each member gets those that it uses, or that its `update` names.
         """
+        self._compilable_update(preds, target, **info)
+
+    def _eager_update(self, preds: Any, target: Any, **info: Any) -> None:
         self.members.add(preds, target, self._info(preds, target, info))
 
     def forward(self, preds: Any, target: Any, **info: Any) -> dict[str, Tensor]:
