@@ -45,3 +45,11 @@ def number(name: str, value: Any) -> float:
     if not hasattr(value, "__float__"):
         raise ValueError(f"{name} must be a number or NaN, got {value!r}.")
     return float(value)
+
+
+def shares(name: str, value: Any) -> tuple[float, ...]:
+    """One number in (0, 1] or several, in ascending order."""
+    values = as_list(value)
+    if not values or not all(hasattr(each, "__float__") and 0 < each <= 1 for each in values):
+        raise ValueError(f"{name} must be one or more numbers above 0 and up to 1, got {value!r}.")
+    return tuple(sorted(set(map(float, values))))

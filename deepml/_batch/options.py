@@ -68,6 +68,11 @@ def spell(number: float) -> str:
     return repr(number).replace(".", "p").replace("-", "m").replace("+", "")
 
 
+def digest(*options: Any) -> str:
+    """For options that are too many to spell."""
+    return hashlib.sha256(repr(options).encode()).hexdigest()[:16]
+
+
 def parse_settings(
     num_classes: int | None,
     is_multiclass: bool | None,

@@ -95,6 +95,7 @@ class Score(ABC):
     samples: Samples
 
     by_case = False  # Whether it is a mean of the samples' own scores.
+    counts_mistakes = False  # Whether `each` is minus a number of mistakes.
 
     @property
     def of_one_sample(self) -> bool:

@@ -1,6 +1,5 @@
 """The base of the metrics that look at the shape of each class's mask, sample by sample."""
 
-import hashlib
 from abc import abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -12,7 +11,7 @@ from torch import Tensor
 from deepml import _released
 from deepml._batch.arguments import one_of
 from deepml._batch.geometry import Spacing, for_axes, image_size, parse_spacing
-from deepml._batch.options import Settings
+from deepml._batch.options import Settings, digest
 from deepml._batch.shapes import make_plan
 from deepml._batch.tally import FLAGS, OUTSIDE_UNIT
 from deepml._engine import faults
@@ -38,6 +37,7 @@ class MaskMetric(SumMetric):
     # Each term, with its value for a sample that has no voxels.
     _blank_terms: ClassVar[dict[str, float]]
     _adds_up, _of_masks = False, True
+    _of_outlines = True  # Or else of the voxels alone, whatever their shape.
 
     def __init__(
         self, settings: Settings, averaging: Averaging, spacing: Spacing, **kwargs: Any
@@ -54,9 +54,8 @@ class MaskMetric(SumMetric):
 
     def _declare_terms(self, formula: str, *options: Any) -> None:
         """Declare the state, under a name that tells apart all options which it depends on."""
-        listed = repr((*options, self._spacing, self._with_background, self._averaging.absent))
-        digest, spelled = hashlib.sha256(listed.encode()).hexdigest()[:16], self._settings.spelled()
-        self._terms_name = f"{formula}_{spelled}_{digest}"
+        spelled, more = self._settings.spelled(), (self._with_background, self._averaging.absent)
+        self._terms_name = f"{formula}_{spelled}_{digest(*options, self._spacing, *more)}"
         self._terms_shape = 2, len(self._blank_terms), self.num_classes
         self._declare(f"flags_{spelled}", FLAGS)
         self._declare(self._terms_name, *self._terms_shape, dtype=torch.float64)
@@ -96,12 +95,8 @@ class MaskMetric(SumMetric):
             rows[:] = [[value] for value in self._blank_terms.values()]
             return preds.new_zeros(FLAGS, dtype=torch.int64), torch.from_numpy(rows)
         size = image_size(plan, preds.shape, target.shape, type(self).__name__)
-        if (
-            len(size) == 3
-            and 1 in size[1:]
-            and len(self._spacing) == 1
-            and source.info.spacing is None
-        ):
+        is_thin = len(size) == 3 and 1 in size[1:] and self._of_outlines
+        if is_thin and len(self._spacing) == 1 and source.info.spacing is None:
             self._watch.warn_once(
                 f"Masks of the size {size} are read as thin volumes, whose flat sides are surface "
                 "too. If they are 2D images, drop the axis of 1, as with mask.squeeze(-1).",
@@ -160,7 +155,8 @@ class MeanOfCases(MaskMetric):
         return Values(rules.mean(total / cases, None), total / cases)
 
     def _in_report(self, samples: Terms, rules: Averaging) -> Score:
-        return CaseMean(samples, _first_term, rules, self._score_bounds(), _in_one_mask_only)
+        one_sided = _in_one_mask_only if self._of_outlines else None
+        return CaseMean(samples, _first_term, rules, self._score_bounds(), one_sided)
 
 
 def _first_term(samples: Terms) -> Tensor:

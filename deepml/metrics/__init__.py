@@ -20,6 +20,8 @@ from deepml.metrics.classification import (
     TopKAccuracy,
 )
 from deepml.metrics.confusion import ConfusionMetric
+from deepml.metrics.detection import DetectionAP
+from deepml.metrics.instances import InstanceMatching, PanopticQuality
 from deepml.metrics.lesions import LesionF1, LesionWise
 from deepml.metrics.likelihood import BrierScore, LogLoss, Perplexity
 from deepml.metrics.metric_set import MetricSet
@@ -32,6 +34,7 @@ from deepml.metrics.regression import (
 )
 from deepml.metrics.segmentation import BoundaryIoU, DiceCoefficient, IoU, PixelAccuracy
 from deepml.metrics.surface import AverageSurfaceDistance, HausdorffDistance, SurfaceDice
+from deepml.metrics.volume import VolumeError
 
 __all__ = [
     "AUROC",
@@ -47,10 +50,12 @@ __all__ = [
     "ConfusionMatrix",
     "ConfusionMetric",
     "Counts",
+    "DetectionAP",
     "DiceCoefficient",
     "F1Score",
     "FBetaScore",
     "HausdorffDistance",
+    "InstanceMatching",
     "IoU",
     "LesionF1",
     "LesionWise",
@@ -60,6 +65,7 @@ __all__ = [
     "MeanAveragePrecision",
     "MeanSquaredError",
     "MetricSet",
+    "PanopticQuality",
     "Perplexity",
     "PixelAccuracy",
     "Precision",
@@ -71,5 +77,6 @@ __all__ = [
     "SurfaceDice",
     "TopKAccuracy",
     "Upsampled",
+    "VolumeError",
     "active_kernel",
 ]

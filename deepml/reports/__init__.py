@@ -3,6 +3,7 @@
 from deepml.reports.any_metrics import MetricReport
 from deepml.reports.classification import ClassificationReport
 from deepml.reports.comparison import compare
+from deepml.reports.detection import DetectionReport
 from deepml.reports.folders.scoring import score_folders
 from deepml.reports.regression import RegressionReport
 from deepml.reports.segmentation import SegmentationReport
@@ -10,6 +11,7 @@ from deepml.reports.tables import table
 
 __all__ = [
     "ClassificationReport",
+    "DetectionReport",
     "MetricReport",
     "RegressionReport",
     "SegmentationReport",

@@ -79,6 +79,8 @@ class Ledger(FlaggedMetric):
                 )
         self._declare("names", 0, dtype=torch.uint8, stays_on_host=True)
         for rows in self._layout()[1]:
+            if self._weighted and rows.takes_records:
+                raise ValueError("COCO's rules have no sample weights.")
             for name, empty in rows.empty.items():
                 self._declare(name, *empty.shape, dtype=empty.dtype)
         if self._weighted:
@@ -334,5 +336,5 @@ class Ledger(FlaggedMetric):
 
 
 def widened(part: Tensor, wide: torch.dtype = torch.float64) -> Tensor:
-    """MPS keeps its terms in float32. ScoresByKey stay as they came, since they are only ranked."""
+    """MPS keeps its terms in float32. Scores stay as they came, since they are only ranked."""
     return part.to(wide) if part.is_floating_point() and part.ndim != 2 else part

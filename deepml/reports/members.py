@@ -19,7 +19,7 @@ Metrics = Mapping[str, Any]
 Description = dict[str, Any]
 
 # Each model may have its own operating point, and its own kind of output.
-_FREE_TO_DIFFER = "threshold", "from_logits"
+_FREE_TO_DIFFER = "threshold", "from_logits", "box_format"
 _ENDINGS = "_low", "_high", "_sd", "_median", "_q1", "_q3", "_one_sided"
 
 

@@ -95,6 +95,7 @@ class Report(Ledger):
         scores = snapshot.each(key, self._label(of_class))
         rising = -scores if self._higher_is_better(key) is False else scores
         rows = rising.argsort(kind="stable")[: positive_int("count", count)]
+        scores = abs(scores) if snapshot.scores[key].counts_mistakes else scores
         return [
             (snapshot.names.ids[row], scores[row].item()) for row in rows[~np.isnan(scores[rows])]
         ]

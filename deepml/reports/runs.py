@@ -129,8 +129,8 @@ class Runs:
 def _check_options(a: Examined, b: Examined, same_cuts: bool) -> None:
     if a.kind != b.kind:
         raise ValueError(f"Cannot compare a {a.name} with a {b.name}.")
-    # One model may give logits and the other probabilities.
-    free = ["from_logits"] if same_cuts else ["from_logits", "threshold"]
+    # Each model may have its own kind of output.
+    free = ["from_logits", "box_format", *([] if same_cuts else ["threshold"])]
     for name, value in a.options.items():
         if name not in free and repr(value) != repr(b.options[name]):  # As text, NaN equals NaN.
             raise ValueError(f"The reports differ in {name}: {value} and {b.options[name]}.")

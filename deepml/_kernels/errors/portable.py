@@ -87,7 +87,7 @@ def _weighed(values: Tensor, weights: Tensor | None) -> Tensor:
 
 
 def _squares(values: Tensor, weights: Tensor | None) -> Tensor:
-    """ErrorSums the squares of each row."""
+    """Sums the squares of each row."""
     if len(values) == 1 and values.dtype == torch.float64:
         return values[0].dot(_weighed(values, weights)[0])[None]
     return (values * _weighed(values, weights)).sum(1)

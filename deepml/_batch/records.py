@@ -1,0 +1,167 @@
+"""Records, one dict an image -> a batch's objects as flat arrays on the host."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from deepml._batch.listed import LISTS
+from deepml._batch.tensors import as_tensor
+
+Array = NDArray[Any]
+IouType = Literal["bbox", "segm"]
+BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
+
+
+class Objects(NamedTuple):
+    """One side of a batch, image after image."""
+
+    image: Array
+    labels: Array
+    boxes: Array  # float64 (objects, x | y | w | h), or empty
+    masks: list[Array]  # For each image (objects, H, W), whose nonzero pixels count; or none
+    scores: Array
+    crowd: Array
+    area: Array  # NaN where it is not stated
+
+
+def check_lists(preds: Any, target: Any) -> None:
+    for side, records in (("preds", preds), ("target", target)):
+        if not isinstance(records, LISTS) or not all(isinstance(x, Mapping) for x in records):
+            got = f"a {type(records).__name__}"
+            if isinstance(records, LISTS):
+                got += " of other things"
+            raise ValueError(
+                f"{side} must be a list with one dict an image, such as "
+                f'[{{"boxes": ..., "labels": ...}}], got {got}.'
+            )
+
+
+class Reader:
+    """Reads one side. Each check looks at the whole batch, and then finds the image to name."""
+
+    def __init__(self, records: Sequence[Any], side: str, name_of: Callable[[int], str]) -> None:
+        self._records, self._side, self._name_of = records, side, name_of
+        labels = self._parts("labels")
+        self._counts = [part.numel() for part in labels]
+        self._image = np.arange(len(records)).repeat(self._counts)
+        self._labels = _joined(labels)
+
+    def objects(self, classes: int, iou_type: IouType, box_format: BoxFormat) -> Objects:
+        labels, is_target = self._labels, self._side == "target"
+        self._refuse(
+            ~((labels >= 0) & (labels < classes) & (labels == labels.round())),
+            "labels",
+            labels,
+            f"Labels are whole numbers from 0 to {classes - 1}. Renumber them, or raise "
+            "num_classes: a class without objects leaves the mean.",
+        )
+        nothing = np.empty((0, 4))
+        return Objects(
+            self._image,
+            labels.astype(np.int64),
+            self._boxes(box_format) if iou_type == "bbox" else nothing,
+            self._masks() if iou_type == "segm" else [],
+            nothing if is_target else self._column("scores"),
+            self._column("iscrowd", 0.0) != 0 if is_target else nothing,
+            self._areas() if is_target else np.full(len(labels), np.nan),
+        )
+
+    def error(self, image: int, key: str, problem: str) -> ValueError:
+        return ValueError(f"{self._name_of(image)}: {self._side}[{key!r}] {problem}")
+
+    def _refuse(self, bad: Array, key: str, values: Array, fix: str) -> None:
+        if bad.any():
+            first = bad.argmax()
+            raise self.error(self._image[first], key, f"holds {values[first].tolist()}. {fix}")
+
+    def _parts(self, key: str, default: float | None = None) -> list[Tensor]:
+        parts = []
+        for at, record in enumerate(self._records):
+            if (part := record.get(key)) is None:
+                if default is None:
+                    raise self.error(at, key, _missing(key, record))
+                part = torch.full((self._counts[at],), default, dtype=torch.float32, device="cpu")
+            try:
+                parts.append(as_tensor(part, "It"))
+            except ValueError as error:
+                fix = " Decode RLE and polygons first." if key == "masks" else ""
+                raise self.error(
+                    at, key, f"must be a tensor or an array of numbers.{fix}"
+                ) from error
+        return parts
+
+    def _column(self, key: str, default: float | None = None, width: int = 1) -> Array:
+        if default is not None and not any(key in record for record in self._records):
+            return np.full(len(self._image), default)
+        parts = self._parts(key, default)
+        for at, (part, count) in enumerate(zip(parts, self._counts, strict=True)):
+            if part.numel() != count * width or (count and width > 1 and part.shape[-1] != width):
+                raise self._misshapen(
+                    at, key, part, f"({count}, 4)" if width > 1 else f"({count},)"
+                )
+        return _joined(parts)
+
+    def _misshapen(self, image: int, key: str, part: Tensor, wanted: str) -> ValueError:
+        return self.error(
+            image,
+            key,
+            f"has the shape {tuple(part.shape)}. Give it {wanted}, with a row for each label.",
+        )
+
+    def _areas(self) -> Array:
+        areas = self._column("area", np.nan).astype(np.float64)
+        self._refuse(areas < 0, "area", areas, "Give areas in pixels, or leave the key out.")
+        return areas
+
+    def _boxes(self, box_format: BoxFormat) -> Array:
+        given = self._column("boxes", width=4).reshape(-1, 4)
+        if not np.isfinite(given).all():
+            self._refuse(~np.isfinite(given).min(1), "boxes", given, "Boxes must be finite.")
+        boxes = given.astype(np.float64)
+        if box_format == "xyxy":
+            boxes[:, 2:] -= boxes[:, :2]
+        elif box_format == "cxcywh":
+            boxes[:, :2] -= boxes[:, 2:] / 2
+        self._refuse(
+            np.minimum(boxes[:, 2], boxes[:, 3]) < 0,
+            "boxes",
+            given,
+            f'Read as "{box_format}", it has a negative side. Check box_format: COCO\'s files '
+            'have "xywh", and torchvision has "xyxy".',
+        )
+        return boxes
+
+    def _masks(self) -> list[Array]:
+        found = []
+        for at, (masks, count) in enumerate(zip(self._parts("masks"), self._counts, strict=True)):
+            if not count and not masks.numel():
+                masks = masks.reshape(0, 0, 0)
+            masks = masks[:, 0] if masks.ndim == 4 and masks.shape[1] == 1 else masks
+            if masks.ndim != 3 or len(masks) != count:
+                raise self._misshapen(at, "masks", masks, f"({count}, H, W)")
+            if masks.is_floating_point() and (masks != masks.trunc().abs()).any():
+                raise self.error(at, "masks", "holds scores. Cut them first, as with masks > 0.5.")
+            found.append((masks if masks.element_size() == 1 else masks.bool()).cpu().numpy())
+        return found
+
+
+def _missing(key: str, record: Mapping[Any, Any]) -> str:
+    other = {"boxes": ("masks", "segm"), "masks": ("boxes", "bbox")}.get(key)
+    if other and other[0] in record:
+        return f'is missing. To score its {other[0]}, pass iou_type="{other[1]}".'
+    fix = "Give each detection's confidence" if key == "scores" else "Add it, empty if need be"
+    return f"is missing, beside {list(record)}. {fix}."
+
+
+def _joined(parts: list[Tensor]) -> Array:
+    """Flat, in float32 where that is exact, and otherwise in float64."""
+    parts = [part.reshape(-1) if part.ndim > 1 else part for part in parts if part.numel()]
+    if len({(part.dtype, part.device) for part in parts}) > 1:
+        parts = [part.cpu().double() for part in parts]
+    whole = torch.cat(parts).cpu() if parts else torch.zeros(0, dtype=torch.float32, device="cpu")
+    is_narrow = whole.is_floating_point() and whole.dtype != torch.float64
+    return (whole.float() if is_narrow else whole.double()).numpy()

@@ -1,0 +1,1 @@
+"""Detections matched by COCO's rules, and the objects of label maps."""

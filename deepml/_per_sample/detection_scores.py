@@ -1,0 +1,151 @@
+"""COCO's average precision and recall, as functions of one whole weight an image."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepml._engine.averaging import Averaging
+from deepml._kernels.objects import marks
+from deepml._per_sample import support
+from deepml._per_sample.base import Basis, Score, Values
+from deepml._per_sample.detections import Detections, images_of
+from deepml._per_sample.sums import Weights
+from deepml._stats.intervals import Kind
+from deepml._stats.resampling import Array
+
+_ROWS_AT_ONCE = 32  # Their weights stay in the cache.
+
+
+class Cut(NamedTuple):
+    """Which of COCO's numbers."""
+
+    recall: bool = False
+    size: int = marks.ALL
+    rank: int = marks.KEPT
+    threshold: float | None = None  # None for the mean over all.
+
+
+SUMMARY = {
+    "map": Cut(),
+    "map_50": Cut(threshold=0.5),
+    "map_75": Cut(threshold=0.75),
+    "map_small": Cut(size=marks.SMALL),
+    "map_medium": Cut(size=marks.MEDIUM),
+    "map_large": Cut(size=marks.LARGE),
+    "mar_1": Cut(True, rank=marks.BEST_1),
+    "mar_10": Cut(True, rank=marks.BEST_10),
+    "mar_100": Cut(True),
+    "mar_small": Cut(True, marks.SMALL),
+    "mar_medium": Cut(True, marks.MEDIUM),
+    "mar_large": Cut(True, marks.LARGE),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DetectionScore(Score):
+    """`each` is minus an image's misses and false alarms, at the lowest of the thresholds."""
+
+    samples: Detections
+    thresholds: tuple[float, ...]
+    cut: Cut
+
+    counts_mistakes = True
+
+    @property
+    def of_one_sample(self) -> bool:
+        return False
+
+    @functools.cached_property
+    def _outcomes(self) -> Array:
+        wanted = self.thresholds if self.cut.threshold is None else self.cut.threshold
+        # A threshold may have come as float32.
+        steps = np.isclose(self.thresholds, wanted, 0, 1e-6)
+        return np.ascontiguousarray(self.samples.outcomes.numpy()[:, steps])
+
+    def _table(self, image: Array, own: Array, amounts: Array) -> Any:
+        """Sparse (classes, images): the sums of the amounts, by their images and marks."""
+        from scipy.sparse import csr_array
+
+        shape = self.samples.classes, len(self.samples.counts)
+        return csr_array((amounts.astype(np.float64), (own >> marks.LABEL, image)), shape)
+
+    @functools.cached_property
+    def objects(self) -> Any:
+        own = self.samples.objects.numpy()
+        return self._table(images_of(self.samples.object_counts), own, own >> self.cut.size & 1)
+
+    def _of_matches(self, amounts: Array) -> Any:
+        own = self.samples.marks.numpy()
+        own = own[own & marks.MATCHED > 0]
+        image = images_of(self.samples.outcome_counts)
+        return self._table(image, own, amounts * (own & self.cut.rank > 0))
+
+    @functools.cached_property
+    def _hits(self) -> Any:
+        """Over all thresholds."""
+        return self._of_matches((self._outcomes >> self.cut.size & 1).sum(1))
+
+    @functools.cached_property
+    def mistakes(self) -> tuple[Any, Any]:
+        """The tables of misses and of false alarms."""
+        own, outcome = self.samples.marks.numpy(), self._outcomes[:, :1].sum(1) >> self.cut.size
+        false = (own >> self.cut.size & 1) * (own & self.cut.rank > 0)
+        false[own & marks.MATCHED > 0] *= outcome & (1 | 1 << marks.IGNORED) == 0
+        misses = self.objects - self._of_matches(outcome & 1)
+        return misses, self._table(images_of(self.samples.counts), own, false)
+
+    def under(self, weights: Weights) -> Values:
+        given = weights.cpu().numpy() if isinstance(weights, Tensor) else weights.dense()
+        parts = np.split(given, range(_ROWS_AT_ONCE, len(given), _ROWS_AT_ONCE))
+        found = [self._by_class(np.ascontiguousarray(part.T, np.float64)) for part in parts]
+        by_class = torch.from_numpy(np.concatenate(found, 1).T)
+        return Values(by_class.nanmean(1), by_class)
+
+    @np.errstate(invalid="ignore")
+    def _by_class(self, weights: Array) -> Array:
+        """(classes, rows), of weights (images, rows)."""
+        from deepml._kernels.objects import curves
+
+        objects, steps = self.objects @ weights, self._outcomes.shape[1]
+        if self.cut.recall:
+            return self._hits @ weights / (objects * steps)
+        _, ends, *ranked = self.samples.ranking
+        sums = np.zeros_like(objects)
+        for label in np.flatnonzero(objects.any(1)):
+            own = (part[ends[label] : ends[label + 1]] for part in ranked)
+            curves.average_precision(
+                *own, self._outcomes, self.cut.size, weights, objects[label], sums[label]
+            )
+        return np.where(objects > 0, sums / (101 * steps), np.nan)
+
+    def basis(self, unit_of_sample: Array) -> Basis:
+        cells = self.objects.tocoo()
+        shares = support.Shares(cells.col, cells.row, cells.data, self.samples.classes)
+        rules = Averaging("macro")
+        return support.basis_of(Kind.COUNTED, (0, 1), shares, unit_of_sample, None, rules)
+
+    def each(self, label: int | None) -> Tensor:
+        tables = (table if label is None else table[[label]] for table in self.mistakes)
+        return 0 - torch.from_numpy(np.sum([table.sum(0) for table in tables], 0))
+
+    def evidence(self, label: int | None) -> Tensor:
+        """A digest of each image's detections."""
+        samples, random = self.samples, np.random.default_rng(0)
+        own = samples.marks.numpy()
+        keys = random.integers(2**63, size=2 + self._outcomes.shape[1])
+        digests = samples.scores.numpy()[:, 0].astype(np.int64) * keys[0] + own * keys[1]
+        digests[own & marks.MATCHED > 0] += self._outcomes @ keys[2:]
+        digests *= digests >> 32
+        if label is not None:
+            digests *= own >> marks.LABEL == label
+        found = np.zeros(len(samples.counts), np.int64)
+        np.add.at(found, images_of(samples.counts), digests)
+        return torch.from_numpy(found)
+
+    def beside(self, other: "DetectionScore") -> tuple["DetectionScore", "DetectionScore"]:
+        a, b = (dataclasses.replace(x, samples=x.samples.by_rank()) for x in (self, other))
+        return a, b

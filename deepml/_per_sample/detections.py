@@ -1,0 +1,177 @@
+"""What is kept of a detector's images, and COCO's scores of that."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepml._batch import records
+from deepml._batch.options import digest
+from deepml._batch.records import BoxFormat, IouType, Objects
+from deepml._batch.tally import FLAGS, NAN_SCORES, Vote
+from deepml._engine.source import Listed, Source
+from deepml._engine.state import State
+from deepml._kernels.objects import marks
+from deepml._per_sample.base import PER_SAMPLE, Rows, Samples, no_rows
+from deepml._stats.resampling import Array
+
+
+class Rules(NamedTuple):
+    classes: int
+    iou_type: IouType
+    box_format: BoxFormat
+    thresholds: tuple[float, ...]  # They ascend.
+    cap: int
+
+    def spelled(self) -> str:
+        return f"{self.iou_type}_{digest(*self)}"
+
+
+class Ranking(NamedTuple):
+    """The detections of all images: class by class, and by falling score."""
+
+    order: Array
+    ends: Array  # (classes + 1,)
+    image: Array
+    marks: Array
+    outcome_of: Array  # Its row among the outcomes, if it has matched.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Detections(Samples):
+    """Each image has any number of rows in a field, which the one before it counts."""
+
+    classes: int
+    object_counts: Tensor
+    objects: Tensor
+    counts: Tensor
+    scores: Tensor
+    marks: Tensor
+    outcome_counts: Tensor
+    outcomes: Tensor
+
+    @functools.cached_property
+    def ranking(self) -> Ranking:
+        """Equal scores stay in the order of the images."""
+        own, falling = self.marks.numpy(), -self.scores.numpy()[:, 0]
+        labels = (own >> marks.LABEL).astype(np.min_scalar_type(self.classes))
+        order = labels.argsort(kind="stable")
+        ends = np.append(0, np.bincount(labels, minlength=self.classes).cumsum())
+        for start, stop in itertools.pairwise(ends):
+            part = order[start:stop]
+            part[:] = part[falling[part].argsort(kind="stable")]
+        outcome_of = (own & marks.MATCHED > 0).cumsum() - 1
+        return Ranking(order, ends, images_of(self.counts)[order], own[order], outcome_of[order])
+
+    def by_rank(self) -> "Detections":
+        """With places in their class for scores, which two models have on one scale."""
+        order, ends, *_ = self.ranking
+        scores = np.empty((len(order), 1))
+        scores[order, 0] = ends[:-1].repeat(np.diff(ends)) - np.arange(len(order))
+        return dataclasses.replace(self, scores=torch.from_numpy(scores))
+
+
+def images_of(counts: Tensor) -> Array:
+    return np.arange(len(counts)).repeat(counts.numpy())
+
+
+class DetectionRows(Rows):
+    takes_records = True
+
+    def __init__(self, rules: Rules, warn_once: Callable[[str, str], None]) -> None:
+        self._rules, self._warn_once = rules, warn_once
+        name, counts = rules.spelled(), no_rows(dtype=torch.int64)
+        self.empty = {
+            f"target_marks_{name}": no_rows(1, dtype=torch.int64),
+            f"objects_{name}{PER_SAMPLE}": counts,
+            f"objects_{name}": no_rows(dtype=torch.int32),
+            f"scores_{name}{PER_SAMPLE}": counts,
+            f"scores_{name}": no_rows(1, dtype=torch.float64),  # Narrower ones stay so.
+            f"marks_{name}{PER_SAMPLE}": counts,
+            f"marks_{name}": no_rows(dtype=torch.int32),
+            f"outcomes_{name}{PER_SAMPLE}": counts,
+            f"outcomes_{name}": no_rows(len(rules.thresholds), dtype=torch.uint8),
+        }
+
+    def measure(self, source: Source) -> State:
+        """Two empty lists are read as tensors."""
+        if len(source.given) or len(source.target):
+            records.check_lists(source.given, source.target)
+        rows = [part.float() if part.is_floating_point() else part for part in self.empty.values()]
+        return torch.zeros(FLAGS, dtype=torch.int64, device="cpu"), *rows
+
+    def measure_list(self, source: Listed) -> State:
+        if self._rules not in source.memo:
+            source.memo[self._rules] = self._matched(source)
+        return source.memo[self._rules]
+
+    def _matched(self, source: Listed) -> State:
+        from deepml._kernels.objects import greedy
+
+        rules, (found, true) = self._rules, self._read(source)
+        matches = greedy.match(found, true, np.array(rules.thresholds), rules.cap)
+        self._look_for_slips(found, true, matches.most_objects)
+
+        per_image = functools.partial(np.bincount, minlength=len(source.given))
+        image, objects = found.image[matches.kept], matches.object_marks[~true.crowd]
+        # Enough to tell whether two reports are of the same images.
+        sums = np.zeros((len(source.given), 1), np.int64)
+        np.add.at(sums[:, 0], true.image, (matches.object_marks.astype(np.int64) + 1) ** 2)
+        flags = np.zeros(FLAGS, np.int64)
+        flags[NAN_SCORES] = np.isnan(found.scores).sum()
+        state = (
+            *(flags, sums, per_image(true.image[~true.crowd]), objects),
+            *(per_image(image), found.scores[matches.kept, None], per_image(image), matches.marks),
+            *(per_image(image[matches.marks & marks.MATCHED > 0]), matches.outcomes),
+        )
+        return list(map(torch.from_numpy, state))
+
+    def _read(self, source: Listed) -> tuple[Objects, Objects]:
+        records.check_lists(source.given, source.target)
+        preds = records.Reader(source.given, "preds", source.name_of)
+        found = preds.objects(*self._rules[:3])
+        true = records.Reader(source.target, "target", source.name_of).objects(*self._rules[:3])
+        for at, (own, other) in enumerate(zip(found.masks, true.masks, strict=True)):
+            if len(own) and len(other) and own.shape[1:] != other.shape[1:]:
+                sizes = f"are {own.shape[1:]}, and the target's {other.shape[1:]}"
+                raise preds.error(at, "masks", f"{sizes}. Resize the predicted ones.")
+        return found, true
+
+    def _look_for_slips(self, found: Objects, true: Objects, most_objects: int) -> None:
+        if most_objects > self._rules.cap:
+            self._warn_once(
+                f"An image has {most_objects} objects of one class, but only its best "
+                f"{self._rules.cap} detections count. Raise max_detections.",
+                "cap",
+            )
+        low, high = sorted(side.boxes.max(initial=0) for side in (found, true))
+        # A side that reaches a little over the image's edge is no box in pixels.
+        if 0 < low <= 1 and high > 2:
+            self._warn_once(
+                "The boxes of one side lie in [0, 1], and those of the other do not. Give both in "
+                "pixels.",
+                "unit boxes",
+            )
+
+    def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Detections:
+        _, object_counts, objects, _, scores, counts, *rest = (part.cpu() for part in rows)
+        return Detections(None, self._rules.classes, object_counts, objects, counts, scores, *rest)
+
+    def spoiled(self, rows: State) -> Tensor:
+        images = images_of(rows[3])[rows[4][:, 0].isnan().numpy()]
+        return torch.from_numpy(np.bincount(images, minlength=len(rows[0])) > 0)
+
+    def possible(self, rows: State) -> bool:
+        _, _, objects, score_counts, _, counts, own, outcome_counts, _ = rows
+        labels = torch.cat([objects, own]) >> marks.LABEL
+        matched = images_of(counts)[own.numpy() & marks.MATCHED > 0]
+        return (
+            bool(((labels >= 0) & (labels < self._rules.classes)).all())
+            and score_counts.equal(counts)
+            and np.array_equal(matched, images_of(outcome_counts))
+        )

@@ -1,0 +1,248 @@
+"""Scores of label maps in which each object has a number of its own."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deepml._batch.arguments import as_list, one_of, shares
+from deepml._batch.options import digest
+from deepml._batch.tally import FLAGS
+from deepml._engine.averaging import Averaging
+from deepml._engine.source import Source
+from deepml._extras import require
+from deepml._kernels.objects import segments
+from deepml._kernels.objects.overlaps import Array, overlaps
+from deepml._per_sample.base import Frame, Score, Values
+from deepml._per_sample.case_means import CaseMean, summable
+from deepml._per_sample.summing import SumMetric
+from deepml._per_sample.terms import Terms
+
+__all__ = ["InstanceMatching", "PanopticQuality"]
+
+
+class _OfLabelMaps(SumMetric):
+    """A subclass gives the terms of one pair of maps, on the host."""
+
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+
+    _adds_up, _of_masks = False, True
+    _name: str  # It spells all that the terms depend on.
+    _shape: tuple[int, int]
+
+    @abstractmethod
+    def _check_shape(self, shape: tuple[int, ...]) -> None: ...
+
+    @abstractmethod
+    def _terms(self, preds: Array, target: Array) -> Array: ...
+
+    def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
+        frame.check_void(())
+        return self._name, (1, *self._shape)
+
+    def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
+        if self._name not in source.memo:
+            terms = [self._terms(*pair) for pair in self._maps(source)]
+            source.memo[self._name] = np.array(terms, np.float64).reshape(-1, 1, *self._shape)
+        flags = source.target.new_zeros(FLAGS, dtype=torch.int64)
+        return flags, torch.from_numpy(source.memo[self._name])
+
+    def _maps(self, source: Source) -> Iterator[tuple[Array, Array]]:
+        preds, target = source.preds, source.target
+        if preds.ndim != target.ndim:  # A channel of its own on one side.
+            preds, target = (x[:, 0] if x.shape[1:2] == (1,) else x for x in (preds, target))
+        if len(preds) or len(target):
+            if preds.shape != target.shape:
+                raise ValueError(
+                    f"preds {tuple(preds.shape)} and target {tuple(target.shape)} must be label "
+                    "maps of one shape."
+                )
+            self._check_shape(tuple(preds.shape))
+        # NumPy has no bfloat16.
+        sides = ((x.float() if x.dtype == torch.bfloat16 else x).cpu() for x in (preds, target))
+        return zip(*(side.numpy() for side in sides), strict=True)
+
+
+def _check_whole(side: str, values: Array, fix: str, lowest: float = -np.inf) -> None:
+    bad = values < lowest
+    if values.dtype.kind == "f":
+        bad |= ~np.isfinite(values) | (values != np.floor(values))
+    if bad.any():
+        raise ValueError(f"{side} holds {values[bad][0]:g}, which is no label. {fix}")
+
+
+class InstanceMatching(_OfLabelMaps):
+    """How well numbered objects, such as cells, match one to one. It equals `stardist.matching`.
+
+    Takes two label maps (N, H, W) or (N, D, H, W), in which 0 is the background and each other
+    value an object. The numbers of the two sides need not agree. The matching has the most pairs
+    that reach the threshold, and then the most IoU. Where neither side has an object, the score is
+    NaN. It needs the extra `fast`, and works on the host.
+
+    Args:
+        iou_threshold: The least IoU of a match. The scores at several thresholds are averaged.
+        score: "f1", "precision", "recall", "accuracy" (matches / (matches + false alarms +
+            misses), Cellpose's AP) or "pq" (F1 times the matches' mean IoU).
+        per_image: Whether to average the images' own scores, and not pool their counts.
+        components: Whether the maps are binary masks, whose connected parts are the objects.
+            Pixels that share only a corner are connected too.
+
+    >>> target = torch.tensor([[[1, 1, 0, 2, 2]]])
+    >>> InstanceMatching()(torch.tensor([[[7, 7, 0, 0, 0]]]), target)
+    tensor(0.6667)
+    """
+
+    def __init__(
+        self,
+        *,
+        iou_threshold: float | Sequence[float] = 0.5,
+        score: Literal["f1", "precision", "recall", "accuracy", "pq"] = "f1",
+        per_image: bool = False,
+        components: bool = False,
+        sample_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        require("numba", "InstanceMatching belongs to the extra `fast`, and")
+        super().__init__(sample_weights=sample_weights, **kwargs)
+        one_of("score", score, ("f1", "precision", "recall", "accuracy", "pq"))
+        one_of("per_image", per_image, (False, True))
+        one_of("components", components, (False, True))
+        self._thresholds = shares("iou_threshold", iou_threshold)
+        self._score, self._per_image, self._components = score, bool(per_image), bool(components)
+        self._name = f"matches_{digest(self._thresholds, self._components)}"
+        self._shape = 2 * len(self._thresholds) + 2, 1
+        self._declare("flags", FLAGS)
+        name, shape = (f"{score}_{self._name}", (2, 1)) if per_image else (self._name, self._shape)
+        self._declare(name, 1, *shape, dtype=torch.float64)
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if len(shape) < 3:
+            raise ValueError(
+                f"preds and target must be label maps (N, H, W) or (N, D, H, W), got {shape}. If "
+                "this is one image, add the batch axis: preds[None]."
+            )
+
+    def _terms(self, preds: Array, target: Array) -> Array:
+        maps, fix = [preds, target], "Number the objects from 1, or cut scores: preds > 0.5."
+        if self._components:
+            from scipy import ndimage
+
+            for side, each in zip(("preds", "target"), maps, strict=True):
+                _check_whole(side, each, fix, 0)
+            maps = [ndimage.label(each != 0, np.ones([3] * each.ndim))[0] for each in maps]
+        elif np.bool_ in (preds.dtype, target.dtype):
+            self._watch.warn_once(
+                "A mask of True and False is one object. To match its connected parts, pass "
+                "components=True."
+            )
+        values, pixels = overlaps(maps)
+        for side, each in zip(("preds", "target"), values, strict=True):
+            _check_whole(side, each, fix, 0)
+        return segments.of_instances(values, pixels, self._thresholds)
+
+    def _scores(self, terms: Tensor) -> Tensor:
+        """(..., terms, 1) -> (..., 1)"""
+        steps = len(self._thresholds)
+        matches, iou, predicted, true = terms.split([steps, steps, 1, 1], -2)
+        scores = {
+            "f1": 2 * matches / (predicted + true),
+            "precision": matches / predicted,
+            "recall": matches / true,
+            "accuracy": matches / (predicted + true - matches),
+            "pq": 2 * iou / (predicted + true),
+        }[self._score]
+        return scores.nan_to_num(0).where(predicted + true > 0, torch.nan).mean(-2)
+
+    def _summable(self, terms: Tensor) -> Tensor:
+        return summable(self._scores(terms)) if self._per_image else terms
+
+    def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:
+        scores = sums[:, 0] / sums[:, 1] if self._per_image else self._scores(sums)
+        return Values(scores[:, 0], None)
+
+    def _sample_sizes(self, terms: Tensor) -> Tensor:
+        return terms[:, -2] + terms[:, -1]
+
+    def _in_report(self, samples: Terms, rules: Averaging) -> Score:
+        if self._per_image:
+            return CaseMean(samples, lambda each: self._scores(each.terms), rules, (0, 1))
+        return super()._in_report(samples, rules)
+
+
+class PanopticQuality(_OfLabelMaps):
+    """Panoptic quality (Kirillov et al. 2019). It equals panopticapi's.
+
+    Takes two maps (N, H, W, 2) or (N, D, H, W, 2), with each pixel's class and instance. Any class
+    outside `things` and `stuffs` is void. In the target, a thing's instance -1 is a crowd. A class
+    with no segment on either side is NaN, and leaves the mean. It works on the host.
+
+    Args:
+        things: The classes whose instances are told apart.
+        stuffs: The classes that have one segment an image, whatever their instances.
+        score: "pq", or one of its factors: "sq" (the matches' mean IoU) and "rq" (their F1).
+        average: "macro", or None for one value a class: the sorted things, then the sorted stuffs.
+
+    >>> target = torch.tensor([[[[1, 1], [1, 1], [1, 1], [5, 0]]]])
+    >>> preds = torch.tensor([[[[1, 9], [1, 9], [5, 0], [5, 0]]]])
+    >>> PanopticQuality([1], [5], average=None)(preds, target)
+    tensor([0.6667, 0.0000])
+    """
+
+    plot_legend_name = "Class"
+
+    def __init__(
+        self,
+        things: Collection[int],
+        stuffs: Collection[int],
+        *,
+        score: Literal["pq", "sq", "rq"] = "pq",
+        average: Literal["macro"] | None = "macro",
+        sample_weights: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(sample_weights=sample_weights, **kwargs)
+        one_of("score", score, ("pq", "sq", "rq"))
+        one_of("average", average, ("macro", None))
+        things, stuffs = set(as_list(things)), set(as_list(stuffs))
+        if not things | stuffs or not all(type(label) is int for label in things | stuffs):
+            raise ValueError(f"things and stuffs must hold class numbers, got {things | stuffs}.")
+        if things & stuffs:
+            raise ValueError(f"Class {min(things & stuffs)} is in both things and stuffs.")
+        self._classes, self._things = (*sorted(things), *sorted(stuffs)), len(things)
+        self._score, self._averaging = score, Averaging(average)
+        self._name = f"segments_{digest(self._classes, self._things)}"
+        self._shape = 4, len(self._classes)
+        self._declare("flags", FLAGS)
+        self._declare(self._name, 1, *self._shape, dtype=torch.float64)
+
+    def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
+        if not frame.is_open:
+            raise ValueError("It has classes of its own. Put it into a MetricReport.")
+        return super()._rows_for(frame)
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if len(shape) < 3 or shape[-1] != 2:
+            raise ValueError(
+                f"preds and target must be (N, H, W, 2), got {shape}. Make them with "
+                "torch.stack([classes, instances], -1)."
+            )
+
+    def _terms(self, preds: Array, target: Array) -> Array:
+        values, pixels = overlaps([side[..., at] for side in (preds, target) for at in (0, 1)])
+        for side, each in zip(("preds", "preds", "target", "target"), values, strict=True):
+            _check_whole(side, each, "Give each pixel's class and instance.")
+        return segments.of_panoptic(values, pixels, np.array(self._classes), self._things)
+
+    def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:
+        matches, _, _, iou = sums.unbind(1)
+        size = self._sample_sizes(sums)
+        scores = {"pq": iou / size, "sq": iou / matches, "rq": matches / size}[self._score]
+        scores = scores.nan_to_num(0).where(size > 0, torch.nan)
+        return Values(rules.mean(scores, None), scores)
+
+    def _sample_sizes(self, terms: Tensor) -> Tensor:
+        return terms[:, 0] + (terms[:, 1] + terms[:, 2]) / 2
