@@ -49,14 +49,21 @@ def _plain(ax: Any) -> None:
 
 
 def history(
-    scores: Mapping[str, Sequence[float]], ax: Any, keys: Iterable[str] | None, best: int | None
+    scores: Mapping[str, Sequence[float]],
+    ax: Any,
+    keys: Iterable[str] | None,
+    best: int | None,
+    phases: Sequence[str],
 ) -> tuple[Any, Any]:
+    """`phases` are the keys' prefixes: "train", "val", and "val_<name>" for each named set."""
     if not scores:
         raise ValueError("The history is empty. Call fit first.")
-    panels = _history_panels({key: scores[key] for key in _history_keys(scores, keys)})
+    panels = _history_panels(
+        {key: scores[key] for key in _history_keys(scores, keys, phases)}, phases
+    )
     figure, axes = _panels(len(panels), (3.6, 2.7), ax, columns=4 if len(panels) == 4 else 3)
     for panel, (name, lines) in zip(axes, panels.items(), strict=False):
-        legend = _history_lines(panel, lines)
+        legend = _history_lines(panel, lines, phases)
         if best is not None:
             height = panel.get_xaxis_transform()
             mark = panel.vlines(best, 0, 1, _GREY, ":", transform=height, linewidth=1)
@@ -73,12 +80,14 @@ def history(
     return figure, axes
 
 
-def _history_keys(scores: Mapping[str, Sequence[float]], wanted: Iterable[str] | None) -> list[str]:
+def _history_keys(
+    scores: Mapping[str, Sequence[float]], wanted: Iterable[str] | None, phases: Sequence[str]
+) -> list[str]:
     if wanted is None:  # A constant learning rate is not worth a panel.
         return [key for key, values in scores.items() if key != "lr" or len(set(values)) > 1]
     chosen = []
     for name in [wanted] if isinstance(wanted, str) else wanted:
-        starts = f"{name}/", f"train_{name}/", f"val_{name}/"
+        starts = f"{name}/", *(f"{phase}_{name}/" for phase in phases)
         if not (found := [key for key in scores if f"{key}/".startswith(starts)]):
             known = ", ".join(dict.fromkeys(key.partition("/")[0] for key in scores))
             raise ValueError(f"The history has no {name!r}. Choose from: {known}.")
@@ -88,12 +97,14 @@ def _history_keys(scores: Mapping[str, Sequence[float]], wanted: Iterable[str] |
     return chosen
 
 
-def _history_panels(scores: Mapping[str, Sequence[float]]) -> dict[str, Lines]:
+def _history_panels(
+    scores: Mapping[str, Sequence[float]], phases: Sequence[str]
+) -> dict[str, Lines]:
     """A metric's classes share a panel. The few named scores of a report each get their own."""
     names = {}
     for key in scores:
-        phase, _, name = key.partition("_")
-        names[key] = (phase, name) if phase in ("train", "val") else ("", key)
+        phase = max((each for each in phases if key.startswith(f"{each}_")), key=len, default="")
+        names[key] = phase, key.removeprefix(f"{phase}_")
     siblings = Counter(name.rpartition("/")[0] for name in {name for _, name in names.values()})
     panels: dict[str, Lines] = {}
     for key, (phase, name) in names.items():
@@ -104,13 +115,16 @@ def _history_panels(scores: Mapping[str, Sequence[float]]) -> dict[str, Lines]:
     return panels
 
 
-def _history_lines(panel: Any, lines: Lines) -> dict[str, Any]:
+def _history_lines(panel: Any, lines: Lines, phases: Sequence[str]) -> dict[str, Any]:
     """Gives the legend's entries."""
     parts = list(dict.fromkeys(part for _, part in lines))
     two_phases = len({phase for phase, _ in lines}) > 1
+    colours = {"train": _BLUE, "val": _ORANGE} | {
+        phase: f"C{at}" for at, phase in enumerate(phases[2:], 1)
+    }
     legend: dict[str, Any] = {}
     for (phase, part), values in lines.items():
-        colour, label = {"train": _BLUE, "val": _ORANGE}.get(phase, _GREY), phase
+        colour, label = colours.get(phase, _GREY), phase
         style: dict[str, Any] = {"marker": "." if len(values) <= 30 else None}
         if len(parts) > _MAX_NAMED_LINES:
             style = {"alpha": 0.3, "linewidth": 0.7, "marker": "." if len(values) == 1 else None}
@@ -118,6 +132,8 @@ def _history_lines(panel: Any, lines: Lines) -> dict[str, Any]:
             colour, label = f"C{parts.index(part)}", f"{phase} {part}"
             if two_phases and phase == "train":
                 style, label = style | {"linestyle": "--", "alpha": 0.5, "marker": None}, "train"
+            elif phase in phases[3:]:  # The colour is the part's, so a marker tells the set.
+                style |= {"marker": "xs^v+d"[phases.index(phase) % 6], "markersize": 4}
         else:
             label = f"{phase} {part}".strip()
         (line,) = panel.plot(range(1, len(values) + 1), values, color=colour, label=label, **style)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from deepml._batch.devices import moved
 from deepml.training.output import Output
+from deepml.training.sharding import length
 
 Predict = Callable[[Any, Any], tuple[Any, Any] | Output]
 
@@ -43,3 +44,12 @@ def predict_pair(model: nn.Module, batch: Any) -> tuple[Any, Any]:
             "Trainer predict=lambda model, batch: (preds, target)."
         )
     return model(batch[0]), batch[1]
+
+
+def with_target(batch: Any, drawn: int | None) -> Any:
+    """A batch of inputs alone gets the target None. They may be a list of `drawn` samples."""
+    if not isinstance(batch, list | tuple):
+        return batch, None
+    if len(batch) == drawn and (drawn > 2 or length(batch[0]) not in (drawn, None)):
+        return batch, None
+    return (batch[0], None) if len(batch) == 1 else batch

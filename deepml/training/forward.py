@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from deepml._batch.losses import Weight
 from deepml._batch.samples import SampleInfo, count_samples
 from deepml._batch.upsampled import resized
-from deepml.training.batches import Predict, predict_pair, to_device
+from deepml.training.batches import Predict, predict_pair, to_device, with_target
 from deepml.training.loss import Loss
 from deepml.training.modes import put_back
 from deepml.training.output import Output
@@ -63,16 +63,36 @@ class Forward(nn.Module):
     def forward(self, batch: Any, drawn: int | None = None) -> Step:
         """`drawn` is how many samples the loader took for the batch."""
         with self.precision():
-            output = self._predict(self.model, to_device(batch, self._device))
-            if isinstance(output, tuple | list) and len(output) == 2:
-                output = Output(*output)
-            if not isinstance(output, Output):
-                raise TypeError(
-                    "predict must return (preds, target) or a deepml.Output, got "
-                    f"{type(output).__name__}."
-                )
+            output = self._output(batch)
             inputs = self._inputs(batch)
             return self.step(output, count_samples(output.preds, output.target, inputs, drawn))
+
+    def preds(self, batch: Any, drawn: int | None) -> Tensor | list[Any]:
+        """The predictions alone, with a row or an item for each sample."""
+        batch = with_target(batch, drawn) if self._predict is predict_pair else batch
+        with self.precision():
+            output = self._output(batch)
+        preds = resized(output.preds, output.target)
+        if isinstance(preds, Tensor) and preds.ndim:
+            return preds
+        samples = count_samples(preds, None, self._inputs(batch), drawn)
+        if isinstance(preds, list | tuple) and len(preds) == samples:
+            return list(preds)
+        raise TypeError(
+            f"Predictions need a row or a list item for each sample, got a {type(preds).__name__}. "
+            "Of several outputs, pick one: predict=lambda model, batch: (preds, None)."
+        )
+
+    def _output(self, batch: Any) -> Output:
+        output = self._predict(self.model, to_device(batch, self._device))
+        if isinstance(output, tuple | list) and len(output) == 2:
+            return Output(*output)
+        if not isinstance(output, Output):
+            raise TypeError(
+                "predict must return (preds, target) or a deepml.Output, got "
+                f"{type(output).__name__}."
+            )
+        return output
 
     def _inputs(self, batch: Any) -> Any:
         """With a user's own `predict`, they may be any of the batch's fields."""

@@ -14,6 +14,16 @@ def epochs_in(history: History) -> int:
     return len(history.get("train_loss", ()))
 
 
+def flattened(by_phase: dict[str, dict[str, float]]) -> dict[str, float]:
+    flat: dict[str, float] = {}
+    for phase, scores in by_phase.items():
+        own = {f"{phase}_{key}": score for key, score in scores.items()}
+        if twice := own.keys() & flat.keys():
+            raise ValueError(f"Two validation sets give the key {min(twice)!r}. Rename one.")
+        flat |= own
+    return flat
+
+
 def record(history: History, scores: dict[str, float]) -> None:
     """NaN stands for the epochs in which a key was not scored, so that all lists line up."""
     unscored = [math.nan] * epochs_in(history)

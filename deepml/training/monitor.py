@@ -29,10 +29,10 @@ class Monitor:
 
 
 def find_monitor(key: str | None, phases: Mapping[str, Members]) -> Monitor:
-    """`phases` holds the metrics of "train", and of "val" if there is a validation."""
+    """`phases` holds the metrics of "train", and then of each validation set."""
     keys = [f"{phase}_loss" for phase in phases]
     if key is None or key in keys:
-        return Monitor(key or keys[-1], higher_is_better=False)
+        return Monitor(key or keys[min(1, len(keys) - 1)], higher_is_better=False)
     found = None
     for phase, metrics in phases.items():
         for name, metric in metrics.given.items():

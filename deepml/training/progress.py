@@ -9,8 +9,6 @@ from typing import Any, TextIO
 
 from tqdm import tqdm
 
-Scores = Mapping[str, Any]
-
 _SECONDS_BETWEEN_DRAWS = 0.2
 _SECONDS_BETWEEN_LOG_LINES = 60.0
 _MAX_SCORES_SHOWN = 12
@@ -25,14 +23,14 @@ def _stream() -> TextIO:
     return sys.stdout if _in_notebook() else sys.stderr
 
 
-def _shown(scores: Scores) -> str:
+def _shown(scores: Mapping[str, Any]) -> str:
     """When there are many, the parts of vectors and dicts are left to the history."""
     few = len(scores) <= _MAX_SCORES_SHOWN
     kept = {key: float(score) for key, score in scores.items() if few or "/" not in key}
     return " ".join(f"{key}={score:#.4g}" for key, score in kept.items())
 
 
-def say(title: str, scores: Scores) -> None:
+def say(title: str, scores: Mapping[str, Any]) -> None:
     line = f"{title}  {_shown(scores)}".rstrip()
     if _stream().isatty():  # A terminal would break the line inside a number.
         width = shutil.get_terminal_size().columns
@@ -46,7 +44,9 @@ class Bar:
     Without a title it shows nothing.
     """
 
-    def __init__(self, title: str | None, steps: int | None, running: Callable[[], Scores]) -> None:
+    def __init__(
+        self, title: str | None, steps: int | None, running: Callable[[], Mapping[str, Any]]
+    ) -> None:
         self._title, self._steps, self._running = title, steps, running
         self._done = 0
         self._bar = None

@@ -4,13 +4,13 @@ import contextlib
 import copy
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from deepml import plotting
 from deepml._batch.arguments import one_of, positive_int
@@ -26,12 +26,14 @@ from deepml.training.epoch import Phase, named_metrics
 from deepml.training.forward import Forward
 from deepml.training.loss import Criterion, Loss
 from deepml.training.monitor import find_monitor
+from deepml.training.predicting import predictions
 from deepml.training.processes import Processes, choose_device, refuse_sharded, users_parallel
 from deepml.training.run import Folders, Run
-from deepml.training.sharding import length
+from deepml.training.sharding import Shards, length
 from deepml.training.stepping import Learner, Stepper, gradient_scaler
 
 Metrics = Mapping[str, nn.Module] | MetricSet | None
+Validation = Iterable[Any] | Mapping[str, Iterable[Any]] | None
 
 _NARROW_DTYPES = {"32": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -102,12 +104,13 @@ class Trainer:
         self._average, self._finite = MovingAverage(ema_decay), FiniteWeights()
         self._best_epoch: int | None = None
         self._training: Phase | None = None
+        self._phase_names = ["train", "val"]
         self._forward()
 
     def fit(
         self,
         train_loader: Iterable[Any],
-        val_loader: Iterable[Any] | None = None,
+        val_loader: Validation = None,
         epochs: int = 1,
         metrics: Metrics = None,
         *,
@@ -122,10 +125,12 @@ class Trainer:
         """Train, validate after each epoch, and return `history`. The model ends in eval mode.
 
         Args:
+            val_loader: One loader, or a dict of several, whose keys are then `val_<name>_<key>`.
             epochs: How many more to run; with `resume`, how many in all.
             metrics: Scored in both phases, as `train_<key>` and `val_<key>`.
             val_metrics: Scored in validation only.
-            monitor: The history key that picks the best epoch: `val_loss`, or else `train_loss`.
+            monitor: The history key that picks the best epoch. By default the loss of the first
+                validation set, or else `train_loss`.
             patience: Stop after this many epochs in a row without a new best.
             checkpoint_dir: Gets `last.pt` and `best.pt`.
             resume: Go on from `last.pt`, if it is there.
@@ -141,13 +146,16 @@ class Trainer:
             raise ValueError("resume=True needs a checkpoint_dir.")
         phases = self._phases(train_loader, val_loader, metrics, val_metrics)
         best = find_monitor(monitor, {name: phase.metrics for name, phase in phases.items()})
-        needs_own_loss = best.key == "val_loss" and self.criterion is None
-        if needs_own_loss and phases["val"].lacks_loss(self._forward(), self.device):
+        judge = next(
+            (phases[name] for name in list(phases)[1:] if best.key == f"{name}_loss"), None
+        )
+        if judge and self.criterion is None and judge.lacks_loss(self._forward(), self.device):
             raise ValueError(
-                "fit needs a loss in validation to monitor 'val_loss'. Give the Trainer a "
+                f"fit needs a loss in validation to monitor {best.key!r}. Give the Trainer a "
                 "criterion, let predict return deepml.Output(..., loss=) in eval mode too, or "
                 'choose a metric or "train_loss" as monitor=.'
             )
+        self._phase_names += [name for name in phases if name not in self._phase_names]
         last = epochs if resume else self._epochs_done() + epochs
         self._stepper.start(
             self.optimizer, self.lr_scheduler, best.higher_is_better, last, length(train_loader)
@@ -207,11 +215,10 @@ class Trainer:
         self._finite.check(forward, done + 1)
         # Each process has its own BatchNorm statistics, and so a model of its own.
         self._processes.copy_from_first([*forward.buffers(), *self._average.means.values()])
-        if "val" in phases:
+        for name, phase in list(phases.items())[1:]:
             with self._average.in_model(self.model):
-                scores["val"] = phases["val"].run(forward, self._bar(f"{title} val"))
-        flat = {f"{name}_{key}": score for name in scores for key, score in scores[name].items()}
-        return flat | {"lr": lr}
+                scores[name] = phase.run(forward, self._bar(f"{title} {name}"))
+        return journal.flattened(scores) | {"lr": lr}
 
     def _end_epoch(self, run: Run, scores: dict[str, float], title: str) -> list[str]:
         """Record, tell and save an epoch. Gives the callbacks on any process that want to stop."""
@@ -238,13 +245,30 @@ class Trainer:
             key: metric if busy.isdisjoint(metric.modules()) else copy.deepcopy(metric)
             for key, metric in named_metrics(metrics).items()
         }
-        phase, forward = Phase(loader, free, self._processes), self._forward()
+        phase = Phase(loader, free, self._processes)
+        with self._evaluating() as forward:
+            return phase.run(forward, self._bar("evaluate"))
+
+    def predict(self, loader: Iterable[Any]) -> Tensor | list[Any]:
+        """The predictions of `evaluate`: on the CPU, in the data set's order, on every process.
+
+        They are one tensor, or a list with an item a sample if those are dicts or differ in shape.
+        Batches need no target, and your own `predict` may give None for it.
+        """
+        shards = Shards(loader, self._processes, training=False, indexed=True)
+        with self._evaluating() as forward:
+            return predictions(shards, forward, self._bar("predict"))
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[Forward]:
+        """With the first process's weights, averaged if there is an average."""
+        forward = self._forward()
         self._processes.copy_from_first([*forward.parameters(), *forward.buffers()])
         self._processes.copy_from_first(self._average.means.values())
         try:
             modes.set_optimizer(self.optimizer, training=False)
             with self._average.in_model(self.model):
-                return phase.run(forward, self._bar("evaluate"))
+                yield forward
         finally:
             modes.set_optimizer(self.optimizer, bool(self._training) or self.model.training)
 
@@ -253,16 +277,19 @@ class Trainer:
 
         `keys` picks what to draw, such as `["loss", "val_iou", "dice/3"]`.
         """
-        return plotting.history(self.history, ax, keys, self._best_epoch)
+        return plotting.history(self.history, ax, keys, self._best_epoch, self._phase_names)
 
     def _phases(
-        self, train: Iterable[Any], val: Iterable[Any] | None, metrics: Metrics, more: Metrics
+        self, train: Iterable[Any], val: Validation, metrics: Metrics, more: Metrics
     ) -> dict[str, Phase]:
-        if val is None and named_metrics(more):
+        loaders = _validation_sets(val)
+        if not loaders and named_metrics(more):
             raise ValueError("val_metrics needs a val_loader.")
-        later = None if val is None else Phase(val, named_metrics(metrics, more), self._processes)
+        scored = named_metrics(metrics, more)
+        phases = {name: Phase(each, scored, self._processes) for name, each in loaders.items()}
+        later = next(iter(phases.values()), None)
         first = Phase(train, named_metrics(metrics), self._processes, training=True, later=later)
-        return {"train": first, "val": later} if later else {"train": first}
+        return {"train": first, **phases}
 
     def _forward(self, wrapped: bool = False) -> Forward:
         """Without a user's own DDP by default, whose calls would wait for the other processes."""
@@ -287,3 +314,11 @@ class Trainer:
 
     def _epochs_done(self) -> int:
         return journal.epochs_in(self.history)
+
+
+def _validation_sets(val: Validation) -> dict[str, Iterable[Any]]:
+    if not isinstance(val, Mapping):
+        return {} if val is None else {"val": val}
+    if not val or not all(isinstance(name, str) and name and "/" not in name for name in val):
+        raise ValueError(f'val_loader needs names that are strings without "/", got {list(val)}.')
+    return {f"val_{name}": loader for name, loader in val.items()}

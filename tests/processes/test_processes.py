@@ -24,7 +24,7 @@ class Job:
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     parts = "metrics fit frozen outputs scans tokens refusals own_wrapper own_loss sorting resume"
-    parts += " upsampled unfreezing"
+    parts += " upsampled unfreezing predictions"
     return Job(tmp_path_factory.mktemp("two"), 1, 2, *parts.split())
 
 
@@ -34,7 +34,14 @@ def job(request, tmp_path_factory):
         return request.getfixturevalue("two")
     shape = (1, 3) if request.param == "3 processes" else (2, 1)
     return Job(
-        tmp_path_factory.mktemp("job"), *shape, "fit", "frozen", "outputs", "scans", "tokens"
+        tmp_path_factory.mktemp("job"),
+        *shape,
+        "fit",
+        "frozen",
+        "outputs",
+        "scans",
+        "tokens",
+        "predictions",
     )
 
 
@@ -102,6 +109,19 @@ def test_loss_weight_gives_the_gradient_of_all_processes_tokens(job):
     for loss, weights in (rank["tokens"] for rank in job.ranks):
         assert loss == pytest.approx([wanted.item()])
         torch.testing.assert_close(weights, plain.model.state_dict())
+
+
+def test_each_prediction_comes_once_in_order_from_the_averaged_weights(job):
+    model, inputs = toy.network(), toy.samples(23).tensors[0]
+    model.load_state_dict(torch.load(job.folder / "averaged/last.pt")["model"])
+    other, target = toy.samples(2, seed=1).tensors
+    for history, found, records in (rank["predictions"] for rank in job.ranks):
+        for kind, preds in found.items():
+            wanted = model(toy.samples(1).tensors[0] if kind == "one" else inputs)
+            torch.testing.assert_close(preds, wanted, msg=kind)
+        torch.testing.assert_close(records, [{"x": x} for x in inputs])
+        loss = functional.cross_entropy(model(other), target).item()
+        assert history["val_b_loss"] == pytest.approx([loss])
 
 
 def test_only_rank_0_draws_and_logs(job):

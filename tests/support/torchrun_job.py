@@ -126,6 +126,16 @@ def scans(folder):
     return trainer.fit(loader, loader, metrics=metrics)
 
 
+def predictions(folder):
+    """From an average of the weights, after a run with two validation sets."""
+    trainer, sets = toy.trainer(ema_decay=0.9), {"a": toy.loader(5), "b": toy.loader(2, seed=1)}
+    history = trainer.fit(toy.loader(), sets, checkpoint_dir=folder / "averaged")
+    kinds = loaders(toy.samples(23)) | {"shuffled": toy.loader(shuffle=True), "one": toy.loader(1)}
+    found = {kind: trainer.predict(loader) for kind, loader in kinds.items()}
+    records = toy.trainer(predict=lambda _, batch: ([{"x": x} for x in batch[0]], None))
+    return history, found, records.predict(kinds["distributed"])
+
+
 def tokens(folder):
     trainer = toy.trainer(predict=toy.by_tokens, gradient_accumulation_steps=9)
     history = trainer.fit(data.DataLoader(toy.sentences(12), 2))
