@@ -51,6 +51,12 @@ class RocCurve(NamedTuple):
     thresholds: Tensor
 
 
+class OperatingPoint(NamedTuple):
+    threshold: Tensor
+    sensitivity: Tensor
+    specificity: Tensor
+
+
 def _in_the_last_bin(points: curves.Points, bins: int, raw: bool) -> bool:
     cuts = points.thresholds[1:]
     return len(cuts) == 1 and bool(cuts[0] == curves.lower_edges(bins, True, raw)[-1])
@@ -153,15 +159,16 @@ class _RankingMetric(Reportable):
         odds = torch.cat([log_odds(piece.scores) for piece in rows.pieces()])
         return rows._replace(scores=by_vote(logits, rows.scores, odds))
 
-    def _histogram(self, state: State) -> Tensor:
-        return state[0][FLAGS:].view(self.num_classes, 2, self._bins)
+    def _histogram(self, state: State, pooled: bool) -> Tensor:
+        counts = state[0][FLAGS:].view(self.num_classes, 2, self._bins)
+        if pooled:
+            return self._averaging.only_averaged(counts.movedim(0, -1), 0).sum(-1)[None]
+        return counts
 
     def _ranked(self, state: State, logits: Vote) -> Iterator[Levels]:
         micro, averaged = self._averaging.average == "micro", self._averaging.only_averaged
         if self._bins:
-            counts = self._histogram(state)
-            counts = averaged(counts.movedim(0, -1), 0).sum(-1)[None] if micro else counts
-            yield levels.of_histogram(*counts.unbind(1))
+            yield levels.of_histogram(*self._histogram(state, micro).unbind(1))
             return
         rows = self._rows(state, logits)
         positive = rows.positive()
@@ -196,7 +203,7 @@ class _RankingMetric(Reportable):
         # One step outward covers the rounding to float32.
         return low.nextafter(torch.zeros_like(low)), high.nextafter(torch.ones_like(high))
 
-    def _points(self, raw: bool) -> list[curves.Points]:
+    def _points(self, raw: bool, pooled: bool = False) -> list[curves.Points]:
         with self._reading() as (state, logits):
             state = [part.cpu() for part in state]
         if raw and logits and self._multiclass:
@@ -206,16 +213,18 @@ class _RankingMetric(Reportable):
             )
         if self._bins:
             cuts = curves.lower_edges(self._bins, bool(logits), raw)
-            points = [
-                curves.points_of_histogram(counts, cuts, raw) for counts in self._histogram(state)
-            ]
+            histogram = self._histogram(state, pooled)
+            points = [curves.points_of_histogram(counts, cuts, raw) for counts in histogram]
         else:
             rows = self._rows(state, logits)
             weights = torch.ones_like(rows.target[:, :1]) if rows.weights is None else rows.weights
             weights = (weights * (rows.target >= 0)).expand_as(rows.scores)
-            columns = zip(rows.scores.T, rows.positive().T, weights.T, strict=True)
+            parts = [rows.scores, rows.positive(), weights]
+            if pooled:
+                parts[2] = self._averaging.only_averaged(weights, 0)
+            columns = [part.reshape(1, -1) if pooled else part.T for part in parts]
             scale: curves.Scale = "raw" if raw else "logits" if logits else "probabilities"
-            points = [curves.points_of_scores(*column, scale) for column in columns]
+            points = list(map(functools.partial(curves.points_of_scores, scale=scale), *columns))
         if state[0][NAN_SCORES]:
             return [curves.Points(*(part * math.nan for part in one)) for one in points]
         return points
@@ -331,8 +340,9 @@ class AUROC(_RocMetric):
 class SensitivityAtSpecificity(_RocMetric):
     """The highest sensitivity of any cut whose specificity is at least `specificity`.
 
-    The cut is chosen on the data that is scored, and `curve` has it. Takes what `AUROC` takes. With
-    `bins`, only their edges are cuts. A class with no positives or no negatives is left out.
+    The cut is chosen on the data that is scored, and `operating_point` gives it. Takes what `AUROC`
+    takes. With `bins`, only their edges are cuts. A class with no positives or no negatives is left
+    out.
 
     >>> scores, target = torch.tensor([0.9, 0.8, 0.6, 0.4, 0.2]), torch.tensor([1, 0, 1, 0, 1])
     >>> SensitivityAtSpecificity(specificity=0.5)(scores, target)
@@ -360,3 +370,29 @@ class SensitivityAtSpecificity(_RocMetric):
     def _area_bounds(self, ranked: Levels) -> tuple[Tensor, Tensor]:
         # At best, a bin's positives come before all its negatives.
         return self._area(ranked), self._area(ranked._replace(fp=ranked.fp - ranked.negatives))
+
+    def operating_point(self, *, raw: bool = False) -> OperatingPoint:
+        """(threshold, sensitivity, specificity) of the cut that is scored, each one value a class.
+
+        Of equally sensitive cuts it is the most specific. `average="micro"` has one cut for all
+        classes. A class with no positives or no negatives gets NaN. `best_threshold` describes the
+        threshold and `raw`.
+
+        >>> metric = SensitivityAtSpecificity(specificity=0.5)
+        >>> metric.update(torch.tensor([0.75, 0.5, 0.25]), torch.tensor([1, 0, 0]))
+        >>> metric.operating_point().threshold
+        tensor(0.6250, dtype=torch.float64)
+        """
+        found = []
+        for tp, fp, cuts in self._points(raw, pooled=self._averaging.average == "micro"):
+            at = tp.where(levels.is_specific(fp, fp[-1], self.specificity), 0).argmax()
+            point = torch.stack([cuts[at], tp[at] / tp[-1], 1 - fp[at] / fp[-1]])
+            found.append(point.masked_fill(point.isnan().any(), math.nan))
+        cuts, sensitivity, specificity = torch.stack(found, 1).squeeze(1)
+        if not raw and cuts.isneginf().any():
+            warn(
+                "No probability can hold the cut, so its threshold is NaN. Use "
+                "operating_point(raw=True), without bins."
+            )
+            cuts = cuts.masked_fill(cuts.isneginf(), math.nan)
+        return OperatingPoint(cuts, sensitivity.float(), specificity.float())

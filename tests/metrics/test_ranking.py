@@ -170,3 +170,41 @@ def test_a_specificity_that_is_met_exactly(specificity, found):
     target = [1, 0, 1, 0, 0, 1, *[0] * 7, 1]
     metric = SensitivityAtSpecificity(specificity=specificity)
     assert metric(-torch.arange(14.0), target) == found / 4
+
+
+@pytest.mark.parametrize("specificity", [0, 0.5, 0.9, 1])
+@pytest.mark.parametrize("average", [None, "micro"])
+@pytest.mark.parametrize("bins", [None, 4096])
+def test_the_operating_point_is_the_best_point_of_the_roc_curve(specificity, average, bins):
+    target = torch.randint(2, (40, 3))
+    logits = (torch.randn(40, 3) + target).mul(4).round() / 4
+    options = {"average": average, "bins": bins, "from_logits": True}
+    metric = SensitivityAtSpecificity(3, False, specificity=specificity, **options)
+    value, point = metric(logits, target), metric.operating_point()
+    torch.testing.assert_close(point.sensitivity, value)
+    columns = (
+        [(logits.flatten(), target.flatten())] if average else zip(logits.T, target.T, strict=True)
+    )
+    for (scores, truth), (cut, *found) in zip(
+        columns, torch.stack(point, -1).view(-1, 3).tolist(), strict=True
+    ):
+        fpr, tpr, _ = sk.roc_curve(truth, scores, drop_intermediate=False)
+        wanted = max(
+            (a, 1 - b) for a, b in zip(tpr, fpr, strict=True) if 1 - b >= specificity - 1e-12
+        )
+        assert found == pytest.approx(wanted)
+        called = scores.double().sigmoid() > cut
+        assert [sk.recall_score(truth, called, pos_label=side) for side in (1, 0)] == pytest.approx(
+            wanted
+        )
+
+
+def test_an_operating_point_that_is_undefined_or_no_probability():
+    metric = SensitivityAtSpecificity(specificity=0.9)
+    assert torch.stack(metric.operating_point()).isnan().all()
+    metric.update([90.0], [1])
+    assert torch.stack(metric.operating_point()).isnan().all()
+    metric.update([70.0], [0])
+    assert metric.operating_point(raw=True) == (80, 1, 1)
+    with pytest.warns(UserWarning, match="raw=True"):
+        assert metric.operating_point().threshold.isnan()

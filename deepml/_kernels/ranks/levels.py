@@ -93,10 +93,14 @@ def roc_area(levels: Levels, credit_for_ties: float = 0.5) -> Tensor:
     return levels.mean(below / levels.all_negatives)
 
 
-def sensitivity(levels: Levels, specificity: float) -> Tensor:
+def is_specific(fp: Tensor, negatives: Tensor, specificity: float) -> Tensor:
     # A specificity that equals the wanted one may have been rounded below it.
-    slack = 8 * torch.finfo(levels.fp.dtype).eps
-    allowed = levels.fp <= (1 - specificity + slack) * levels.all_negatives
+    slack = 8 * torch.finfo(fp.dtype).eps
+    return fp <= (1 - specificity + slack) * negatives
+
+
+def sensitivity(levels: Levels, specificity: float) -> Tensor:
+    allowed = is_specific(levels.fp, levels.all_negatives, specificity)
     found = torch.nn.functional.pad(levels.tp.where(allowed, 0), (1, 0)).amax(1)
     shares = (found / levels.positives.sum(1)).clamp(max=1)
     return shares.where(levels.all_negatives[:, 0] > 0, torch.nan)
