@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from deepml import _released
 
-__all__ = ["Output", "Trainer", "Upsampled"]
+__all__ = ["Output", "Trainer", "Upsampled", "convert"]
 
 _SUBMODULES = "distributed", "metrics", "plotting", "reports", "tracking"
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from deepml import reports as reports
     from deepml import tracking as tracking
     from deepml._batch.upsampled import Upsampled
+    from deepml._convert.replacing import convert
     from deepml.training.output import Output
     from deepml.training.trainer import Trainer
 else:
@@ -25,6 +26,8 @@ else:
             return importlib.import_module(f"deepml.{name}")
         if name == "Upsampled":
             return importlib.import_module("deepml.metrics").Upsampled
+        if name == "convert":
+            return importlib.import_module("deepml._convert.replacing").convert
         if name in __all__:
             return getattr(importlib.import_module(f"deepml.training.{name.lower()}"), name)
         if name == "training":

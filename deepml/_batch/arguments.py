@@ -2,11 +2,39 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+
+# For torchmetrics' arguments. Each is formatted with the value that was given.
+_INSTEAD = {
+    "task": (
+        'leave it out. num_classes gives the task: 1, the default, is "binary", and more are '
+        '"multiclass", or "multilabel" with is_multiclass=False. Mind that task= makes '
+        'average="micro" the default of most torchmetrics classes, while ours is "macro"'
+    ),
+    "num_labels": "write num_classes={0}, is_multiclass=False",
+    "top_k": "write TopKAccuracy(k={0}) for an accuracy, and leave out a top_k of 1",
+    "thresholds": (
+        "leave it out for the exact value, or write bins=16_384 and from_logits=True or False to "
+        "bound the memory. A single cut is threshold="
+    ),
+    "validate_args": "leave it out. The checks are part of the counting",
+    "multidim_average": "leave it out, or write per_image=True for a mean over samples",
+}
+
+
+def refuse_stock_arguments(metric: str, given: Mapping[str, Any]) -> None:
+    fixes = [
+        f"For {name}, {fix.format(given[name])}." for name, fix in _INSTEAD.items() if name in given
+    ]
+    if fixes:
+        raise ValueError(
+            f"{metric} got arguments of torchmetrics' classes. {' '.join(fixes)} Or keep the "
+            "torchmetrics metric, and pass it to deepml.convert."
+        )
 
 
 def positive_int(name: str, value: Any) -> int:

@@ -2,11 +2,11 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from torch import Tensor
 
-from deepml._batch.arguments import as_list, one_of, positive_int
+from deepml._batch.arguments import as_list, one_of, positive_int, refuse_stock_arguments
 from deepml._batch.tally import MAX_MATRIX_CLASSES, TOTALS, Form
 from deepml._warnings import warn
 
@@ -87,6 +87,8 @@ def parse_settings(
     is_multiclass = _switch("is_multiclass", is_multiclass)
     from_logits = _switch("from_logits", from_logits)
     task: Task | None
+    if isinstance(num_classes, str) and num_classes in get_args(Task):
+        refuse_stock_arguments("This metric", {"task": num_classes})
     if num_classes is None and infers_classes:
         task = None if is_multiclass is None else "multiclass" if is_multiclass else "multilabel"
     elif (num_classes := positive_int("num_classes", num_classes)) > 1:
@@ -150,6 +152,14 @@ def parse_class_names(class_names: Any, settings: Settings) -> tuple[str, ...]:
     if len(names) != wanted:
         raise ValueError(f"Got {len(names)} class_names for num_classes={settings.classes}.")
     return names
+
+
+def count_named(class_names: Sequence[Any] | Mapping[Any, Any], ignore_index: IgnoreIndex) -> int:
+    """How many classes the names stand for. A mapping may name the void too."""
+    if not isinstance(class_names, Mapping):
+        return len(class_names)
+    labels = {int(key) for key in map(str, class_names) if key.isdecimal()}
+    return 1 + max(labels - set(_ignored_labels(ignore_index)), default=0)
 
 
 def _in_order(id2label: Mapping[Any, Any], settings: Settings) -> list[Any]:

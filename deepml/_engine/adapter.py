@@ -18,6 +18,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
 
 from deepml import _released
+from deepml._batch.arguments import refuse_stock_arguments
 from deepml._batch.tally import FLAGS
 from deepml._engine.collectives import Route
 from deepml._engine.commits import LOCK, Commit
@@ -55,6 +56,7 @@ class SlotMetric(Metric):
     _read_on_use: tuple[str, ...] = ()
 
     def __init__(self, **kwargs: Any) -> None:
+        refuse_stock_arguments(type(self).__name__, kwargs)
         # A cached value goes stale on a load, and skips a sync that other processes wait for.
         super().__init__(**{"compute_with_cache": False, **kwargs})
         self._slots: dict[str, Slot] = {}

@@ -12,7 +12,7 @@ from deepml._batch.devices import wide_float
 from deepml._batch.options import Settings
 from deepml._batch.tally import Form, Vote
 
-Average = Literal["macro", "micro", "weighted"] | None
+Average = Literal["macro", "micro", "weighted", "none"] | None
 
 
 class Counts(NamedTuple):
@@ -82,6 +82,7 @@ class Averaging(NamedTuple):
         absent: float = math.nan,
         zero_division: float = 0.0,
     ) -> "Averaging":
+        average = None if average == "none" else average
         one_of("average", average, ("macro", "micro", "weighted", None))
         one_of("include_background", include_background, (True, False, None))
         if include_background is None:  # Only classes that exclude each other have a background.

@@ -96,6 +96,7 @@ class Members(nn.ModuleList):
         others: dict[str, Any] = {}
         for key, metric in self._distinct():
             shares = ours.is_all_ours(metric) if scored else ours.takes_source(metric)
+            shares = shares and not ours.needs_own_source(metric, preds, target)
             (sharing if shares else others)[key] = metric
 
         source, measured = None, {}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from deepml._batch.arguments import one_of
+from deepml._batch.named_labels import as_names
 from deepml._batch.options import Settings
 from deepml._batch.samples import SampleInfo
 from deepml._engine.adapter import SlotMetric
@@ -46,6 +47,8 @@ class StreamingMetric(SlotMetric):
     _settings: Settings
     # Whether it asks the Trainer for the samples' places in the data set.
     _names_samples = False
+    # Whether labels may be strings, which it has to number before they become a source.
+    _reads_names = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -191,6 +194,10 @@ def is_weighted(metric: Any) -> bool:
 
 def names_samples(metric: Any) -> bool:
     return isinstance(metric, StreamingMetric) and metric._names_samples
+
+
+def needs_own_source(metric: StreamingMetric, preds: Any, target: Any) -> bool:
+    return metric._reads_names and not (as_names(preds) is None and as_names(target) is None)
 
 
 def detail(metric: StreamingMetric) -> tuple[bool, bool]:

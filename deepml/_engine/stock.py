@@ -2,13 +2,20 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
+import torch
 from torch import nn
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from deepml._engine import collectives
 from deepml._engine.adapter import SlotMetric
+
+SYNC_OPTIONS = (
+    *("compute_on_cpu", "compute_with_cache", "dist_sync_fn", "dist_sync_on_step"),
+    *("distributed_available_fn", "process_group", "sync_on_compute"),
+)
 
 
 def grows(module: nn.Module) -> bool:
@@ -32,6 +39,38 @@ def computing(module: nn.Module, *, sync: bool) -> Iterator[None]:
             metric._to_sync, metric.dist_sync_fn = to_sync, gather
             if not sync:
                 metric._computed = None
+
+
+def sync_options(metric: Metric) -> dict[str, Any]:
+    return {name: getattr(metric, name) for name in SYNC_OPTIONS}
+
+
+def check_replaceable(metric: Metric) -> None:
+    """Raises ValueError if a new metric with its options would lack something that it has."""
+    states = metric.metric_state.values()
+    counts = [state for state in states if not isinstance(state, list)]
+    # A state may have been loaded, or filled by a collection.
+    if metric.update_called or any(
+        state if isinstance(state, list) else not state.is_meta and state.any() for state in states
+    ):
+        raise ValueError("It has seen data. Convert it first, or after reset().")
+    if any(metric._persistent.values()):
+        raise ValueError("It is persistent, so checkpoints hold its states.")
+    if any(state.dtype != torch.int64 for state in counts):
+        raise ValueError("set_dtype has changed its counts.")
+    if metric._forward_hooks or metric._forward_pre_hooks:
+        raise ValueError("It has hooks.")
+
+
+def split_compute_groups(collection: MetricCollection) -> None:
+    """Only metrics whose states have the same names can go on sharing them."""
+    groups: dict[Any, list[str]] = {}
+    for number, keys in collection._groups.items():
+        for key in keys:
+            groups.setdefault((number, *collection._modules[key]._defaults), []).append(key)
+    collection._groups = dict(enumerate(groups.values()))
+    if isinstance(collection._enable_compute_groups, list):
+        collection._enable_compute_groups = [list(keys) for keys in groups.values()]
 
 
 def _metrics(module: nn.Module) -> list[Metric]:

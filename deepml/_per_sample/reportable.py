@@ -5,15 +5,13 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from deepml._engine.flagged import FlaggedMetric
+from deepml._engine.stock import SYNC_OPTIONS
 from deepml._per_sample.base import Frame, Scoring
 
 M = TypeVar("M", bound="Reportable")
 
 # These say where a state lives and how it syncs. A report has its own.
-_NOT_OF_THE_SCORE = (
-    *("compute_on_cpu", "compute_with_cache", "dist_sync_fn", "dist_sync_on_step"),
-    *("distributed_available_fn", "process_group", "sync_on_compute", "sample_weights"),
-)
+_NOT_OF_THE_SCORE = *SYNC_OPTIONS, "sample_weights"
 
 
 class Arguments(NamedTuple):

@@ -43,11 +43,12 @@ class _RegressionMetric(Reportable):
         num_outputs: int = 1,
         *,
         ignore_index: float | Sequence[float] | None = None,
-        average: Literal["macro"] | None = "macro",
+        average: Literal["macro", "none"] | None = "macro",
         sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(sample_weights=sample_weights, **kwargs)
+        average = None if average == "none" else average
         one_of("average", average, ("macro", None))
         self._missing, self._average = parse_missing(ignore_index), average
         self.num_outputs = outputs = positive_int("num_outputs", num_outputs)

@@ -3,21 +3,29 @@
 import collections
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deepml._batch.arguments import positive_int
+from deepml._batch.arguments import as_list, positive_int
 from deepml._batch.devices import wide_float
-from deepml._batch.options import ClassNames, IgnoreIndex, Settings, Threshold, parse_settings
+from deepml._batch.named_labels import numbered
+from deepml._batch.options import (
+    ClassNames,
+    IgnoreIndex,
+    Settings,
+    Threshold,
+    count_named,
+    parse_settings,
+)
 from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, Vote, by_vote
 from deepml._engine import averaging
 from deepml._engine.averaging import Averaging
 from deepml._engine.names import Id
-from deepml._engine.source import Source
+from deepml._engine.source import AnySource, Source
 from deepml._engine.state import State
 from deepml._kernels import decode
 from deepml._kernels.rows import top_probability
@@ -55,10 +63,11 @@ class ClassificationReport(CountingReport):
     """Accuracy, F1, precision and recall, with intervals and the mistakes behind them.
 
     Takes scores (N, C) or labels (N,) against labels (N,); binary scores (N,) against 0/1; or
-    multilabel scores (N, C) against 0/1. `class_names` has one name for each class, and
-    `ConfusionMetric` describes the other arguments.
+    multilabel scores (N, C) against 0/1. `ConfusionMetric` describes the other arguments.
 
     Args:
+        class_names: One name for each class. Labels may then be these names, and `num_classes`
+            may be left out. Two names without it are a binary task, with the positive second.
         metrics: More scores by name, such as `{"auroc": AUROC()}`, with the report's task and void.
         sample_weights: Whether `update` takes a `sample_weight`, which weighs every score.
 
@@ -68,11 +77,15 @@ class ClassificationReport(CountingReport):
     tensor(0.5000)
     >>> report.mistakes(1)
     [Mistake(id=0, target='cat', predicted='dog', confidence=0.75)]
+    >>> report = ClassificationReport(class_names=["cat", "dog", "eel"])
+    >>> report(["cat", "eel"], ["cat", "dog"])["accuracy"]
+    tensor(0.5000)
     """
 
     _kind, _unit, _main_key = "classification", "sample", "f1"
     _case_keys = "accuracy", *_FORMULAS
     _columns = "tp", "fp", "fn", "tn", "samples"
+    _reads_names = True
 
     def __init__(
         self,
@@ -90,6 +103,10 @@ class ClassificationReport(CountingReport):
         sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
+        if class_names is not None and num_classes == 1:
+            class_names = class_names if isinstance(class_names, Mapping) else as_list(class_names)
+            named = count_named(class_names, ignore_index)
+            num_classes = named if named > 2 or (named == 2 and is_multiclass) else 1
         settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
         rules = Averaging.parse(settings, "macro", include_background, absent, zero_division)
         # A confidence depends on the reading, also where the predicted class does not.
@@ -100,6 +117,12 @@ class ClassificationReport(CountingReport):
 
     def _options(self) -> dict[str, Any]:
         return super()._options() | {"zero_division": self._averaging.zero_division}
+
+    def _source_with(self, preds: Any, target: Any, **given: Any) -> AnySource:
+        if self._settings.task != "multilabel":
+            known = self.class_names, self._settings.ignore
+            preds, target = numbered(preds, "preds", *known), numbered(target, "target", *known)
+        return super()._source_with(preds, target, **given)
 
     def _own_scorings(self) -> dict[str, Scoring]:
         rows, rules = PredictionRows(self._settings), self._averaging

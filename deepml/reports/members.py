@@ -4,7 +4,10 @@ import inspect
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from torchmetrics import Metric
+
 import deepml.metrics
+from deepml._convert.counterparts import BY_NAME, counterpart
 from deepml._engine import metric as ours
 from deepml._per_sample.base import Frame, Rows, Scoring
 from deepml._per_sample.reportable import (
@@ -21,6 +24,8 @@ Description = dict[str, Any]
 # Each model may have its own operating point, and its own kind of output.
 _FREE_TO_DIFFER = "threshold", "from_logits", "box_format"
 _ENDINGS = "_low", "_high", "_sd", "_median", "_q1", "_q3", "_one_sided"
+# By their names in a file. Each library has a BinaryAccuracy.
+_CONVERTED = {f"torchmetrics.{name}": kind for name, kind in BY_NAME.items()}
 
 
 def checked(metrics: Metrics | None, taken: Collection[str]) -> dict[str, Reportable]:
@@ -39,18 +44,27 @@ def checked(metrics: Metrics | None, taken: Collection[str]) -> dict[str, Report
             raise ValueError(
                 f"The report has a score or column named {key!r}. Choose another name."
             )
-        if not (isinstance(metric, Reportable) and ours.is_all_ours(metric)):
-            kind = (
-                "a class and no instance"
-                if isinstance(metric, type)
-                else f"a {type(metric).__name__}"
-            )
-            raise ValueError(
-                f"Metric {key!r} cannot go into a report, being {kind}. A report takes the deepml "
-                "metrics that give a score. For one of your own, subclass ConfusionMetric or "
-                "AdditiveMetric, and leave update and compute as they are."
-            )
+        given[key] = _reportable(key, metric)
     return given
+
+
+def _reportable(key: str, metric: Any) -> Reportable:
+    """A report reads only a metric's options, so a stock one may have seen data."""
+    kind = "a class and no instance" if isinstance(metric, type) else f"a {type(metric).__name__}"
+    reason = ""
+    if isinstance(metric, Metric) and type(metric).__module__.startswith("torchmetrics."):
+        try:
+            metric = counterpart(metric)
+        except ValueError as error:
+            reason = f" {error}"
+    if not (isinstance(metric, Reportable) and ours.is_all_ours(metric)):
+        raise ValueError(
+            f"Metric {key!r} cannot go into a report, being {kind}.{reason} A report takes the "
+            "deepml metrics that give a score, and those that deepml.convert covers. For one of "
+            "your own, subclass ConfusionMetric or AdditiveMetric, and leave update and compute "
+            "as they are."
+        )
+    return metric
 
 
 def scoring(metric: Reportable, frame: Frame) -> Scoring:
@@ -76,8 +90,13 @@ def described(metric: Reportable) -> Description:
         if given is None
         else dict(zip(_defaults(kind), given.positional, strict=False)) | given.named
     )
-    built_in = options is not None and vars(deepml.metrics).get(kind.__name__) is kind
-    return {"class": kind.__name__, "built_in": built_in, "options": options}
+    name = next((name for name, each in _CONVERTED.items() if each is kind), kind.__name__)
+    built_in = options is not None and _built_in(name) is kind
+    return {"class": name, "built_in": built_in, "options": options}
+
+
+def _built_in(name: str) -> Any:
+    return _CONVERTED.get(name) or vars(deepml.metrics).get(name)
 
 
 def threshold_of(metric: Reportable) -> Any:
@@ -93,8 +112,8 @@ def lacks_its_threshold(metric: Reportable) -> bool:
 def rebuilt(saved: Mapping[str, Description]) -> dict[str, Reportable]:
     """Those of a file's metrics that are built in."""
     built_in = {key: each for key, each in saved.items() if each["built_in"]}
-    kinds = {key: vars(deepml.metrics)[each["class"]] for key, each in built_in.items()}
-    if not all(issubclass(kind, Reportable) for kind in kinds.values()):
+    kinds = {key: _built_in(each["class"]) for key, each in built_in.items()}
+    if not all(isinstance(kind, type) and issubclass(kind, Reportable) for kind in kinds.values()):
         raise ValueError(f"{saved} names something that is no metric.")
     return {key: kind(**built_in[key]["options"]) for key, kind in kinds.items()}
 
@@ -129,6 +148,8 @@ def _difference(first: Description, metric: Reportable, settled: Sequence[str]) 
         return None
     options, others = (defaults | each["options"] for each in (first, second))
     for each in (options, others):
+        if each.get("average") == "none":
+            each["average"] = None
         if each.get("include_background", True) is None:
             each["include_background"] = task_of(metric) == "multilabel"
     for name in sorted(options.keys() & others.keys() - {*_FREE_TO_DIFFER, *settled}):

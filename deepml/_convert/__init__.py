@@ -1,0 +1,1 @@
+"""`deepml.convert`: our metrics in the place of torchmetrics' own."""

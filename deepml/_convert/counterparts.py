@@ -1,0 +1,235 @@
+"""For each stock class that we can match: our metric, with that class's conventions.
+
+A counterpart has the stock class's name, from which collections and wrappers make their keys.
+Pickles name it in this module, and saved reports hold its options.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric, classification
+
+from deepml import metrics
+from deepml._batch.tally import Form, Vote
+from deepml._convert.averages import OverTargets, StockAveraging
+from deepml._engine import averaging
+from deepml._engine.averaging import Averaging, Counts
+from deepml._engine.metric import StreamingMetric
+from deepml._engine.source import Source
+from deepml._engine.state import State
+from deepml._kernels.ranks.levels import Levels
+from deepml._per_sample.base import Frame, Scoring
+from deepml._per_sample.reportable import scoring_of
+
+# The stock options that we match at these values only.
+_FIXED = {"multidim_average": ("global",), "thresholds": (None,), "max_fpr": (None, 1)}
+
+
+class Counterpart(StreamingMetric):
+    """It takes the stock options by name, with `num_classes` for labels too."""
+
+    _task: ClassVar[str]
+    # The stock options that decide the value, besides the classes, the threshold and the void.
+    _options: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, *, num_classes: int = 1, **options: Any) -> None:
+        if num_classes == 1 and self._task != "Binary":
+            raise ValueError("It has only one class.")
+        options["is_multiclass"] = self._task == "Multiclass"
+        super().__init__(num_classes=num_classes, **options)
+
+    def _measure(self, source: Source) -> State:
+        """torchmetrics reads tensors of one shape entry by entry, where we might ask or refuse."""
+        shape = source.target.shape
+        if source.given.shape == shape:
+            if self._task == "Multiclass" and not self._settings.needs_scores:
+                source = Source(source.preds.long()[:, None], source.target[:, None])
+            elif self._task == "Binary" and shape[1:2] == (2,):
+                source = Source(source.preds[:, None], source.target[:, None])
+        return super()._measure(source)  # type: ignore[safe-super]
+
+
+class _Averaged(Counterpart, metrics.ConfusionMetric):
+    _options: ClassVar[tuple[str, ...]] = "average", "top_k", "zero_division"
+    _blank: float | None = 0.0
+    _averaging_of_top_k: type[StockAveraging] = StockAveraging
+
+    def __init__(self, *, top_k: int = 1, **options: Any) -> None:
+        self._top_k = top_k
+        super().__init__(**options)
+        kind = StockAveraging if top_k == 1 else self._averaging_of_top_k
+        self._averaging = kind(*self._averaging._replace(ignored=self._left_out()))
+
+    def _left_out(self) -> tuple[int, ...]:
+        """An `ignore_index` that is a class stays in the mean."""
+        return ()
+
+    def _declare(self, name: str, *shape: int, **options: Any) -> None:
+        ending = "" if self._top_k == 1 else f"_best{self._top_k}"
+        super()._declare(name + ending, *shape, **options)
+
+    def _measure(self, source: Source) -> State:
+        """With `top_k`, the prediction is the target if that is among the best, else the best."""
+        if self._top_k == 1:
+            return super()._measure(source)
+        scores, target = source.preds, source.target
+        if scores.shape != (*target.shape[:1], self.num_classes, *target.shape[1:]):
+            raise ValueError(
+                f"top_k needs scores (N, {self.num_classes}, ...) and labels (N, ...), got the "
+                f"shapes {tuple(scores.shape)} and {tuple(target.shape)}."
+            )
+        best = scores.topk(self._top_k, 1).indices
+        found = (best == target[:, None]).any(1)
+        return super()._measure(Source(target.long().where(found, best[:, 0]), target))
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        if self._top_k != 1:
+            raise ValueError('With top_k, only an accuracy with average="micro" can.')
+        return super()._scoring(frame)
+
+
+class _Accuracy(_Averaged):
+    _options = "average", "top_k"
+    _averaging_of_top_k = OverTargets
+
+    def score(self, counts: Counts) -> Tensor:
+        if self._task == "Multiclass":
+            return averaging.recall(counts)
+        return (counts.tp + counts.tn) / (counts.tp + counts.fp + counts.fn + counts.tn)
+
+    def _scoring(self, frame: Frame) -> Scoring:
+        """A plain share has an exact interval."""
+        if self._task != "Binary" and self._averaging.average != "micro":
+            return super()._scoring(frame)
+        settings, multiclass = frame.agreed(self._settings), self._task == "Multiclass"
+        if self._top_k != 1:
+            return scoring_of(
+                metrics.TopKAccuracy(self._top_k, ignore_index=settings.ignore), frame
+            )
+        options: Any = {"threshold": settings.thresholds, "ignore_index": settings.ignore}
+        return scoring_of(metrics.Accuracy(settings.classes, multiclass, **options), frame)
+
+
+class _Precision(_Averaged, metrics.Precision):
+    _averaging_of_top_k = OverTargets
+
+
+class _Recall(_Averaged, metrics.Recall):
+    _averaging_of_top_k = OverTargets
+
+
+class _F1Score(_Averaged, metrics.F1Score):
+    pass
+
+
+class _FBetaScore(_Averaged, metrics.FBetaScore):
+    _options = *_Averaged._options, "beta"  # noqa: SLF001
+
+
+class _Specificity(_Averaged, metrics.Specificity):
+    _options = "average", "top_k"
+
+
+class _JaccardIndex(_Averaged, metrics.IoU):
+    _options = "average", "zero_division"
+    _blank = math.nan
+
+    def _left_out(self) -> tuple[int, ...]:
+        return self._averaging.ignored
+
+
+class _CohenKappa(Counterpart, metrics.CohenKappa):
+    _options = ("weights",)
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(zero_division=math.nan, **options)
+
+
+class _MatthewsCorrCoef(Counterpart, metrics.MatthewsCorrCoef):
+    def _of_cells(self, form: Form, cells: Tensor, logits: Vote = False) -> Tensor:
+        """Labels are pooled. With two classes, 0/0 is its limit as the empty margin shrinks."""
+        hits, predicted, targets = (
+            margin.sum(1) if form.layout == "binary" else margin
+            for margin in form.margins(cells, logits)
+        )
+        right, total = hits.sum(-1), targets.sum(-1)
+        scores = self._score(hits, predicted, targets, total[:, None])
+        if hits.shape[-1] == 2:
+            limit = (2 * right - total) / (right * (total - right) * total).sqrt()
+            scores = scores.where(~scores.isnan(), limit.clamp(-1, 1))
+        return scores.nan_to_num(0)
+
+
+class _ConfusionMatrix(Counterpart, metrics.ConfusionMatrix):
+    _options = ("normalize",)
+
+    def _value(self, state: State, logits: Vote) -> Tensor:
+        return super()._value(state, logits).nan_to_num(0)
+
+    def plot(self, *args: Any, **kwargs: Any) -> Any:
+        """Takes the stock arguments, such as `labels`."""
+        return getattr(classification, type(self).__name__).plot(self, *args, **kwargs)
+
+
+class _Ranking(Counterpart):
+    _options = ("average",)
+    _averaging: Averaging
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._averaging = self._averaging._replace(ignored=())
+
+
+class _AUROC(_Ranking, metrics.AUROC):
+    def _area(self, ranked: Levels) -> Tensor:
+        return super()._area(ranked).nan_to_num(0)
+
+
+class _AveragePrecision(_Ranking, metrics.MeanAveragePrecision):
+    """A class without positives scores 0, but a multiclass task mostly leaves it out."""
+
+    def _area(self, ranked: Levels) -> Tensor:
+        areas = super()._area(ranked)
+        return areas if self._multiclass else areas.nan_to_num(0)
+
+    def _averaged(self, ranked: Iterator[Levels], area: Callable[[Levels], Tensor]) -> Tensor:
+        areas, support = torch.cat([torch.stack([area(g), g.positives.sum(1)]) for g in ranked], 1)
+        all_targets_are_0 = support[1:].sum() == 0
+        return self._averaging.mean(
+            areas.masked_fill(areas.isnan() & all_targets_are_0, 0), support
+        )
+
+
+_FAMILIES = (
+    *(_Accuracy, _Precision, _Recall, _F1Score, _FBetaScore, _Specificity, _JaccardIndex),
+    *(_CohenKappa, _MatthewsCorrCoef, _ConfusionMatrix, _AUROC, _AveragePrecision),
+)
+BY_NAME: dict[str, type[Counterpart]] = {
+    name: type(name, (family,), {"_task": task, "__module__": __name__})
+    for family in _FAMILIES
+    for task in ("Binary", "Multiclass", "Multilabel")
+    if hasattr(classification, name := task + family.__name__[1:])
+}
+globals().update(BY_NAME)
+
+
+def counterpart(stock: Metric, **sync: Any) -> Counterpart:
+    """A new metric with the stock one's options. Raises ValueError with a sentence about "it"."""
+    name, given = type(stock).__name__, vars(stock)
+    if name not in BY_NAME or type(stock) is not getattr(classification, name):
+        if stock.is_differentiable:
+            raise ValueError("It is differentiable, and may serve as a loss.")
+        raise ValueError("It is none of the stock classes that we can match.")
+    for option, matched in _FIXED.items():
+        if getattr(stock, option, matched[0]) not in matched:
+            raise ValueError(f"We match it only with {option}={matched[0]!r}.")
+    kind = BY_NAME[name]
+    options = {"num_classes": given.get("num_labels", given.get("num_classes", 1))}
+    for option in {"threshold", "ignore_index", *kind._options} & given.keys():  # noqa: SLF001
+        options[option] = None if given[option] == "none" else given[option]
+    if options.get("threshold") == 0.5:
+        del options["threshold"]  # So that a report with another one warns of it.
+    return kind(**dict(sorted(options.items())), **sync)
