@@ -6,7 +6,7 @@ import pickle
 import lightning
 import pytest
 import torch
-from registry import CASES, assert_right, data, expected, fed, headline
+from registry import CASES, OBJECTS, assert_right, data, expected, fed, headline
 from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics import MetricCollection
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
@@ -27,7 +27,7 @@ def halves(name):
 
 def test_the_registry_has_every_metric():
     exported = {name for module in (m, reports) for name in module.__all__ if name[0].isupper()}
-    covered = {type(case.make()).__name__ for case in CASES.values()}
+    covered = {type(case.make()).__name__ for case in (CASES | OBJECTS).values()}
     others = {"AdditiveMetric", "ConfusionMetric", "Counts", "MetricSet", "Upsampled"}
     assert exported - covered == others
 

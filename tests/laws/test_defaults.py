@@ -54,6 +54,7 @@ OF_SHAPES = {
     m.SurfaceDice: surfaces(lambda both: both.dice(1)),
     m.LesionWise: by_case(lambda *pair: by_definition.lesion_wise(*pair, (1, 1), 3, 50)[0]),
     m.LesionF1: lesion_f1,
+    m.VolumeError: by_case(lambda guess, truth: abs(guess.sum() - truth.sum())),
 }
 BY_CLASS = OF_SHAPES | {
     m.IoU: flat(sk.jaccard_score),

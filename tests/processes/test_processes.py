@@ -5,7 +5,7 @@ import torch
 import torchrun_job
 import toy
 from launching import torchrun
-from registry import CASES, assert_right, data, fed, repeated, unlike_sizes, whole_weights
+from registry import CASES, OBJECTS, assert_right, data, fed, repeated, unlike_sizes, whole_weights
 from torch.nn import functional
 
 from deepml.distributed import EvalSampler
@@ -196,6 +196,13 @@ def test_every_metric_with_a_process_that_has_no_data(two, name):
             one_by_one = ((a[None], b[None]) for a, b in zip(*unlike_sizes(name), strict=True))
             wanted = fed(CASES[name].make(), *one_by_one).compute()
             torch.testing.assert_close(rank["metrics"][name, "listed"], wanted)
+
+
+@pytest.mark.parametrize("name", OBJECTS)
+def test_objects_on_one_process_of_two_and_dealt_over_both(two, name):
+    first, *others = (value for rank in two.ranks for value in rank["metrics"][name])
+    assert_right(name, first, *data(name))
+    torch.testing.assert_close(others, [first] * 5, equal_nan=True)
 
 
 def test_padding_an_empty_process_and_the_vote_by_hand(two):

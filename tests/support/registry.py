@@ -1,6 +1,7 @@
 """Every metric, with random inputs for it and its value by scikit-learn or by its definition.
 
-The laws, the contract and the tests on several processes all run over CASES.
+The laws, the contract and the tests on several processes all run over CASES. OBJECTS take lists of
+records or label maps, and have laws of their own.
 """
 
 import warnings
@@ -10,13 +11,20 @@ from typing import NamedTuple
 
 import by_definition
 import numpy as np
+import objects
 import sklearn.metrics as sk
 import torch
 from own_metrics import MeanRelativeError
 from scipy import ndimage, special
 
 from deepml import metrics as m
-from deepml.reports import ClassificationReport, MetricReport, RegressionReport, SegmentationReport
+from deepml.reports import (
+    ClassificationReport,
+    DetectionReport,
+    MetricReport,
+    RegressionReport,
+    SegmentationReport,
+)
 
 VOID = 255
 
@@ -198,6 +206,20 @@ def lesion_f1(preds, target):
     return np.mean(scores)
 
 
+def volume_error(preds, target):
+    by_class = filter(None, of_masks(preds, target))
+    return np.mean([np.mean([abs(a.sum() - b.sum()) * 0.5 for a, b in x]) for x in by_class])
+
+
+def coco(key, thresholds=None):
+    return lambda *batch: objects.coco(*batch, thresholds, sizes=[""])[key]
+
+
+def matching(preds, target, per_image=False):
+    counts = [objects.matches(*pair, 0.3) for pair in zip(preds, target, strict=True)]
+    return np.nanmean([objects.matching_score(x) for x in (counts if per_image else [sum(counts)])])
+
+
 def wide(score, **options):
     return lambda preds, target: score(target.astype("f8"), preds.astype("f8"), **options)
 
@@ -240,6 +262,9 @@ CASES = {
         partial(m.LesionWise, dilation=0, min_volume=1), binary_masks, lesion_dice
     ),
     "lesion_f1": OnHost(partial(m.LesionF1, 4, **void), masks, lesion_f1),
+    "volume_error": OnHost(
+        partial(m.VolumeError, 4, spacing=(2, 0.25), **void), masks, volume_error
+    ),
     "precision": Case(
         partial(m.Precision, 4, **void), multiclass, on_labels(sk.precision_score, **macro)
     ),
@@ -367,6 +392,29 @@ CASES = {
 }
 
 
+OBJECTS = {
+    "box_map": Case(partial(m.DetectionAP, 5, box_format="xywh"), objects.detections, coco("map")),
+    "mask_ap": Case(
+        partial(m.DetectionAP, 5, iou_type="segm", iou_thresholds=0.6, average=None),
+        partial(objects.detections, masks=True),
+        coco("classes", [0.6]),
+    ),
+    "detection_report": Case(
+        partial(DetectionReport, 5, box_format="xywh"), objects.detections, coco("map")
+    ),
+    "cells": Case(partial(m.InstanceMatching, iou_threshold=0.3), objects.cells, matching),
+    "cells_per_image": Case(
+        partial(m.InstanceMatching, iou_threshold=0.3, per_image=True),
+        partial(objects.cells, depth=(2,)),
+        partial(matching, per_image=True),
+    ),
+    "panoptic": Case(
+        partial(m.PanopticQuality, objects.THINGS, objects.STUFFS, average=None),
+        objects.panoptic,
+        objects.panoptic_quality,
+    ),
+}
+
 MEMBERS = [name for name in CASES if not name.endswith(("report", "confusion_matrix"))]
 BESIDE_OWN_SCORES = MEMBERS
 
@@ -384,7 +432,7 @@ def holding(name, **options):
 
 
 def data(name, samples=12, seed=0):
-    return CASES[name].data(samples, np.random.default_rng(seed))
+    return (CASES.get(name) or OBJECTS[name]).data(samples, np.random.default_rng(seed))
 
 
 def unlike_sizes(name, samples=5):
@@ -410,13 +458,15 @@ def repeated(batch, weights):
 def expected(name, preds, target):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        if name in OBJECTS:
+            return np.asarray(OBJECTS[name].oracle(preds, target), dtype=float)
         return np.asarray(CASES[name].oracle(preds.numpy(), target.numpy()), dtype=float)
 
 
 def headline(value):
     """Of a report's dict, the score that its oracle gives."""
     return (
-        next(value[key] for key in ("iou", "f1", "r2") if key in value)
+        next(value[key] for key in ("iou", "f1", "r2", "map") if key in value)
         if isinstance(value, dict)
         else value
     )

@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils import data
 
-from deepml import Output, Upsampled
+from deepml import Output, Trainer, Upsampled
 from deepml import metrics as m
 from deepml.distributed import EvalSampler
 from deepml.reports import ClassificationReport
@@ -248,6 +248,15 @@ def metrics(folder):
         if preds.ndim > 2:
             dealt = (side[RANK::WORLD] for side in registry.unlike_sizes(name))
             values[name, "listed"] = registry.fed(case.make(), dealt).compute()
+    for name, case in registry.OBJECTS.items():
+        batch, (alone, dealt, trained) = registry.data(name), (case.make() for _ in range(3))
+        if RANK == 1:
+            alone.update(*batch)
+        dealt.update(*(side[RANK::WORLD] for side in batch))
+        pairs = list(zip(*batch, strict=True))
+        loader = data.DataLoader(pairs, 5, collate_fn=lambda some: tuple(zip(*some, strict=True)))
+        Trainer(nn.Identity(), None, progress=False).evaluate(loader, {"it": trained})
+        values[name] = [metric.compute() for metric in (alone, dealt, trained)]
     padded, ranked, vote = m.Accuracy(), m.MeanAveragePrecision(), m.BinaryAccuracy()
     for index in EvalSampler(range(3)):
         padded.update([[1, 0, 0][index]], [1])
