@@ -1,6 +1,5 @@
 """Runs every check with every kernel, and gives the lines of a page in Markdown."""
 
-import importlib.metadata
 import importlib.util
 import platform
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +8,7 @@ from functools import partial
 import torch
 
 from deepml._check import cases, checks
+from deepml._extras import with_version
 from deepml._kernels.choice import active_kernel
 
 
@@ -38,7 +38,7 @@ class Check:
         return (
             f"Device {device} ({name}, {torch.get_num_threads()} threads), on which the kernel in "
             f"use is {active_kernel(device)}.\n{platform.system()}, Python "
-            f"{platform.python_version()}, {', '.join(map(_with_version, packages))}."
+            f"{platform.python_version()}, {', '.join(map(with_version, packages))}."
         )
 
     def _counts(self) -> Iterator[list[str]]:
@@ -97,13 +97,6 @@ def _usable(name: str | None) -> torch.device:
 
 def _has(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
-
-
-def _with_version(package: str) -> str:
-    try:
-        return f"{package} {importlib.metadata.version(package)}"
-    except importlib.metadata.PackageNotFoundError:  # As in a checkout that is not installed.
-        return package
 
 
 def _row(cells: Iterable[str]) -> str:

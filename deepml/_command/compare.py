@@ -1,6 +1,5 @@
 """`deepml compare`: a paired test of two saved reports."""
 
-from pathlib import Path
 from typing import Any
 
 from deepml._command.console import without_collecting
@@ -14,22 +13,20 @@ def add(commands: Any) -> None:
     )
     parser.set_defaults(run=_run)
     parser.add_argument(
-        "a", metavar="A.npz", type=Path, help="a report from `score --out` or `save`"
+        "a", metavar="A", help="a folder of `score --out`, or a saved report; s0+s1 are seeds"
     )
-    parser.add_argument("b", metavar="B.npz", type=Path, help="another one")
-    parser.add_argument("--key", help="the score to compare (default: iou, f1 or mae)")
+    parser.add_argument("b", metavar="B", help="another one")
+    parser.add_argument("--key", help="the score (default: iou, f1, mae, map, or else the first)")
 
 
-def _run(a: Path, b: Path, key: str | None) -> int:
+def _run(a: str, b: str, key: str | None) -> int:
     with without_collecting():
-        from deepml import reports
-        from deepml.reports.storage import kind_of
+        from deepml._command import saved
+        from deepml.reports import compare
 
-    kinds: dict[str, tuple[Any, str]] = {
-        "segmentation": (reports.SegmentationReport, "iou"),
-        "classification": (reports.ClassificationReport, "f1"),
-        "regression": (reports.RegressionReport, "mae"),
-    }
-    kind, usual_key = kinds.get(kind_of(a), kinds["segmentation"])
-    print(reports.compare(kind.load(a), kind.load(b), key or usual_key), flush=True)
+    first, second = saved.seeds(a), saved.seeds(b)
+    before, after = ([run.report for run in runs] for runs in (first, second))
+    found = compare(before, after, key or first[0].usual_key)
+    saved.shared_settings(first + second)
+    print(found, flush=True)
     return 0

@@ -1,28 +1,43 @@
-"""`deepml score`: folders of masks against the truth."""
+"""`deepml score`: folders of masks, COCO's JSON or a CSV, against the truth."""
 
 import argparse
 import contextlib
+import functools
 import os
 from pathlib import Path
 from typing import Any
 
 from deepml._command.console import tell, without_collecting, without_native_output
 
+_USAGE = """%(prog)s PREDS [PREDS ...] TRUTH [options]          folders of masks
+       %(prog)s results.json annotations.json [options]    COCO's boxes
+       %(prog)s results.csv --truth COL --pred COL [options]"""
+_OF_A_CSV = "truth_column", "pred", "scores", "id", "group", "positive", "regression"
+
 
 def add(commands: Any) -> None:
     parser = commands.add_parser(
         "score",
-        help="score a folder of masks against the truth",
-        description="Score a folder of predicted masks against a folder of true ones. They may be "
-        "PNG, TIFF, BMP, GIF, NIfTI, NRRD, MHA or .npy, and pair by their paths, less the suffix.",
+        help="score masks, boxes or a CSV against the truth",
+        usage=_USAGE,
+        description="Masks may be PNG, TIFF, BMP, GIF, NIfTI, NRRD, MHA or .npy, and pair by their "
+        "paths, less the suffix.",
+        formatter_class=functools.partial(argparse.HelpFormatter, max_help_position=26),
     )
-    parser.set_defaults(run=_run)
-    parser.add_argument(
-        "preds", metavar="PREDS", nargs="+", help="the predictions; several folders are pooled"
+    parser.set_defaults(run=functools.partial(_run, parser))
+    flag = parser.add_argument
+    flag("preds", metavar="PREDS", nargs="+", help="the predictions; several folders are pooled")
+    # With nargs="?", no option could stand between the two.
+    flag("truth", metavar="TRUTH", help="the true masks or boxes; none for a CSV").required = False
+    flag(
+        "--out",
+        metavar="DIR",
+        type=Path,
+        help="write report.html, classes.csv, cases.csv and report.npz there",
     )
-    parser.add_argument("truth", metavar="TRUTH", help="the folder of true masks")
+    flag("--json", action="store_true", help="print JSON in place of the table")
 
-    group = parser.add_argument_group("classes (by default, the labels that occur)")
+    group = parser.add_argument_group("classes of masks (by default, the labels that occur)")
     flag = group.add_mutually_exclusive_group().add_argument
     flag(
         "--protocol",
@@ -32,21 +47,24 @@ def add(commands: Any) -> None:
     )
     flag("--labels", metavar="JSON", help="nnU-Net's dataset.json; colours as #rrggbb work too")
     flag("--classes", metavar="N", type=int, help="the labels 0 to N - 1; 1 is a binary task")
-    # This was short for --classes before there was --class-files.
-    group.add_argument("--class", dest="classes", type=int, help=argparse.SUPPRESS)
     group.add_argument(
         "--ignore", metavar="V", type=int, action="append", help="a void value; may be repeated"
     )
 
-    flag = parser.add_argument_group("scores (always IoU, Dice and case_dice)").add_argument
+    flag = parser.add_argument_group(
+        "scores of masks (always IoU, Dice and case_dice)"
+    ).add_argument
     flag(
         "--metrics",
         metavar="LIST",
-        help="any of hd, hd95, assd, nsd, lesion_dice, lesion_hd95 and lesion_f1, joined by commas",
+        help="any of precision, recall, hd, hd95, assd, nsd, lesion_dice, lesion_hd95 and "
+        "lesion_f1, joined by commas",
     )
     flag("--tolerance", metavar="MM", type=distances, help="of nsd: one, or one for each class")
+    flag("--missed", metavar="MM", type=float, help="the distance of a miss; nan leaves it out")
+    flag("--match-iou", metavar="IOU", type=float, help="of objects and lesions (default: 0.5)")
 
-    flag = parser.add_argument_group("pairing").add_argument
+    flag = parser.add_argument_group("files of masks").add_argument
     flag("--id-pattern", metavar="REGEX", help="pair files by what this finds in their names")
     flag("--group-pattern", metavar="REGEX", help="finds a case's patient or video, for intervals")
     flag(
@@ -57,24 +75,26 @@ def add(commands: Any) -> None:
     flag(
         "--class-files", action="store_true", help="a case is a folder, with a file for each class"
     )
-
-    flag = parser.add_argument_group("geometry").add_argument
     flag(
         "--spacing",
         metavar="X,Y[,Z]",
         help="the voxel's size in mm, with x along a row; or `header`, for a TIFF's calibration",
     )
     flag("--geometry", choices=["ignore"], help="pair voxels as stored, whatever the headers say")
-
-    flag = parser.add_argument_group("running").add_argument
     flag("--workers", metavar="N", type=int, help="threads that read files (default: up to 4)")
-    flag(
-        "--out",
-        metavar="DIR",
-        type=Path,
-        help="write report.html, classes.csv, cases.csv and report.npz there",
-    )
-    flag("--json", action="store_true", help="print JSON in place of the table")
+
+    flag = parser.add_argument_group("columns of a CSV").add_argument
+    flag("--truth", metavar="COL", dest="truth_column", help="the true labels, as any text")
+    flag("--pred", metavar="COL", help="the predicted labels; otherwise the scores decide")
+    flag("--scores", metavar="COLS", help="the positive label's, or one that ends in each label")
+    flag("--positive", metavar="LABEL", help="of two labels; it makes the task binary")
+    flag("--regression", action="store_true", help="--truth and --pred hold quantities")
+    flag("--id", metavar="COL", help="the samples' names (default: their order)")
+    flag("--group", metavar="COL", help="the patient or the like, for intervals")
+
+    # Before other options began alike, these were short for --classes and --missing.
+    flag("--class", dest="classes", type=int, help=argparse.SUPPRESS)
+    flag("--miss", dest="missing", help=argparse.SUPPRESS)
 
 
 def distances(text: str) -> list[float]:
@@ -82,24 +102,46 @@ def distances(text: str) -> list[float]:
     return [float(part) for part in text.split(",")]
 
 
-def _run(out: Path | None, json: bool, **options: Any) -> int:
+def _run(parser: argparse.ArgumentParser, out: Path | None, json: bool, **options: Any) -> int:
+    paths = [Path(each) for each in (*options["preds"], options["truth"]) if each is not None]
+    if len(paths) == 1 and paths[0].is_dir():
+        parser.error("the following arguments are required: TRUTH")
     # Idle threads of torch would otherwise spin, on the cores that read the next files.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     with without_collecting():
-        from deepml._command.output import folder_page, writing
+        from deepml._command.output import page, writing
         from deepml._readers import files
-        from deepml.reports.folders import scoring
 
     prepared = writing.prepared(out) if out else contextlib.nullcontext()
     with files.quiet(), without_native_output(), prepared:
-        job = scoring.prepare(**options)
-        report = job.run()
-        contents = folder_page.contents_of(job, report)
+        study = _study(paths, options)
         if out:
-            *preds, truth = (Path(f).resolve().name for f in (*options["preds"], options["truth"]))
-            title = f"{', '.join(dict.fromkeys(preds))} against {truth}"
-            writing.write(out, report, contents, folder_page.to_html(job, report, contents, title))
-    print(writing.to_json(contents) if json else folder_page.to_text(job, contents), flush=True)
+            *preds, last = (path.resolve().name for path in paths)
+            title = f"{', '.join(dict.fromkeys(preds))} against {last}" if preds else last
+            writing.write(out, study, title)
+    contents = study.contents | {"settings": page.settings_of(study) | {"scope": study.scope}}
+    print(writing.to_json(contents) if json else page.to_text(study), flush=True)
     if out:
         tell(f"The page is {out / 'report.html'}")
     return 0
+
+
+def _study(paths: list[Path], options: dict[str, Any]) -> Any:
+    from deepml._command.inputs import masks, rows
+
+    columns = {name: options.pop(name) for name in _OF_A_CSV}
+    if len(paths) == 1:
+        _refuse(options, "a CSV")
+        return rows.study(paths[0], **columns)
+    for name in ("id", "group"):  # For folders, these are short for the patterns.
+        if (pattern := columns.pop(name)) is not None:
+            options[f"{name}_pattern"] = pattern
+    _refuse(columns, "PREDS and TRUTH. A CSV stands alone, and holds both")
+    return masks.study(**options)
+
+
+def _refuse(options: dict[str, Any], kind: str) -> None:
+    for name, value in options.items():
+        if name not in ("preds", "truth") and value is not None and value is not False:
+            flag = name.removesuffix("_column").replace("_", "-")
+            raise ValueError(f"--{flag} is no option for {kind}.")

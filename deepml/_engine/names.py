@@ -84,6 +84,8 @@ class Seen:
 def _checked(what: str, given: Any, samples: int) -> list[Id] | None:
     if given is None:
         return None
+    if type(given) is list and len(given) == samples and set(map(type, given)) <= {int, str}:
+        return given.copy()  # The checks below take seconds for a million.
     values = [os.fspath(v) if isinstance(v, os.PathLike) else v for v in as_list(given)]
     values = [int(v) if isinstance(v, float) and v.is_integer() else v for v in values]
     for value in values:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,9 +14,13 @@ from deepml._readers import images, masks, volumes
 from deepml._readers.images import JPEG_SUFFIXES
 from deepml._readers.masks import MaskError, MaskFile
 
+# NumPy parses the header with `ast`, which in Python 3.11 fails if two threads use it at once.
+_NPY_HEADER = threading.Lock()
+
 
 def _npy(path: Path) -> MaskFile:
-    mapped = np.lib.format.open_memmap(path, "r")
+    with _NPY_HEADER:
+        mapped = np.lib.format.open_memmap(path, "r")
     masks.check_size(mapped.shape)
     return masks.of_numbers(np.array(mapped))
 

@@ -69,6 +69,14 @@ def voxel_size(truth: MaskFile, given: GivenSpacing) -> tuple[float, ...]:
     return steps
 
 
+def directions(truth: MaskFile, transform: str) -> Array | None:
+    """For each axis of the squeezed truth, how much it leads rightward, forward and upward."""
+    if not truth.transforms:
+        return None
+    steps = truth.transforms.get(transform, next(iter(truth.transforms.values())))[:3, :3].T
+    return (steps / np.linalg.norm(steps, axis=1, keepdims=True))[_long_axes(truth.codes.shape)]
+
+
 def doubt_of_size(truth: MaskFile, transform: str, given: GivenSpacing) -> str:
     """Where the file states another voxel size than the one that is used."""
     if truth.calibration and given is None:

@@ -22,11 +22,20 @@ _WHITE_IS_ONE = (
 )
 
 
+class Placement(NamedTuple):
+    """How the axes of a loaded mask lie."""
+
+    spacing: tuple[float, ...]
+    unit: str  # "mm" or "pixels"
+    stored_axes: tuple[int, ...]  # Where each is in the truth's file.
+    directions: Array | None  # A row for each, as `geometry.directions` has it.
+
+
 class Opened(NamedTuple):
     """The masks have one shape."""
 
     masks: dict[str, MaskFile]  # The "truth", and the "pred" if there is one.
-    spacing: tuple[float, ...]
+    placement: Placement
     doubts: dict[str, str]  # A warning for each kind.
 
 
@@ -34,7 +43,7 @@ class Loaded(NamedTuple):
     pair: Pair
     pred: Array  # (channel, ...)
     truth: Array
-    spacing: tuple[float, ...]
+    placement: Placement
     doubts: dict[str, str]
     palettes: dict[str, tuple[Path, Array]]  # By side, where its indices may be the labels.
     segments: dict[Path, Mapping[int, str]]  # Where they are named, but read by their values.
@@ -78,7 +87,7 @@ class Loader(NamedTuple):
         elif not pair.has_truth:
             truth = np.zeros_like(truth)
         pred = classes["pred"] if pair.pred else self.decoder.empty(truth)
-        return Loaded(pair, pred, truth, opened.spacing, opened.doubts, palettes, segments)
+        return Loaded(pair, pred, truth, opened.placement, opened.doubts, palettes, segments)
 
     def opened(self, pair: Pair) -> Opened | Misfit:
         truth = files.read(pair.truth)
@@ -102,7 +111,14 @@ class Loader(NamedTuple):
             doubts[fit.doubt] = f"{pair.pred} and {pair.truth} {fit.doubt}"
         if self.measures and (doubt := geometry.doubt_of_size(truth, fit.transform, self.spacing)):
             doubts["voxel size"] = f"{pair.truth} {doubt}"
-        return Opened(masks, tuple(spacing[axis] for axis in axes), doubts)
+        directions = geometry.directions(truth, fit.transform)
+        placement = Placement(
+            tuple(spacing[axis] for axis in axes),
+            "mm" if truth.spacing or self.spacing else "pixels",
+            tuple(axes.tolist()),
+            None if directions is None else directions[axes],
+        )
+        return Opened(masks, placement, doubts)
 
     def _doubts(self, pair: Pair, masks: dict[str, MaskFile]) -> Iterator[tuple[str, str]]:
         for side, mask in masks.items():

@@ -94,20 +94,20 @@ class Saved:
 def opened(path: Path, kind: str) -> Iterator[Saved]:
     """Whatever goes wrong inside is laid to the file."""
     with path.open("rb") as file:
-        with _blaming(path):
+        with blaming(path):
             saved = Saved(zipfile.ZipFile(file))
             version, found = saved.header["version"], saved.header["kind"]
         if version != 1:
             check_version(path, version, _VERSION)
         if found != kind:
             raise ValueError(f"{path} holds a {found} report, not a {kind} report.")
-        with _blaming(path):
+        with blaming(path):
             saved.check_header()
             yield saved
 
 
 def kind_of(path: Path) -> str:
-    with path.open("rb") as file, _blaming(path):
+    with path.open("rb") as file, blaming(path):
         return Saved(zipfile.ZipFile(file)).header["kind"]
 
 
@@ -130,7 +130,7 @@ def unblamed() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path) -> Iterator[None]:
     try:
         yield
     except _CallersError as error:

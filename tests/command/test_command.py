@@ -1,52 +1,26 @@
 """What `deepml score` and `deepml compare` print and write."""
 
-import base64
 import csv
 import io
 import json
 import re
 import subprocess
 import sys
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from command_output import Parsed, printed
 from mask_files import folders, pair_of, refusal
-from PIL import Image
 from project import ROOT
 
 from deepml.__main__ import main
-from deepml._command.output import folder_page, pictures
+from deepml._command.output import page, pictures
 from deepml.reports import ClassificationReport, SegmentationReport, compare, score_folders
 from deepml.reports.folders.protocols import PROTOCOLS
 from deepml.reports.folders.scoring import METRICS
 
 FILES = ["cases.csv", "classes.csv", "report.html", "report.npz"]
 CASES = {f"case {n}": pair_of((12, 16), [0, 1, 2], n) for n in range(8)}
-
-
-def printed(capsys, *arguments):
-    assert main(list(map(str, arguments))) == 0
-    return capsys.readouterr()
-
-
-class Parsed(HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.text = [], []
-        self.feed(path.read_text("utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-
-    def handle_data(self, data):
-        self.text.append(data)
-
-    def pictures(self, title):
-        """Each as an array of "#rrggbb"."""
-        urls = [each["src"] for tag, each in self.tags if tag == "img" and each["alt"] == title]
-        images = [Image.open(io.BytesIO(base64.b64decode(url.split(",")[1]))) for url in urls]
-        return [np.apply_along_axis(lambda rgb: "#" + rgb.tobytes().hex(), 2, i) for i in images]
 
 
 def test_help_names_every_choice_and_imports_no_torch():
@@ -85,6 +59,7 @@ def test_json_is_strict_and_alone_on_standard_output(tmp_path, capsys):
     arguments = ["score", *both, "--classes", 4, "--json", "--out", tmp_path / "out"]
     out, err = printed(capsys, *arguments)
     found = json.loads(out, parse_constant=pytest.fail)
+    assert found.pop("settings")["unit"] == "pixels"
     assert found == json.loads(json.dumps(expected), parse_constant=lambda _: None)
     assert found["classes"][3]["iou"] is None
     assert err.startswith("deepml: warning: 1 prediction has no truth")
@@ -183,7 +158,7 @@ def test_outputs_are_whole_or_not_there(error, status, tmp_path, capsys, monkeyp
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(folder_page, "to_html", fail)
+    monkeypatch.setattr(page, "to_html", fail)
     for folder in (out, tmp_path / "new/out"):
         assert main([*arguments, "--classes", "5", "--out", str(folder)]) == status
     assert {path: path.read_bytes() for path in out.iterdir()} == before

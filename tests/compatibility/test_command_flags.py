@@ -9,6 +9,11 @@ from deepml.__main__ import main
 
 PINS = Path(__file__).with_name("command_flags.txt").read_text().splitlines()
 OPERANDS = {pin.split()[0]: pin.split()[1:] for pin in PINS if "--" not in pin}
+NEEDS = {
+    "nsd": ["--tolerance", "1"],
+    "--missed": ["--metrics", "hd"],
+    "--match-iou": ["--metrics", "lesion_f1"],
+}
 
 
 @pytest.fixture
@@ -47,7 +52,7 @@ def test_choices_get_as_far_as_the_folders(pin, capsys):
     usage, _, choices = pin.partition(":")
     name, flag, _ = usage.split()
     for choice in choices.split():
-        needed = ["--tolerance", "1"] if choice == "nsd" else []
+        needed = NEEDS.get(choice) or NEEDS.get(flag, [])
         # A flag may stand between the operands.
         assert main([name, "no preds", flag, choice, *needed, "no truth"]) == 1
         assert "no truth is not there" in capsys.readouterr().err

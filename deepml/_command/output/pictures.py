@@ -10,7 +10,7 @@ import numpy as np
 
 from deepml._extras import require
 from deepml._readers.decoding import Decoder
-from deepml._readers.loading import Loaded
+from deepml._readers.loading import Loaded, Placement
 from deepml._readers.masks import Array
 
 BACKGROUND, VOID = "#14171c", "#8a9099"
@@ -22,18 +22,37 @@ ERRORS = {
 }
 
 _LONGEST_SIDE = 512
-_MARGIN = 8
+_MARGIN = 24
 
 
 class Drawn(NamedTuple):
-    pictures: dict[str, str]  # A data URL for each title.
+    views: dict[str, str]  # HTML for each title.
     aspect: float  # Width over height, in mm.
     slice: int | None
     classes: list[int]  # Those that are seen.
 
 
-def colour_of(label: int, decoder: Decoder) -> str:
-    if label == 0 and decoder.labels.has_background:
+class Plane(NamedTuple):
+    """A picture or one slice, upright."""
+
+    layers: list[Array]  # Each (channel, row, column).
+    aspect: float
+    slice: int | None
+    sides: str  # The letters for the left and the right edge, if the header tells.
+
+    def drawn(self, pictures: dict[str, tuple[Array, list[str]]], classes: list[int]) -> Drawn:
+        """Each picture has places in its list of colours."""
+        marks = "".join(f"<i>{letter}</i>" for letter in self.sides)
+        views = {
+            title: f'<span>{marks}</span><img alt="{title}" '
+            f'style="aspect-ratio:{self.aspect:.4f}" src="{_png(*picture)}">'
+            for title, picture in pictures.items()
+        }
+        return Drawn(views, self.aspect, self.slice, classes)
+
+
+def colour_of(label: int, decoder: Decoder | None = None) -> str:
+    if label == 0 and decoder and decoder.labels.has_background:
         return BACKGROUND
     # Steps of the golden angle keep the hues of neighbouring labels far apart.
     hue, lightness = (0.47 + 0.381966 * label) % 1, (0.55, 0.72, 0.42)[label % 3]
@@ -42,48 +61,65 @@ def colour_of(label: int, decoder: Decoder) -> str:
     )
 
 
-def draw(loaded: Loaded, decoder: Decoder) -> Drawn:
-    pred, truth, spacing, place = loaded.pred, loaded.truth, list(loaded.spacing), None
-    if len(spacing) == 3:
-        axis = int(np.round(spacing, 2).argmax())  # The one along which the scan was sliced.
-        pred, truth = np.moveaxis(pred, axis + 1, 0), np.moveaxis(truth, axis + 1, 0)
-        place = max(range(len(truth)), key=lambda at: _badness(pred[at], truth[at], decoder))
-        pred, truth = _cropped(pred[place], truth[place])
-        del spacing[axis]
-    _, height, width = truth.shape
-    step = math.ceil(max(height, width) / _LONGEST_SIDE)
-    pred, truth = pred[:, ::step, ::step], truth[:, ::step, ::step]
-
+def of_classes(loaded: Loaded, decoder: Decoder, label: int) -> Drawn:
+    """A volume shows where this class is worst."""
+    pred, truth = loaded.pred, loaded.truth
+    guessed, true = (
+        each[label] == 1 if decoder.labels.regions else each[0] == label for each in (pred, truth)
+    )
+    guessed &= ~_is_void(truth, decoder)
+    plane = _plane([pred, truth], guessed != true, guessed | true, loaded.placement)
+    pred, truth = plane.layers
     colours = [VOID, BACKGROUND, *(colour_of(n, decoder) for n in range(len(decoder.labels.names)))]
     true, guessed = _classes(truth, decoder), _classes(pred, decoder)
     pictures = {
-        "truth": _png(true + 2, colours),
-        "prediction": _png(guessed + 2, colours),
-        "errors": _png(_errors(pred, truth, decoder) + 2, [VOID, BACKGROUND, *ERRORS.values()]),
+        "truth": (true + 2, colours),
+        "prediction": (guessed + 2, colours),
+        "errors": (_errors(pred, truth, decoder) + 2, [VOID, BACKGROUND, *ERRORS.values()]),
     }
-    seen = [int(label) for label in np.union1d(true, guessed) if label >= 0]
-    return Drawn(pictures, width * spacing[1] / (height * spacing[0]), place, seen)
+    return plane.drawn(pictures, [int(n) for n in np.union1d(true, guessed) if n >= 0])
+
+
+def _plane(layers: list[Array], wrong: Array, subject: Array, placement: Placement) -> Plane:
+    """Of a volume, the slice with the most wrong voxels, cropped around the subject."""
+    spacing, directions, place = placement.spacing, placement.directions, None
+    axes, sides = np.argsort(placement.stored_axes).tolist(), ""
+    layers = [*layers, subject[None]]
+    if len(axes) == 3:
+        upward = np.zeros(3) if directions is None else abs(directions[:, 2])
+        across = max(axes, key=lambda axis: (round(spacing[axis] / max(spacing), 2), upward[axis]))
+        axes.remove(across)  # The one along which the scan was sliced.
+        place = int(np.lexsort([-each.sum(tuple(axes)) for each in (subject, wrong)])[0])
+        layers = [each.take(place, across + 1) for each in layers]
+    if directions is not None:
+        # As radiologists have it: the patient's right or front on the left, the head or front up.
+        along = abs(directions).argmax(1)
+        axes.sort(key=lambda axis: -along[axis])
+        sides = ("RL", "AP", "SI")[along[axes[1]]]
+    layers = [each.swapaxes(1, 2) if axes[0] > axes[1] else each for each in layers]
+    if directions is not None:
+        flips = tuple(at for at, axis in enumerate(axes, 1) if directions[axis, along[axis]] > 0)
+        layers = [np.flip(each, flips) for each in layers]
+    *layers, subject = layers
+    if place is not None and subject.any():
+        layers = [each[_window(subject[0])] for each in layers]
+    _, height, width = layers[0].shape
+    step = math.ceil(max(height, width) / _LONGEST_SIDE)
+    aspect = width * spacing[axes[1]] / (height * spacing[axes[0]])
+    return Plane([each[:, ::step, ::step] for each in layers], aspect, place, sides)
+
+
+def _window(subject: Array) -> tuple[slice, ...]:
+    """A square around it, since an organ is a small part of a scan."""
+    places = np.argwhere(subject)
+    side = np.ptp(places, axis=0).max() + 1 + 2 * _MARGIN
+    corner = (places.min(0) + places.max(0) + 1 - side) // 2
+    top, left = np.maximum(0, np.minimum(corner, np.array(subject.shape) - side))
+    return np.s_[:, top : top + side, left : left + side]
 
 
 def _is_void(channels: Array, decoder: Decoder) -> Array:
     return np.isin(channels[0], decoder.void[:1])
-
-
-def _badness(pred: Array, truth: Array, decoder: Decoder) -> tuple[int, int]:
-    wrong = (pred != truth).any(0) & ~_is_void(truth, decoder)
-    return int(np.count_nonzero(wrong)), int(np.count_nonzero(truth))
-
-
-def _cropped(pred: Array, truth: Array) -> tuple[Array, Array]:
-    """To a square around what is not background, since an organ is a small part of a scan."""
-    places = np.argwhere(pred.any(0) | truth.any(0))
-    if not len(places):
-        return pred, truth
-    side = np.ptp(places, axis=0).max() + 1 + 2 * _MARGIN
-    corner = (places.min(0) + places.max(0) + 1 - side) // 2
-    top, left = np.maximum(0, np.minimum(corner, np.array(truth.shape[1:]) - side))
-    window = np.s_[:, top : top + side, left : left + side]
-    return pred[window], truth[window]
 
 
 def _classes(channels: Array, decoder: Decoder) -> Array:

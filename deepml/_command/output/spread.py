@@ -2,7 +2,8 @@
 
 import html
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,26 @@ _LONGEST_NAME = 20
 _FEW = 5  # Fewer cases than this have no quartiles worth a box.
 
 
-def chart(rows: Sequence[tuple[str, Sequence[float]]], is_share: bool) -> str:
+def section(rows: list[dict[str, Any]], titles: Mapping[str, str], unbounded: Sequence[str]) -> str:
+    """A chart for each key, from a report's `cases`."""
+    charts = []
+    for key, title in titles.items():
+        scores: dict[str, list[float]] = {row.get("class", ""): [] for row in rows}
+        for row in rows:
+            if math.isfinite(row.get(key, math.nan)):
+                scores[row.get("class", "")].append(row[key])
+        if scored := [item for item in scores.items() if item[1]]:
+            about = ", on a square-root axis. Lower is better" if key in unbounded else ""
+            chart = _chart(scored, is_share=key not in unbounded)
+            charts.append(f"<figure><figcaption><b>{title}</b>{about}</figcaption>{chart}</figure>")
+    return (
+        "<h2>Spread over cases</h2>"
+        "<p>Each dot is a case. The line is the median, and a box holds the middle half.</p>"
+        f'<div class="charts">{"".join(charts)}</div>'
+    )
+
+
+def _chart(rows: Sequence[tuple[str, Sequence[float]]], is_share: bool) -> str:
     """`rows` has each class's name and scores. A distance gets a square-root axis."""
     largest = 1.0 if is_share else max(max(scores) for _, scores in rows) or 1.0
 

@@ -9,9 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from deepml._command import saved
+from deepml._command.output import page
+from deepml._command.output.page import Study
 from deepml.reports.rendering import report_page
 from deepml.reports.rendering.report_page import Contents
-from deepml.reports.report import Report
 
 FILES = "report.npz", "classes.csv", "cases.csv", "report.html"
 
@@ -36,12 +38,12 @@ def prepared(out: Path) -> Iterator[None]:
         raise
 
 
-def write(out: Path, report: Report, contents: Contents, page: str) -> None:
+def write(out: Path, study: Study, title: str) -> None:
     """The files take the place of older ones only once all are whole."""
-    texts = report_page.to_csv(contents), report.to_csv(per="case"), page
+    texts = report_page.to_csv(study.contents), study.cases(), page.to_html(study, title)
     with _stage(out) as stage:
         with _naming(out / FILES[0]):
-            report.save(Path(stage, FILES[0]))
+            saved.write(Path(stage, FILES[0]), study.report, page.settings_of(study))
         for name, text in zip(FILES[1:], texts, strict=True):
             with _naming(out / name):
                 Path(stage, name).write_bytes(text.encode("utf-8", "backslashreplace"))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from deepml._readers import loading, numbering
 from deepml._readers.ahead import ahead
 from deepml._readers.doubts import Doubts
-from deepml._readers.loading import Loaded, Loader, Misfit
+from deepml._readers.loading import Loaded, Loader, Misfit, Placement
 from deepml._readers.pairing import Pair, Pairing
 from deepml.metrics import (
     AverageSurfaceDistance,
@@ -16,6 +16,8 @@ from deepml.metrics import (
     HausdorffDistance,
     LesionF1,
     LesionWise,
+    Precision,
+    Recall,
     SurfaceDice,
 )
 from deepml.reports.folders import joining
@@ -26,10 +28,14 @@ _Options = dict[str, Any]
 _POOR_IOU = 0.5  # What is left where half of the classes have other numbers.
 
 
+class Scored(NamedTuple):
+    report: Any
+    placements: dict[str, Placement]  # By id.
+
+
 class Job(NamedTuple):
     paired: Pairing
     protocol: Protocol
-    protocol_name: str | None
     loaders: list[Loader]  # By `Pair.of_class`.
     workers: int
 
@@ -48,23 +54,29 @@ class Job(NamedTuple):
         if misfits:
             raise loading.refusal(misfits)
 
-    def run(self) -> SegmentationReport:
+    def run(self) -> Scored:
         decoders = [loader.decoder for loader in self.loaders]
         report = _empty_report(self.protocol, decoders[0].void)
         parts = [report] if len(decoders) == 1 else list(self._empty_parts())
         doubts = Doubts({n: v for each in decoders for n, v in each.value_of.items()})
+        placements = {}
         for loaded in self.loaded(self.paired.pairs, "Scoring"):
             doubts.look(loaded)
-            pair = loaded.pair
+            pair, placement = loaded.pair, loaded.placement
+            placements[pair.id] = placement
             groups = None if pair.group is None else [pair.group]
             parts[pair.of_class].update(
-                loaded.pred[None], loaded.truth[None], [pair.id], groups, spacing=[loaded.spacing]
+                loaded.pred[None],
+                loaded.truth[None],
+                [pair.id],
+                groups,
+                spacing=[placement.spacing],
             )
         if len(parts) > 1:
             joining.fill(report, parts)
         if not self.paired.classes and report.compute()["iou"] <= _POOR_IOU:
             numbering.look(self.paired.pairs, self.loaders[0])
-        return report
+        return Scored(report, placements)
 
     def _empty_parts(self) -> Iterator[SegmentationReport]:
         tolerances = itertools.cycle(self.protocol.tolerance or [0.0])
@@ -87,13 +99,15 @@ def _empty_report(rules: Protocol, void: tuple[int, ...]) -> SegmentationReport:
     lesions: _Options = shape | {"dilation": rules.dilation, "min_volume": rules.min_volume}
     makers = {
         "case_dice": lambda: DiceCoefficient(**overlap, per_image=True, absent=full),
+        "precision": lambda: Precision(**overlap, per_image=True, absent=full),
+        "recall": lambda: Recall(**overlap, per_image=True, absent=full),
         "hd": lambda: HausdorffDistance(**distance),
         "hd95": lambda: HausdorffDistance(**distance, percentile=95),
         "assd": lambda: AverageSurfaceDistance(**distance),
         "nsd": lambda: SurfaceDice(**shape, tolerance=rules.tolerance or (), absent=full),
         "lesion_dice": lambda: LesionWise(**lesions, score="dice"),
         "lesion_hd95": lambda: LesionWise(**lesions, score="hd95"),
-        "lesion_f1": lambda: LesionF1(**shape),
+        "lesion_f1": lambda: LesionF1(**shape, match_iou=rules.match_iou),
     }
     return SegmentationReport(
         **overlap,

@@ -1,16 +1,19 @@
-"""Joins the reports on single classes, since a hundred masks of one CT do not fit in memory."""
+"""Joins reports on the same samples into one that a single `update` could not feed."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from deepml._batch.tally import FLAGS
+from deepml.reports.classification import ClassificationReport
 from deepml.reports.segmentation import SegmentationReport
 
 
 def fill(whole: SegmentationReport, parts: Sequence[SegmentationReport]) -> None:
-    """Each part is binary, has the same samples, and becomes a channel of the empty whole."""
+    """Each part is binary, and becomes a channel: a hundred masks of a CT do not fit in memory."""
     tallies, names, counts, *terms = zip(
         *(part.metric_state.values() for part in parts), strict=True
     )
@@ -27,3 +30,15 @@ def fill(whole: SegmentationReport, parts: Sequence[SegmentationReport]) -> None
 def _as_channels(cells: list[Tensor]) -> Tensor:
     """In a binary form, the channel comes after the two readings."""
     return torch.cat([each.unflatten(-1, (2, -1)) for each in cells], -1).flatten(-2)
+
+
+def fill_from_labels_and_scores(
+    whole: ClassificationReport, by_labels: ClassificationReport, by_scores: ClassificationReport
+) -> None:
+    """The labels decide what is predicted, and the scores how the samples rank."""
+    labelled: Any = by_labels.metric_state
+    scored: Any = by_scores.metric_state
+    # A confidence is that of the class which the scores predict.
+    agree = (labelled["classes"][0] == scored["classes"][0])[..., 1:]
+    confidences = scored["confidences"][0].where(agree, math.nan)
+    whole.merge_state(scored | labelled | {"confidences": [confidences]})

@@ -20,6 +20,7 @@ class Protocol(NamedTuple):
     missed_distance: float | None = None
     dilation: int = 3
     min_volume: float = 50
+    match_iou: float = 0.5
 
 
 _VOC = (

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from deepml._batch.arguments import as_list, at_least_zero, one_of, positive_int
+from deepml._batch.arguments import as_list, at_least_zero, number, one_of, positive_int
 from deepml._batch.options import IgnoreIndex, parse_settings
 from deepml._readers import files, pairing, survey
 from deepml._readers.decoding import Decoder
@@ -22,8 +22,11 @@ from deepml.reports.segmentation import SegmentationReport
 
 PathLike = str | os.PathLike[str]
 
-METRICS = "case_dice", "hd", "hd95", "assd", "nsd", "lesion_dice", "lesion_hd95", "lesion_f1"
-_WITHOUT_DISTANCES = "case_dice", "lesion_f1"
+DISTANCES = "hd", "hd95", "assd"
+LESION_WISE = "lesion_dice", "lesion_hd95"
+DETECTION = ("lesion_f1",)
+_OVERLAPS = "case_dice", "precision", "recall"
+METRICS = *_OVERLAPS, *DISTANCES, "nsd", *LESION_WISE, *DETECTION
 _MOST_WORKERS_BY_DEFAULT = 4
 
 
@@ -44,6 +47,8 @@ def score_folders(
     spacing: str | Sequence[float] | None = None,
     geometry: Literal["ignore"] | None = None,
     class_files: bool = False,
+    missed: float | None = None,
+    match_iou: float | None = None,
 ) -> SegmentationReport:
     """Score a folder of predicted masks against a folder of true ones, as `deepml score` does.
 
@@ -69,6 +74,9 @@ def score_folders(
             along a picture's row. "header" takes a TIFF's own calibration.
         geometry: "ignore" pairs the voxels as they are stored, wherever the headers place them.
         class_files: Whether a case is a folder with one binary mask for each class, named after it.
+        missed: What "hd", "hd95" and "assd" give a class that is in one mask only, in mm. NaN
+            leaves it out. By default it is the protocol's distance, or else the image's diagonal.
+        match_iou: The least IoU at which two lesions or objects match. By default 0.5.
 
     >>> import numpy as np, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as name:
@@ -82,7 +90,7 @@ def score_folders(
     """
     options = dict(locals())
     with files.quiet():
-        return prepare(**options).run()
+        return prepare(**options).run().report
 
 
 def prepare(
@@ -102,6 +110,8 @@ def prepare(
     spacing: str | Sequence[float] | None,
     geometry: Literal["ignore"] | None,
     class_files: bool,
+    missed: float | None,
+    match_iou: float | None,
 ) -> Job:
     """Checks the options and pairs the files."""
     one_of("--missing", missing, ("skip", "empty", None))
@@ -113,6 +123,7 @@ def prepare(
     workers, given_spacing = positive_int("--workers", workers), _spacing(spacing)
     void = parse_settings(1, None, 0.5, None, ignore).ignore
     rules = _with_metrics(_rules(protocol, labels, classes), metrics, tolerance)
+    rules = _with_matching(rules, missed, match_iou)
     found, are_named = rules.labels, (protocol, labels, classes) != (None, None, None)
 
     naming = rules.naming._replace(id_pattern=id_pattern or rules.naming.id_pattern)
@@ -130,13 +141,13 @@ def prepare(
 
     skips = missing == "skip" and not all(each.pred and each.has_truth for each in paired.pairs)
     binary = Decoder(counted(1)._replace(void=found.void), skips, any_white=True)
-    measures = any(key not in _WITHOUT_DISTANCES for key in rules.metrics)
+    measures = any(key not in (*_OVERLAPS, *DETECTION) for key in rules.metrics)
     loaders = [
         Loader(Decoder(part, skips), binary, skips, given_spacing, geometry == "ignore", measures)
         for part in [found.as_regions([name]) for name in paired.classes] or [found]
     ]
     found = found.as_regions(paired.classes) if class_files else found
-    return Job(paired, rules._replace(labels=found), protocol, loaders, workers)
+    return Job(paired, rules._replace(labels=found), loaders, workers)
 
 
 def _spacing(given: Any) -> GivenSpacing:
@@ -174,4 +185,20 @@ def _with_metrics(rules: Protocol, metrics: Any, tolerance: Any) -> Protocol:
         return rules._replace(tolerance=each)
     if "nsd" in rules.metrics and rules.tolerance is None:
         raise ValueError("nsd needs --tolerance: the distance in mm that still counts as right.")
+    return rules
+
+
+def _with_matching(rules: Protocol, missed: Any, match_iou: Any) -> Protocol:
+    if missed is not None:
+        if (missed := number("--missed", missed)) < 0:
+            raise ValueError(f"--missed must be a distance of 0 or more, or nan, got {missed:g}.")
+        if set(DISTANCES).isdisjoint(rules.metrics):
+            warn("--missed has no effect without hd, hd95 or assd in --metrics.")
+        rules = rules._replace(missed_distance=missed)
+    if match_iou is not None:
+        if not 0 < (match_iou := number("--match-iou", match_iou)) <= 1:
+            raise ValueError(f"--match-iou must be above 0 and at most 1, got {match_iou:g}.")
+        if set(DETECTION).isdisjoint(rules.metrics):
+            warn("--match-iou has no effect without --instances or --metrics lesion_f1.")
+        rules = rules._replace(match_iou=match_iou)
     return rules

@@ -1,0 +1,142 @@
+"""What the command shows of a report: as text, and as one HTML page that needs no other file."""
+
+import dataclasses
+import html
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from importlib import resources
+
+from deepml._extras import with_version
+from deepml.reports.rendering import formats, numbers, report_page
+from deepml.reports.rendering.numbers import number, span
+from deepml.reports.rendering.report_page import Contents
+from deepml.reports.report import Report
+
+WORST_CASES = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    """A report, and what only its input can say about it."""
+
+    report: Report
+    contents: Contents
+    scope: str  # What was scored, in words.
+    settings: Mapping[str, str]
+    headline: Mapping[str, str]  # A title for each key.
+    sections: Callable[[], Iterable[str]]  # Of the page, as HTML. They may read files again.
+    cases: Callable[[], str]  # As CSV.
+    asked_for: Sequence[str] = ()  # The keys that follow the headline's.
+
+
+def settings_of(study: Study) -> dict[str, str]:
+    return {**study.settings, "version": with_version("deepml")}
+
+
+def in_words(settings: Mapping[str, str]) -> str:
+    return formats.visible(
+        " ".join(f"{_heading(name)}: {said}." for name, said in settings.items())
+    )
+
+
+def to_text(study: Study) -> str:
+    headline = [f"{title}: {value}, {interval}" for title, value, interval in _headline(study)]
+    grids, note = _tables(study)
+    tables = formats.Page(grids, f"{note}\n{in_words(settings_of(study))}")
+    return "\n".join([*headline, study.scope, "", formats.to_text(tables)])
+
+
+def to_html(study: Study, title: str) -> str:
+    style = resources.files(__package__).joinpath("page.css").read_text("utf-8")
+    cards = (
+        f"<div><span>{name}</span><b>{value}</b><span>{interval}</span></div>"
+        for name, value, interval in _headline(study)
+    )
+    settings = (
+        f"<dt>{_heading(name)}</dt><dd>{text(said)}</dd>"
+        for name, said in settings_of(study).items()
+    )
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{text(title)}</title>
+<style>{style}</style>
+<h1>{text(title)}</h1>
+<p>{text(study.scope)}</p>
+<div class="headline">{"".join(cards)}<dl>{"".join(settings)}</dl></div>
+<h2>Scores</h2>
+<div class="tables">{formats.to_html(_with_all_intervals(study))}</div>
+{"".join(study.sections())}
+</html>
+"""
+
+
+def worst_cases(about: str, figures: Iterable[str]) -> str:
+    return f'<h2>Worst cases</h2><p>{about}</p><div class="cases">{"".join(figures)}</div>'
+
+
+def figure(
+    name: str, lines: Iterable[str], views: Mapping[str, str], aspect: float, keys: str = ""
+) -> str:
+    """One case. `lines` say why it is among the worst, and `views` has HTML for each title."""
+    said = "<br>".join(text(line) for line in lines if line)
+    shown = "".join(f"<div>{view}{title}</div>" for title, view in views.items())
+    wide = ' class="wide"' if aspect > 1.6 else ""
+    return (
+        f"<figure{wide}><figcaption><b>{text(name)}</b><br>{said}</figcaption>"
+        f'<div class="views">{shown}</div><p>{keys}</p></figure>'
+    )
+
+
+def legend(items: Iterable[tuple[str, str]]) -> str:
+    return " ".join(
+        f'<span class="key"><i style="background:{colour}"></i>{text(name)}</span>'
+        for name, colour in items
+    )
+
+
+def text(name: str) -> str:
+    return html.escape(formats.visible(name))
+
+
+def _heading(name: str) -> str:
+    return name.replace("_", " ").capitalize()
+
+
+def _headline(study: Study) -> Iterator[tuple[str, str, str]]:
+    for key, title in study.headline.items():
+        found = study.contents["summary"][key]
+        ends = span(found["low"], found["high"])
+        yield title, number(found["value"]), f"{study.contents['level']:.0%} interval {ends}"
+
+
+def _tables(study: Study) -> formats.Page:
+    """With the headline's scores first, then those asked for. The note counts one-sided cases."""
+
+    def led(values: Contents) -> Contents:
+        keys = "class", *study.headline, *study.asked_for, *values
+        return {
+            key: values[key] for key in keys if key in values and not key.endswith("_one_sided")
+        }
+
+    classes, summary = list(map(led, study.contents["classes"])), led(study.contents["summary"])
+    return report_page.page(study.contents | {"classes": classes, "summary": summary})
+
+
+def _with_all_intervals(study: Study) -> formats.Page:
+    """A terminal has room only for the first score's interval by class. The page has it for all."""
+    page, contents = _tables(study), study.contents
+    if not contents["classes"]:
+        return page
+    widened = [list(row) for row in page.grids[0]]
+    header = widened[0]
+    for key in study.asked_for:
+        if numbers.title(key) not in header[2:]:
+            continue
+        cells = [span(row[f"{key}_low"], row[f"{key}_high"]) for row in contents["classes"]]
+        mean = span(contents["summary"][key]["low"], contents["summary"][key]["high"])
+        place = header.index(numbers.title(key)) + 1
+        # A single class has no row for the mean.
+        for row, cell in zip(widened, [header[2], *cells, mean], strict=False):
+            row.insert(place, cell)
+    return page._replace(grids=[widened, *page.grids[1:]])

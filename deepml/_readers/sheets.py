@@ -1,0 +1,165 @@
+"""The columns of a CSV, as people and spreadsheets save it."""
+
+import csv
+import itertools
+import math
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+import numpy as np
+
+from deepml._readers.masks import Array, few
+from deepml._readers.text import opened
+
+_PIECE = 512  # Rows. Few enough that the cells of other columns never pile up.
+_FIRST_ROW = "The first row must name the columns, so remove any title above it."
+
+
+class Sheet(NamedTuple):
+    """Its columns go by the names that were asked for."""
+
+    path: Path
+    rows: Array  # The number of each, as a spreadsheet shows it.
+    texts: dict[str | int, list[str]]
+    numbers: dict[str | int, Array]
+
+    def filled(self, name: str | int) -> list[str]:
+        if "" in (cells := self.texts[name]):
+            raise _empty(self.path, self.rows[cells.index("")], name)
+        return cells
+
+    def ids(self, name: str | int) -> list[str]:
+        if len(set(cells := self.filled(name))) < len(cells):
+            first: dict[str, int] = {}
+            for row, cell in zip(self.rows.tolist(), cells, strict=True):
+                if first.setdefault(cell, row) != row:
+                    raise ValueError(
+                        f"{self.path}, row {row}: the id {cell!r} is also in row {first[cell]}. "
+                        "Give each sample one row, with an id of its own."
+                    )
+        return cells
+
+
+def read(path: Path, texts: Sequence[str | int], numbers: Sequence[str] = ()) -> Sheet:
+    """A column is asked for by its name or its place. Empty rows are passed over."""
+    with opened(path, "CSV") as file:
+        pieces = _pieces(path, file)
+        first = next(pieces)
+        header = first[1][0]
+        places = {name: _place(path, header, name) for name in (*texts, *numbers)}
+        words: dict[str | int, list[str]] = {name: [] for name in texts}
+        values: dict[str | int, list[Array]] = {name: [] for name in numbers}
+        numbering = []
+        for piece in itertools.chain([first], pieces):
+            rows, cells = _tidied(path, header, *piece)
+            numbering.append(rows)
+            for name, column in words.items():
+                column += _plain([each[places[name]] for each in cells])
+            for name, parts in values.items():
+                parts.append(_numbers(path, name, rows, [each[places[name]] for each in cells]))
+    if not any(map(len, numbering)):
+        raise ValueError(f"{path} has no row below its header.")
+    joined = {name: np.concatenate(parts) for name, parts in values.items()}
+    return Sheet(path, np.concatenate(numbering), words, joined)
+
+
+def folded(name: str) -> str:
+    """A column's name, without what people write in several ways."""
+    return re.sub(r"[\s_]", "", _plain([name])[0]).casefold()
+
+
+def _plain(cells: list[str]) -> list[str]:
+    """macOS stores an accent apart from its letter."""
+    if not "".join(cells).isascii():
+        cells = [unicodedata.normalize("NFC", cell) for cell in cells]
+    return list(map(str.strip, cells))
+
+
+def _pieces(path: Path, file: TextIO) -> Iterator[tuple[Array, list[list[str]]]]:
+    """From the header on: the numbers of some rows, and their cells."""
+    lines = enumerate(file, 1)
+    start, first = next((each for each in lines if each[1].strip(',;" \t\r\n')), (1, ""))
+    sniffer = csv.Sniffer()
+    sniffer.preferred = ["\t", ";", ","]  # A name holds a comma more often than either other.
+    try:
+        delimiter = sniffer.sniff(first[:4096].replace('"', ""), ",;\t").delimiter
+    except csv.Error:
+        raise ValueError(
+            f"{path} starts with {first.strip()[:60]!r}, and not with columns that commas, "
+            f"semicolons or tabs part. {_FIRST_ROW}"
+        ) from None
+    rest = itertools.chain([first], file)
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+    for row in itertools.count(start, _PIECE):
+        piece: list[list[str]] = []
+        try:
+            piece.extend(itertools.islice(reader, _PIECE))
+        except csv.Error as error:
+            raise ValueError(
+                f"{path}, row {row + len(piece)}: {error}. Check its quotes."
+            ) from None
+        if not piece:
+            return
+        yield np.arange(row, row + len(piece)), piece
+
+
+def _tidied(
+    path: Path, header: list[str], rows: Array, piece: list[list[str]]
+) -> tuple[Array, list[list[str]]]:
+    """As wide as the header, and without it, which joined files repeat, or empty rows."""
+    width = len(header)
+    is_even = set(map(len, piece)) == {width} and header not in piece
+    if is_even and all(cells[0].strip() for cells in piece):
+        return rows, piece
+    kept = [at for at, cells in enumerate(piece) if cells != header and "".join(cells).strip()]
+    for at in kept:
+        if "".join(piece[at][width:]).strip():
+            raise ValueError(
+                f"{path}, row {rows[at]}: {len(piece[at])} cells stand under {width} names. Write "
+                "decimals with a point, and put quotes around a cell that holds the delimiter."
+            )
+    return rows[kept], [piece[at] + [""] * (width - len(piece[at])) for at in kept]
+
+
+def _place(path: Path, header: list[str], name: str | int) -> int:
+    if isinstance(name, int):
+        return name
+    found = [at for at, each in enumerate(header) if each == name]
+    found = found or [at for at, each in enumerate(header) if folded(each) == folded(name)]
+    if len(found) > 1:
+        raise ValueError(f"{path} has {len(found)} columns named {name!r}. Rename all but one.")
+    if not found:
+        there = few([repr(each.strip()) for each in header if each.strip()], 40)
+        raise ValueError(f"{path} has no column {name!r}, only {there}. {_FIRST_ROW}")
+    return found[0]
+
+
+def _numbers(path: Path, name: str | int, rows: Array, cells: list[str]) -> Array:
+    try:
+        values = np.array(list(map(float, cells)))
+    except ValueError:
+        values = np.array(list(map(as_number, cells)))
+    if not np.isfinite(values).all():
+        at = int(np.isfinite(values).argmin())
+        if not cells[at].strip():
+            raise _empty(path, rows[at], name)
+        fix = "Write decimals with a point, and no comma" if "," in cells[at] else "Correct it"
+        raise ValueError(
+            f"{path}, row {rows[at]}: {name!r} is {cells[at]!r}, and no finite number. {fix}."
+        )
+    return values
+
+
+def as_number(cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        return math.nan
+
+
+def _empty(path: Path, row: int, name: str | int) -> ValueError:
+    column = f"column {name + 1}" if isinstance(name, int) else repr(name)
+    return ValueError(f"{path}, row {row}: {column} is empty. Fill it in, or remove the row.")

@@ -1,0 +1,201 @@
+"""`deepml score results.csv`, against scikit-learn."""
+
+import csv
+import re
+
+import numpy as np
+import pytest
+from command_output import Parsed, as_json, printed, values
+from mask_files import refusal
+from scipy.special import softmax
+from sklearn import metrics
+
+from deepml._readers import predictions, text
+from deepml.reports import ClassificationReport, compare
+
+RANDOM = np.random.default_rng(0)
+TRUE = RANDOM.integers(3, size=40)
+LOGITS = RANDOM.normal(size=(40, 3)) + np.eye(3)[TRUE]
+CHANCES, OTHER = softmax(LOGITS, 1), np.where(RANDOM.random(40) < 0.7, TRUE, 0)
+CLEAN = "file,True label,guess,p\na,NA,NA,0.5\nb,01,1,0.25\nc,1,1,1e-3\nd,é,NA,1\ne,01,01,0\n"
+COLUMNS = "--truth", "True label", "--pred", "guess", "--id", "file"
+
+
+@pytest.fixture
+def sheet(tmp_path):
+    def written(content=None, **columns):
+        with (tmp_path / "results.csv").open("w", encoding="utf-8", newline="") as file:
+            rows = zip(*(np.asarray(each).tolist() for each in columns.values()), strict=True)
+            file.write(content) if content is not None else csv.writer(file).writerows(
+                [columns, *rows]
+            )
+        return tmp_path / "results.csv"
+
+    return written
+
+
+def expected(true, pred, chances=None):
+    average = "macro" if true.max() > 1 else "binary"
+    found = {"accuracy": (true == pred).mean(), "f1": metrics.f1_score(true, pred, average=average)}
+    if chances is not None:
+        hot = np.eye(3)[true] if chances.ndim == 2 else true
+        found["auroc"] = metrics.roc_auc_score(hot, chances)
+        found["ap"] = metrics.average_precision_score(hot, chances)
+    return found
+
+
+def assert_values(contents, wanted):
+    assert {key: values(contents)[key] for key in wanted} == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("has_pred", [False, True])
+@pytest.mark.parametrize(
+    ("labels", "columns", "scores"),
+    [
+        (["wildcat", "cat", "big dog"], ["p_wildcat", "P_Cat", "p_big_dog"], CHANCES),
+        (["11", "1", "0"], ["s11", "s1", "s0"], LOGITS),
+        (["0", "1", "2"], ["p10", "p1", "p2"], CHANCES),
+    ],
+)
+def test_a_column_of_scores_for_each_label(labels, columns, scores, has_pred, sheet, capsys):
+    names = np.array(labels)
+    path = sheet(y=names[TRUE], guess=names[OTHER], **dict(zip(columns, scores.T, strict=True)))
+    given = ["--scores", ",".join(columns), *(["--pred", "guess"] if has_pred else [])]
+    found = as_json(capsys, "score", path, "--truth", "y", *given)
+    assert_values(found, expected(TRUE, OTHER if has_pred else scores.argmax(1), CHANCES))
+    assert {row["class"]: row["samples"] for row in found["classes"]} == dict(
+        zip(labels, np.bincount(TRUE), strict=True)
+    )
+
+
+def test_a_column_of_scores_for_a_label_that_no_row_has(sheet, capsys):
+    path = sheet(y=["a", "b"], p_a=[0.8, 0.1], p_b=[0.1, 0.2], p_c=[0.1, 0.7])
+    found = as_json(capsys, "score", path, "--truth", "y", "--scores", "p_c,p_a,p_b")
+    assert [(row["class"], row["f1"]) for row in found["classes"]] == [("a", 1), ("b", 0), ("c", 0)]
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "--truth y --scores p",
+        "--truth y --scores margin",
+        "--truth floats --scores p --pred decided",
+        "--truth name --scores p --positive ill",
+        "--truth name --scores z_well,z_ill --positive ill",
+        "--truth y --scores q,p",
+    ],
+)
+def test_binary_tasks(given, sheet, capsys):
+    true, margin = (TRUE == 1) * 1, LOGITS[:, 1] - LOGITS[:, 0]
+    p = 1 / (1 + np.exp(-margin))
+    truths = {"y": true, "floats": true * 1.0, "name": np.where(true, "ill", "well")}
+    logits = {"z_well": LOGITS[:, 0], "z_ill": LOGITS[:, 1], "margin": margin}
+    path = sheet(**truths, **logits, p=p, q=1 - p, decided=(p > 0.5) * 1)
+    assert_values(as_json(capsys, "score", path, *given.split()), expected(true, margin > 0, p))
+
+
+def test_two_other_labels_are_two_classes(sheet, capsys):
+    path = sheet(y=list("aabb"), guess=list("abbb"))
+    found = as_json(capsys, "score", path, "--truth", "y", "--pred", "guess")
+    assert values(found)["f1"] == pytest.approx((2 / 3 + 4 / 5) / 2)
+
+
+def test_regression(sheet, capsys, tmp_path):
+    true, pred = np.array([1, 2, 4, 8.5]), np.array([1.5, 2, -1, 8])
+    given = ["--truth", "y", "--pred", "guess", "--regression", "--out"]
+    found = as_json(capsys, "score", sheet(y=true, guess=pred), *given, tmp_path)
+    assert_values(found, {"mae": 1.5, "r2": metrics.r2_score(true, pred)})
+    assert "|row 4|4|-1|-5|" in "|".join(Parsed(tmp_path / "report.html").text)
+
+
+def test_the_report_is_the_one_that_python_gives(sheet, capsys, tmp_path):
+    ids, groups = [f"{n:02}" for n in range(40)], [f"p{n // 4}" for n in range(40)]
+    path = sheet(file=ids, patient=groups, y=TRUE, guess=OTHER)
+    given = ["--truth", "y", "--pred", "guess", "--id", "file", "--group", "patient", "--out"]
+    found = as_json(capsys, "score", path, *given, tmp_path)
+    by_hand = ClassificationReport(3)
+    by_hand.update(OTHER, TRUE, ids, groups)
+    assert found["summary"] == by_hand.to_dict()["summary"]
+    assert (
+        compare(by_hand, ClassificationReport.load(tmp_path / "report.npz"), "f1").difference == 0
+    )
+    assert (tmp_path / "cases.csv").read_text() == by_hand.to_csv(per="sample")
+
+
+FORMS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";").replace(";p\n", ";p, of 1\n"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "Excel": "\ufeff" + CLEAN.replace("\n", ",,\r\n") + ",,,,,\r\n",
+    "empty rows": "\n,,,\n" + CLEAN.replace("\n", "\n \n"),
+    "names": CLEAN.replace("file,True label,guess", " FILE ,true_label,Guess "),
+    "quotes": re.sub(r"[^,\n]+", r' "\g<0>"', CLEAN),
+    "joined files": CLEAN.replace("\nc,", "\nfile,True label,guess,p\nc,"),
+    "a parted accent": CLEAN.replace("é", "e\u0301"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_of_a_csv(form, sheet, capsys):
+    found = as_json(capsys, "score", sheet(FORMS[form]), *COLUMNS)
+    recalls = {row["class"]: row["recall"] for row in found["classes"]}
+    assert recalls == {"1": 1, "01": 0.5, "NA": 1, "é": 0}
+
+
+NUMBERS = "--truth", "p", "--pred", "p", "--regression"
+
+
+@pytest.mark.parametrize(
+    ("content", "given", "said"),
+    [
+        (CLEAN.replace("guess", "y"), COLUMNS, "no column 'guess', only 'file', 'True label', 'y'"),
+        (CLEAN.replace(",p\n", ",guess\n"), COLUMNS, "2 columns named 'guess'"),
+        ("Results\n" + CLEAN, COLUMNS, "remove any title"),
+        ("Results,,,\n" + CLEAN, COLUMNS, "remove any title"),
+        (CLEAN.replace("\nc,1,1", "\n\nc,1, "), COLUMNS, "row 5: 'guess' is empty"),
+        (CLEAN.replace("d,", "b,"), COLUMNS, "row 5: the id 'b' is also in row 3"),
+        (CLEAN.replace(".", ","), COLUMNS, "row 2: 5 cells .* decimals with a point"),
+        (CLEAN.replace(",", ";").replace(".", ","), NUMBERS, "row 2: .*'0,5'.* with a point"),
+        (CLEAN.replace("0.25", "nan"), NUMBERS, "row 3: 'p' is 'nan'"),
+        (CLEAN.replace(",0.25", ""), NUMBERS, "row 3: 'p' is empty"),
+        (CLEAN.replace("c,1", 'c,"1'), COLUMNS, "row 4: .* quotes"),
+        (CLEAN.partition("\n")[0], COLUMNS, "no row below its header"),
+        (CLEAN, ("--truth", "guess", "--pred", "p"), "Pass --regression"),
+        (CLEAN, ("--truth", "guess", "--scores", "p"), "Name the positive one"),
+        (CLEAN, (*COLUMNS, "--positive", "1"), "must name one of two labels"),
+        ("y,a,b\ncat,0,1\ndog,1,0", ("--truth", "y", "--scores", "a,b"), "none for 'cat', 'dog'"),
+        (CLEAN, ("--pred", "guess"), "needs --truth"),
+        (CLEAN, (*COLUMNS, "--ignore", "0"), "--ignore is no option for a CSV"),
+        (CLEAN, ("other.csv", *COLUMNS), "A CSV stands alone"),
+    ],
+)
+def test_a_fault_is_named(content, given, said, sheet, capsys):
+    assert re.search(said, refusal(capsys, "score", sheet(content), *given))
+
+
+def test_another_encoding_and_the_limits(sheet, capsys, monkeypatch):
+    path = sheet(CLEAN)
+    monkeypatch.setattr(predictions, "MOST_CLASSES", 3)
+    assert "has 4 labels, and the limit is 3" in refusal(capsys, "score", path, *COLUMNS)
+    path.write_text(CLEAN, "utf-16")
+    assert "Save it as CSV in UTF-8" in refusal(capsys, "score", path, *COLUMNS)
+    monkeypatch.setattr(text, "MOST_BYTES", 10)
+    assert "the limit is 10." in refusal(capsys, "score", path, *COLUMNS)
+
+
+@pytest.mark.filterwarnings("always::deepml._warnings.DeepmlWarning")
+@pytest.mark.parametrize(("guess", "said"), [("Ab", "different classes"), ("01", "share no label")])
+def test_labels_that_may_be_meant_alike(guess, said, sheet, capsys):
+    path = sheet(y=list("ab"), guess=list(guess))
+    assert said in printed(capsys, "score", path, "--truth", "y", "--pred", "guess").err
+
+
+def test_the_page_names_the_surest_mistakes_and_cells_stay_text(sheet, capsys, tmp_path):
+    bad, ids = "=1+1<script>\x1b[2J", ["@a", "<u>", "c"]
+    path = sheet(**{"<s>": ids}, y=[bad, "well", "well"], p=[0.4, 0.9, 0.1])
+    given = "--truth", "y", "--scores", "p", "--id", "<s>", "--positive", bad, "--out", tmp_path
+    assert "\x1b" not in printed(capsys, "score", path, *given).out
+    found, shown = Parsed(tmp_path / "report.html"), bad.replace("\x1b", r"\x1b")
+    assert not {tag for tag, _ in found.tags} & {"script", "u", "s"}
+    assert f"<u>|well|{shown}|0.9000|@a|{shown}|well|0.6000" in "|".join(found.text)
+    assert f'"\'@a","","\'{bad}"' in (tmp_path / "cases.csv").read_text()
