@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from deepml._command import check, compare, score
+from deepml._command import check, compare, score, table
 from deepml._command.console import show_warning, tell
 
 _INTERRUPTED = 130
@@ -16,7 +16,7 @@ _INTERRUPTED = 130
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="deepml", description="Exact scores, with error bars.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (score, compare, check):
+    for command in (score, compare, table, check):
         command.add(commands)
     options = vars(parser.parse_args(arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):

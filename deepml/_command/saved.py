@@ -1,5 +1,6 @@
 """Saved reports of any kind, with the settings that `score` keeps beside their arrays."""
 
+import collections
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -7,10 +8,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from deepml import reports
+from deepml._readers import sheets
+from deepml._readers.masks import few
 from deepml._warnings import warn
 from deepml.reports import storage
-from deepml.reports.report import Report
+from deepml.reports.report import Report, examined
+from deepml.reports.words import counted
 
+Models = dict[str, list[Report]]
+
+MOST_SUBGROUPS = 200
 _SETTINGS = "settings.json"
 _MOST_BYTES = 2**24
 # Each kind's class, and the key that is taken if none is named.
@@ -47,6 +54,32 @@ def shared_settings(runs: Sequence[Run]) -> dict[str, str]:
     if len(units := {each["unit"] for each in stated if "unit" in each}) > 1:
         warn(f"The reports measure in {' and in '.join(sorted(units))}. Give all one --spacing.")
     return {k: said for k, said in stated[0].items() if all(each.get(k) == said for each in stated)}
+
+
+def by_subgroup(models: Models, path: Path, by: str) -> dict[str, Models]:
+    """For each value of the column, the models on its samples. The first column has the ids."""
+    sheet = sheets.read(path, [0, by])
+    value_of = dict(zip(sheet.ids(0), sheet.texts[by], strict=True))
+    found: dict[str, Models] = collections.defaultdict(dict)
+    for name, reports_of_seeds in models.items():
+        members = collections.defaultdict(list)
+        for each in examined(reports_of_seeds[0]).snapshot.names.ids:
+            members[value_of.get(str(each), "")].append(each)
+        if lacking := members.get(""):
+            raise ValueError(
+                f"{path} has no {by!r} for {counted(len(lacking), 'id')} of {name}: "
+                f"{few(list(map(repr, lacking)), 5)}. Its first column must hold the ids, and has "
+                f"{few(list(map(repr, value_of)), 3)}."
+            )
+        if len(members) > MOST_SUBGROUPS:
+            raise ValueError(
+                f"{by!r} has {len(members):,} values, and the limit is {MOST_SUBGROUPS}. Sort "
+                "them into fewer, in a column of its own."
+            )
+        for value, ids in members.items():
+            found[value][name] = [report.subset(ids) for report in reports_of_seeds]
+    sheets.warn_of_spellings(found, "subgroups")
+    return {value: found[value] for value in sheets.in_order(found)}
 
 
 def _read(path: Path) -> Run:

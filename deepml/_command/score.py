@@ -47,6 +47,7 @@ def add(commands: Any) -> None:
     )
     flag("--labels", metavar="JSON", help="nnU-Net's dataset.json; colours as #rrggbb work too")
     flag("--classes", metavar="N", type=int, help="the labels 0 to N - 1; 1 is a binary task")
+    flag("--instances", action="store_true", help="no classes: the labels number objects")
     group.add_argument(
         "--ignore", metavar="V", type=int, action="append", help="a void value; may be repeated"
     )
@@ -57,8 +58,8 @@ def add(commands: Any) -> None:
     flag(
         "--metrics",
         metavar="LIST",
-        help="any of precision, recall, hd, hd95, assd, nsd, lesion_dice, lesion_hd95 and "
-        "lesion_f1, joined by commas",
+        help="any of precision, recall, volume_error, hd, hd95, assd, nsd, lesion_dice, "
+        "lesion_hd95, lesion_f1, lesion_precision and lesion_recall, joined by commas",
     )
     flag("--tolerance", metavar="MM", type=distances, help="of nsd: one, or one for each class")
     flag("--missed", metavar="MM", type=float, help="the distance of a miss; nan leaves it out")
@@ -127,7 +128,7 @@ def _run(parser: argparse.ArgumentParser, out: Path | None, json: bool, **option
 
 
 def _study(paths: list[Path], options: dict[str, Any]) -> Any:
-    from deepml._command.inputs import masks, rows
+    from deepml._command.inputs import boxes, masks, objects, rows
 
     columns = {name: options.pop(name) for name in _OF_A_CSV}
     if len(paths) == 1:
@@ -137,7 +138,12 @@ def _study(paths: list[Path], options: dict[str, Any]) -> Any:
         if (pattern := columns.pop(name)) is not None:
             options[f"{name}_pattern"] = pattern
     _refuse(columns, "PREDS and TRUTH. A CSV stands alone, and holds both")
-    return masks.study(**options)
+    if any(path.suffix.lower() == ".json" and not path.is_dir() for path in paths):
+        _refuse(options, "COCO's JSON")
+        if len(paths) > 2:
+            raise ValueError("Give one file of results, and then the annotations.")
+        return boxes.study(*paths)
+    return (objects if options["instances"] else masks).study(**options)
 
 
 def _refuse(options: dict[str, Any], kind: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from deepml._readers import masks
-from deepml._readers.labels import Labels
+from deepml._readers.labels import Labels, counted
 from deepml._readers.masks import COLOUR, Array, MaskError, MaskFile, RunLengths, spelled
 
 # What the foreground of a binary mask is saved as.
@@ -43,6 +43,7 @@ class Decoder:
         self._dtype = np.uint8 if min(ends) >= 0 and max(ends) < 256 else np.int64
 
     def decode(self, mask: MaskFile, is_truth: bool) -> Array:
+        _check_count(mask)
         codes = np.ascontiguousarray(mask.codes)
         if self._is_decoded(mask):
             return codes[None]
@@ -132,6 +133,25 @@ class Decoder:
         return f"has the unknown label {listed}. {self.labels.advice.get(unknown[0], fix)}"
 
 
+class ObjectDecoder(Decoder):
+    """Each value but 0, or each colour but black, is an object, and keeps its number."""
+
+    def __init__(self) -> None:
+        super().__init__(counted(1))
+        self.has_colours = True  # So the order in a palette makes no difference.
+
+    def decode(self, mask: MaskFile, is_truth: bool) -> Array:
+        numbers = mask.numbers[0] if mask.numbers else mask.colours - COLOUR
+        if numbers.min() < 0:
+            raise MaskError(f"holds {numbers.min()}. Number the objects from 1, and the rest 0.")
+        return numbers.astype(np.min_scalar_type(-numbers.max() - 1))[mask.codes][None]
+
+
+def _check_count(mask: MaskFile) -> None:
+    if len(mask.colours) > masks.MOST_LABELS:
+        raise masks.too_many_values(len(mask.colours), masks.MOST_LABELS)
+
+
 def soft_greys(values: list[int]) -> str:
     return (
         f"holds soft values or unknown labels, such as {values[len(values) // 2]}, but the task is "
@@ -141,6 +161,7 @@ def soft_greys(values: list[int]) -> str:
 
 def label_sets(mask: MaskFile) -> list[frozenset[int]]:
     """The labels in a mask, under each way to read it."""
+    _check_count(mask)
     if not mask.numbers:
         raise MaskError(f"is a colour mask. {_GIVE_COLOURS}")
     present = RunLengths(mask.codes.ravel("K")).present()

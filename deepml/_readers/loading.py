@@ -1,5 +1,6 @@
 """A pair of files -> the arrays that a report takes."""
 
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,13 @@ class Placement(NamedTuple):
     unit: str  # "mm" or "pixels"
     stored_axes: tuple[int, ...]  # Where each is in the truth's file.
     directions: Array | None  # A row for each, as `geometry.directions` has it.
+
+    def voxel(self) -> tuple[float, str]:
+        """The volume of one, or for a picture its area, and the unit of that."""
+        size = math.prod(self.spacing)
+        if self.unit == "pixels":
+            return size, "pixels"
+        return (size / 1000, "mL") if len(self.spacing) == 3 else (size, "square mm")
 
 
 class Opened(NamedTuple):

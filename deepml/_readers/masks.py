@@ -15,6 +15,7 @@ Array = NDArray[Any]
 
 MOST_VOXELS = 10**9
 MOST_LABELS = 4096
+MOST_OBJECTS = 10**7
 # As a label, the colour 0xRRGGBB is this much larger, so that no number is taken for it.
 COLOUR = 2**60
 
@@ -87,6 +88,14 @@ def too_many_axes(shape: Sequence[int]) -> str:
     if sum(side > 1 for side in shape) <= 3:
         fix = "A header takes the first three for x, y and z, so drop the axis of length 1"
     return f"has the size {spelled_size(shape)}, but a mask has two or three axes. {fix}."
+
+
+def too_many_values(count: int, most: int) -> MaskError:
+    objects = " If it numbers objects, pass --instances." if most < MOST_OBJECTS else ""
+    return MaskError(
+        f"holds {count:,} different values, and the limit is {most:,}. If it is an image and no "
+        f"mask, move it out of the folder.{objects}"
+    )
 
 
 def check_size(shape: Sequence[int]) -> None:
@@ -164,12 +173,9 @@ def _coded(array: Array) -> tuple[Array, Array]:
     is_turned = array.flags.f_contiguous
     runs = RunLengths(array.T if is_turned else array)
     values = np.unique(runs.heads)
-    if len(values) > MOST_LABELS:
+    if len(values) > MOST_OBJECTS:
         _whole(values, _ROUNDING)
-        raise MaskError(
-            f"holds {len(values):,} different values, and the limit is {MOST_LABELS:,}. If it is "
-            "an image and no mask, move it out of the folder."
-        )
+        raise too_many_values(len(values), MOST_OBJECTS)
     codes = runs.filled(values.searchsorted(runs.heads).astype(np.min_scalar_type(len(values) - 1)))
     return codes.T if is_turned else codes, values
 

@@ -1,7 +1,5 @@
 """A sheet's labels and columns of scores -> numbered classes."""
 
-import collections
-import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from deepml._readers.masks import Array, few
-from deepml._readers.sheets import Sheet, as_number, folded
+from deepml._readers.sheets import Sheet, as_number, folded, in_order, warn_of_spellings
 from deepml._warnings import warn
 
 MOST_CLASSES = 32_768
@@ -32,9 +30,9 @@ def classified(
     if all(re.fullmatch(r"(0|-?[1-9]\d*)(\.0+)?", cell) for cell in label_of):
         label_of = {cell: cell.partition(".")[0] for cell in label_of}  # As pandas writes integers.
     _look(sheet, *({label_of[cell] for cell in cells} for cells in found))
-    labels = _sorted(set(label_of.values()))
+    labels = in_order(set(label_of.values()))
     by_label = _columns_of(labels, scores) if len(scores) > 1 else {}
-    names = _sorted({*labels, *by_label})
+    names = in_order({*labels, *by_label})
 
     if positive is None and set(names) <= {"0", "1"}:
         positive = "1"
@@ -51,10 +49,6 @@ def classified(
     ordered = [by_label[name] for name in names] if by_label else scores
     stacked = np.stack([sheet.numbers[name] for name in ordered], 1) if scores else None
     return Classified(names, positive is not None, target, next(iter(guessed), None), stacked)
-
-
-def _sorted(labels: set[str]) -> list[str]:
-    return sorted(labels, key=lambda label: (len(label) if label.isdecimal() else math.inf, label))
 
 
 def _listed(labels: Sequence[str]) -> str:
@@ -75,12 +69,8 @@ def _look(sheet: Sheet, true: set[str], guessed: set[str] | None = None) -> None
             f"{sheet.path} has {len(labels):,} labels, and the limit is {MOST_CLASSES:,}. For "
             "quantities, pass --regression."
         )
-    spellings = collections.defaultdict(list)
-    for label in sorted(labels):
-        spellings[label.casefold()].append(label)
-    if alike := [each for each in spellings.values() if len(each) > 1]:
-        warn(f"{_listed(alike[0])} count as different classes. If they are one, spell it one way.")
-    elif guessed and true.isdisjoint(guessed):
+    warn_of_spellings(labels, "classes")
+    if guessed and true.isdisjoint(guessed):
         warn(
             f"The predictions ({_listed(sorted(guessed))}) share no label with the truth "
             f"({_listed(sorted(true))}). Write the labels alike in both columns."

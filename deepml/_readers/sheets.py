@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from deepml._readers.masks import Array, few
 from deepml._readers.text import opened
+from deepml._warnings import warn
 
 _PIECE = 512  # Rows. Few enough that the cells of other columns never pile up.
 _FIRST_ROW = "The first row must name the columns, so remove any title above it."
@@ -69,6 +70,21 @@ def read(path: Path, texts: Sequence[str | int], numbers: Sequence[str] = ()) ->
 def folded(name: str) -> str:
     """A column's name, without what people write in several ways."""
     return re.sub(r"[\s_]", "", _plain([name])[0]).casefold()
+
+
+def in_order(labels: Iterable[str]) -> list[str]:
+    """Whole numbers by their size, and then the others."""
+    return sorted(labels, key=lambda label: (len(label) if label.isdecimal() else math.inf, label))
+
+
+def warn_of_spellings(labels: Iterable[str], kind: str) -> None:
+    first: dict[str, str] = {}
+    for label in sorted(labels):
+        if (other := first.setdefault(label.casefold(), label)) != label:
+            warn(
+                f"{other!r} and {label!r} count as different {kind}. If they are one, spell it so."
+            )
+            return
 
 
 def _plain(cells: list[str]) -> list[str]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from deepml._batch.arguments import at_least_zero, one_of, positive_float
 from deepml._batch.geometry import Spacing
 from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
-from deepml._engine.averaging import Average, Averaging, Counts, f_beta
+from deepml._engine.averaging import Average, Averaging, Counts, f_beta, precision, recall
 from deepml._per_sample.base import Values
 from deepml._per_sample.by_mask import MaskMetric, MeanOfCases
 
@@ -130,6 +130,7 @@ class LesionF1(MaskMetric):
     plot_upper_bound = 1.0
 
     _blank_terms: ClassVar = {"matches": 0, "false alarms": 0, "misses": 0, "scored": 0}
+    _of_counts: Any = staticmethod(f_beta)
 
     def __init__(
         self,
@@ -168,10 +169,31 @@ class LesionF1(MaskMetric):
     def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:
         # F1 ignores true negatives. In their place, the scored samples tell absent from uncounted.
         counts = rules.units(Counts(*sums.unbind(1)))
-        scores = rules.scores(f_beta, counts)
+        scores = rules.scores(self._of_counts, counts)
         overall = rules.mean(scores, counts.tp + counts.fn)
         return Values(overall, None if rules.average == "micro" else scores)
 
     def _sample_sizes(self, terms: Tensor) -> Tensor:
         matches, false_alarms, misses, _ = terms.unbind(1)
         return 2 * matches + false_alarms + misses
+
+
+# These two serve `deepml score`. They are not public, but saved reports name them.
+
+
+class LesionPrecision(LesionF1):
+    """The share of the predicted lesions that match."""
+
+    _of_counts = staticmethod(precision)
+
+    def _sample_sizes(self, terms: Tensor) -> Tensor:
+        return terms[:, 0] + terms[:, 1]
+
+
+class LesionRecall(LesionF1):
+    """The share of the true lesions that match."""
+
+    _of_counts = staticmethod(recall)
+
+    def _sample_sizes(self, terms: Tensor) -> Tensor:
+        return terms[:, 0] + terms[:, 2]

@@ -15,7 +15,7 @@ from deepml.reports.snapshot import Asked, Way
 from deepml.reports.standings import Column, Field, Standings
 
 # The letters that a terminal, and a paper's page in a small font, have room for.
-_LINE = 100
+LINE = 100
 
 
 def table(
@@ -108,7 +108,7 @@ class Table:
     @formats.returned
     def to_text(self, **options: Any) -> str:
         """What `print` shows. A star marks the best."""
-        return formats.to_text(self._page(options, _LINE))
+        return formats.to_text(self._page(options, LINE))
 
     @formats.returned
     def to_markdown(self, **options: Any) -> str:
@@ -118,7 +118,7 @@ class Table:
     @formats.returned
     def to_latex(self, **options: Any) -> str:
         """A `tabular` environment, or several for many classes, and the text for a caption."""
-        return formats.to_latex(self._page(options, _LINE))
+        return formats.to_latex(self._page(options, LINE))
 
     @formats.returned
     def to_html(self, **options: Any) -> str:

@@ -164,7 +164,7 @@ NUMBERS = "--truth", "p", "--pred", "p", "--regression"
         (CLEAN, ("--truth", "guess", "--scores", "p"), "Name the positive one"),
         (CLEAN, (*COLUMNS, "--positive", "1"), "must name one of two labels"),
         ("y,a,b\ncat,0,1\ndog,1,0", ("--truth", "y", "--scores", "a,b"), "none for 'cat', 'dog'"),
-        (CLEAN, ("--pred", "guess"), "needs --truth"),
+        (CLEAN, ("--pred", "guess"), "one CSV with --truth"),
         (CLEAN, (*COLUMNS, "--ignore", "0"), "--ignore is no option for a CSV"),
         (CLEAN, ("other.csv", *COLUMNS), "A CSV stands alone"),
     ],

@@ -13,12 +13,13 @@ from deepml.reports.folders import scoring
 from deepml.reports.folders.job import Job
 from deepml.reports.folders.protocols import PROTOCOLS
 from deepml.reports.folders.scoring import DETECTION, DISTANCES, LESION_WISE
+from deepml.reports.rendering import formats
 from deepml.reports.rendering.numbers import number
 from deepml.reports.report import Report
 from deepml.reports.words import counted, listed
 
 _Row = dict[str, Any]
-_UNBOUNDED = *DISTANCES, "lesion_hd95"
+_UNBOUNDED = *DISTANCES, "lesion_hd95", "volume_error"
 _TITLES = {
     "iou": "IoU",
     "case_dice": "Dice by case",
@@ -31,6 +32,9 @@ _TITLES = {
     "lesion_dice": "Lesion-wise Dice",
     "lesion_hd95": "Lesion-wise HD95",
     "lesion_f1": "Lesion F1",
+    "lesion_precision": "Lesion precision",
+    "lesion_recall": "Lesion recall",
+    "volume_error": "Volume error",
 }
 
 
@@ -51,9 +55,21 @@ def study(**options: Any) -> Study:
         dict(_settings(job, placements)),
         {key: _TITLES[key] for key in rules.headline},
         lambda: _sections(job, report),
-        lambda: report.to_csv(per="case"),
+        lambda: _cases(report, placements if "volume_error" in rules.metrics else None),
         rules.metrics,
     )
+
+
+def _cases(report: Report, placements: Mapping[str, Placement] | None) -> str:
+    """With both volumes, if the voxels' sizes are given."""
+    if placements is None:
+        return report.to_csv(per="case")
+    rows = report.cases()
+    for row in rows:
+        voxel, _ = placements[row["id"]].voxel()
+        row["true_volume"] = (row["tp"] + row["fn"]) * voxel
+        row["predicted_volume"] = (row["tp"] + row["fp"]) * voxel
+    return formats.to_csv(formats.columns_of(rows))
 
 
 def _without_empty_cases(rows: list[_Row], key: str) -> str:
@@ -102,14 +118,13 @@ def scope(job: Job, claim: str = "") -> str:
     return " ".join(words)
 
 
-def _unit(placements: Mapping[str, Placement]) -> str:
-    return " or ".join(sorted({each.unit for each in placements.values()}))
-
-
 def _settings(job: Job, placements: Mapping[str, Placement]) -> Iterator[tuple[str, str]]:
-    rules, loader, unit = job.protocol, job.loaders[0], _unit(placements)
+    rules, loader = job.protocol, job.loaders[0]
+    unit = " or ".join(sorted({each.unit for each in placements.values()}))
     keys, missed = set(rules.metrics), rules.missed_distance
     yield "unit", unit
+    if "volume_error" in keys:
+        yield "volumes", " or ".join(sorted({each.voxel()[1] for each in placements.values()}))
     if isinstance(loader.spacing, tuple):
         yield "spacing", " x ".join(f"{step:g}" for step in loader.spacing) + " mm, as given"
     if loader.trusts_voxels:

@@ -1,5 +1,6 @@
 """A CSV with a row for each sample."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def study(
 ) -> Study:
     columns = list(dict.fromkeys(filter(None, map(str.strip, (scores or "").split(",")))))
     if not truth_column or not (pred or columns):
-        raise ValueError("A CSV needs --truth COLUMN, and --pred COLUMN or --scores COLUMNS.")
+        raise ValueError("Give PREDS and TRUTH, or one CSV with --truth and --pred or --scores.")
     naming, sides = list(filter(None, [id, group])), list(filter(None, [truth_column, pred]))
     if regression and (columns or positive is not None):
         raise ValueError("--regression takes --truth and --pred, and no --scores or --positive.")
@@ -113,10 +114,12 @@ def _of_labels(
 def _study(
     sheet: Sheet, report: Any, settings: dict[str, str], headline: dict[str, str], sections: Any
 ) -> Study:
-    scope = f"{counted(len(sheet.rows), 'sample')}."
+    scope, contents = f"{counted(len(sheet.rows), 'sample')}.", report.to_dict()
+    if "predictions" in settings:  # Then no threshold decides.
+        contents["convention"] = re.sub("A label is positive .*\n", "", contents["convention"])
     return Study(
         report,
-        report.to_dict(),
+        contents,
         scope,
         settings,
         headline,

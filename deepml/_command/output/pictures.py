@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from deepml._extras import require
+from deepml._kernels.objects.overlaps import overlaps, sizes
 from deepml._readers.decoding import Decoder
 from deepml._readers.loading import Loaded, Placement
 from deepml._readers.masks import Array
@@ -20,7 +21,11 @@ ERRORS = {
     "false alarm": "#ffa630",
     "other class": "#f0509b",
 }
+MATCHES = dict(
+    zip(("matched", "missed", "false alarm", "both at once"), ERRORS.values(), strict=True)
+)
 
+_SHADES = 41  # Of objects.
 _LONGEST_SIDE = 512
 _MARGIN = 24
 
@@ -78,6 +83,27 @@ def of_classes(loaded: Loaded, decoder: Decoder, label: int) -> Drawn:
         "errors": (_errors(pred, truth, decoder) + 2, [VOID, BACKGROUND, *ERRORS.values()]),
     }
     return plane.drawn(pictures, [int(n) for n in np.union1d(true, guessed) if n >= 0])
+
+
+def of_objects(loaded: Loaded, least_iou: float) -> Drawn:
+    """An object is drawn as matched if it has a partner that it overlaps enough."""
+    sides = [loaded.pred, loaded.truth]
+    values, pixels = overlaps(sides)
+    (_, predicted), (_, true) = (sizes(each, pixels) for each in values)
+    fit = (pixels / (predicted + true - pixels) >= least_iou) & np.all(values, 0)
+    false, missed = (
+        (side > 0) & ~np.isin(side, each[fit]) for side, each in zip(sides, values, strict=True)
+    )
+    subject = (loaded.pred[0] > 0) | (loaded.truth[0] > 0)
+    plane = _plane([*sides, false, missed], (false | missed)[0], subject, loaded.placement)
+    pred, truth, false, missed = (layer[0].astype(np.int64) for layer in plane.layers)
+    shades = [BACKGROUND, *map(colour_of, range(_SHADES))]
+    pictures = {
+        "truth": ((truth % _SHADES + 1) * (truth > 0), shades),
+        "prediction": ((pred % _SHADES + 1) * (pred > 0), shades),
+        "errors": ((pred + truth > 0) + missed + 2 * false, [BACKGROUND, *MATCHES.values()]),
+    }
+    return plane.drawn(pictures, [])
 
 
 def _plane(layers: list[Array], wrong: Array, subject: Array, placement: Placement) -> Plane:

@@ -9,22 +9,30 @@ from deepml._readers import loading, numbering
 from deepml._readers.ahead import ahead
 from deepml._readers.doubts import Doubts
 from deepml._readers.loading import Loaded, Loader, Misfit, Placement
+from deepml._readers.masks import Array
 from deepml._readers.pairing import Pair, Pairing
+from deepml._warnings import warn
 from deepml.metrics import (
     AverageSurfaceDistance,
     DiceCoefficient,
     HausdorffDistance,
+    InstanceMatching,
     LesionF1,
+    LesionPrecision,
+    LesionRecall,
     LesionWise,
     Precision,
     Recall,
     SurfaceDice,
+    VolumeError,
 )
+from deepml.reports.any_metrics import MetricReport
 from deepml.reports.folders import joining
 from deepml.reports.folders.protocols import Protocol
 from deepml.reports.segmentation import SegmentationReport
 
 _Options = dict[str, Any]
+_OF_OBJECTS: Any = "f1", "precision", "recall", "accuracy", "pq"
 _POOR_IOU = 0.5  # What is left where half of the classes have other numbers.
 
 
@@ -55,6 +63,27 @@ class Job(NamedTuple):
             raise loading.refusal(misfits)
 
     def run(self) -> Scored:
+        return self._of_objects() if self.protocol.instances else self._of_classes()
+
+    def _of_objects(self) -> Scored:
+        least: _Options = {"iou_threshold": self.protocol.match_iou}
+        metrics = {key: InstanceMatching(**least, score=key) for key in _OF_OBJECTS}
+        report, are_binary = MetricReport(metrics, sync_on_compute=False), {"truth", "pred"}
+        doubts, placements = Doubts({}), {}
+        for loaded in self.loaded(self.paired.pairs, "Scoring"):
+            doubts.look(loaded._replace(segments={}))
+            pair, placements[loaded.pair.id] = loaded.pair, loaded.placement
+            groups = None if pair.group is None else [pair.group]
+            report.update(loaded.pred, loaded.truth, [pair.id], groups)
+            are_binary = {side for side in are_binary if _is_binary(getattr(loaded, side))}
+        if are_binary:
+            warn(
+                f"No {'truth' if 'truth' in are_binary else 'prediction'} has several objects. "
+                "If the masks are binary, number their parts, or use --metrics lesion_f1."
+            )
+        return Scored(report, placements)
+
+    def _of_classes(self) -> Scored:
         decoders = [loader.decoder for loader in self.loaders]
         report = _empty_report(self.protocol, decoders[0].void)
         parts = [report] if len(decoders) == 1 else list(self._empty_parts())
@@ -74,6 +103,10 @@ class Job(NamedTuple):
             )
         if len(parts) > 1:
             joining.fill(report, parts)
+        if "volume_error" in self.protocol.metrics:
+            scales = [each.voxel()[0] / math.prod(each.spacing) for each in placements.values()]
+            report, unscaled = _empty_report(self.protocol, decoders[0].void), report
+            joining.fill_with_scaled_volumes(report, unscaled, scales)
         if not self.paired.classes and report.compute()["iou"] <= _POOR_IOU:
             numbering.look(self.paired.pairs, self.loaders[0])
         return Scored(report, placements)
@@ -83,6 +116,10 @@ class Job(NamedTuple):
         for loader, tolerance in zip(self.loaders, tolerances, strict=False):
             rules = self.protocol._replace(labels=loader.decoder.labels, tolerance=(tolerance,))
             yield _empty_report(rules, loader.decoder.void)
+
+
+def _is_binary(mask: Array) -> bool:
+    return not ((mask > 0) & (mask < mask.max())).any()
 
 
 def _empty_report(rules: Protocol, void: tuple[int, ...]) -> SegmentationReport:
@@ -97,6 +134,7 @@ def _empty_report(rules: Protocol, void: tuple[int, ...]) -> SegmentationReport:
     full, no_distance = (1.0, 0.0) if rules.both_empty_is_perfect else (math.nan, math.nan)
     distance: _Options = shape | {"absent": no_distance, "missed": rules.missed_distance}
     lesions: _Options = shape | {"dilation": rules.dilation, "min_volume": rules.min_volume}
+    matching: _Options = shape | {"match_iou": rules.match_iou}
     makers = {
         "case_dice": lambda: DiceCoefficient(**overlap, per_image=True, absent=full),
         "precision": lambda: Precision(**overlap, per_image=True, absent=full),
@@ -107,7 +145,10 @@ def _empty_report(rules: Protocol, void: tuple[int, ...]) -> SegmentationReport:
         "nsd": lambda: SurfaceDice(**shape, tolerance=rules.tolerance or (), absent=full),
         "lesion_dice": lambda: LesionWise(**lesions, score="dice"),
         "lesion_hd95": lambda: LesionWise(**lesions, score="hd95"),
-        "lesion_f1": lambda: LesionF1(**shape, match_iou=rules.match_iou),
+        "lesion_f1": lambda: LesionF1(**matching),
+        "lesion_precision": lambda: LesionPrecision(**matching),
+        "lesion_recall": lambda: LesionRecall(**matching),
+        "volume_error": lambda: VolumeError(**shape),
     }
     return SegmentationReport(
         **overlap,

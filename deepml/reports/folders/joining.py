@@ -32,6 +32,17 @@ def _as_channels(cells: list[Tensor]) -> Tensor:
     return torch.cat([each.unflatten(-1, (2, -1)) for each in cells], -1).flatten(-2)
 
 
+def fill_with_scaled_volumes(
+    whole: SegmentationReport, source: SegmentationReport, scales: Sequence[float]
+) -> None:
+    """All metrics of a report get one spacing, but distances are in mm and volumes in mL."""
+    state: Any = source.metric_state
+    name = next(name for name in state if name.startswith("volume_error"))
+    terms = torch.cat(state[name])
+    terms[:, :, 0] *= torch.tensor(scales, dtype=terms.dtype, device="cpu")[:, None, None]
+    whole.merge_state(state | {name: [terms]})
+
+
 def fill_from_labels_and_scores(
     whole: ClassificationReport, by_labels: ClassificationReport, by_scores: ClassificationReport
 ) -> None:

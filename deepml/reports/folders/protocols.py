@@ -21,6 +21,7 @@ class Protocol(NamedTuple):
     dilation: int = 3
     min_volume: float = 50
     match_iou: float = 0.5
+    instances: bool = False  # Whether the labels number objects.
 
 
 _VOC = (

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from deepml._batch.arguments import as_list, at_least_zero, number, one_of, positive_int
 from deepml._batch.options import IgnoreIndex, parse_settings
 from deepml._readers import files, pairing, survey
-from deepml._readers.decoding import Decoder
+from deepml._readers.decoding import Decoder, ObjectDecoder
 from deepml._readers.geometry import GivenSpacing
 from deepml._readers.labels import Labels, counted, from_file
 from deepml._readers.loading import Loader
@@ -18,15 +18,14 @@ from deepml._readers.pairing import Missing
 from deepml._warnings import warn
 from deepml.reports.folders.job import Job
 from deepml.reports.folders.protocols import PROTOCOLS, Protocol
-from deepml.reports.segmentation import SegmentationReport
 
 PathLike = str | os.PathLike[str]
 
 DISTANCES = "hd", "hd95", "assd"
 LESION_WISE = "lesion_dice", "lesion_hd95"
-DETECTION = ("lesion_f1",)
+DETECTION = "lesion_f1", "lesion_precision", "lesion_recall"
 _OVERLAPS = "case_dice", "precision", "recall"
-METRICS = *_OVERLAPS, *DISTANCES, "nsd", *LESION_WISE, *DETECTION
+METRICS = *_OVERLAPS, *DISTANCES, "nsd", *LESION_WISE, *DETECTION, "volume_error"
 _MOST_WORKERS_BY_DEFAULT = 4
 
 
@@ -48,12 +47,14 @@ def score_folders(
     geometry: Literal["ignore"] | None = None,
     class_files: bool = False,
     missed: float | None = None,
+    instances: bool = False,
     match_iou: float | None = None,
-) -> SegmentationReport:
+) -> Any:
     """Score a folder of predicted masks against a folder of true ones, as `deepml score` does.
 
-    The report always has `case_dice`. Any format but .npy needs the extra `folders`. Without
-    `protocol`, `labels` or `classes`, the classes are the labels that occur.
+    It returns a `SegmentationReport`, which always has `case_dice`. Any format but .npy needs the
+    extra `folders`. Without `protocol`, `labels` or `classes`, the classes are the labels that
+    occur.
 
     Args:
         preds: A folder, or several whose cases are pooled, such as one for each fold.
@@ -62,7 +63,8 @@ def score_folders(
         labels: The path of a dataset.json, as nnU-Net has it.
         classes: The labels are those from 0 below this number. 1 is a binary task.
         ignore: One or several values of the truth whose voxels are left out.
-        metrics: Any of "hd", "hd95", "assd", "nsd", "lesion_dice", "lesion_hd95" and "lesion_f1".
+        metrics: Any of "precision", "recall", "volume_error", "hd", "hd95", "assd", "nsd",
+            "lesion_dice", "lesion_hd95", "lesion_f1", "lesion_precision" and "lesion_recall".
         tolerance: Of "nsd", in mm: one number, or one for each class.
         id_pattern: A regular expression that finds a case's id in a file's name. Without it, files
             pair by their relative paths, less the suffix.
@@ -76,6 +78,8 @@ def score_folders(
         class_files: Whether a case is a folder with one binary mask for each class, named after it.
         missed: What "hd", "hd95" and "assd" give a class that is in one mask only, in mm. NaN
             leaves it out. By default it is the protocol's distance, or else the image's diagonal.
+        instances: Whether the labels number objects, such as cells. The result is then a
+            `MetricReport` of `InstanceMatching`'s five scores, under their names.
         match_iou: The least IoU at which two lesions or objects match. By default 0.5.
 
     >>> import numpy as np, pathlib, tempfile
@@ -111,6 +115,7 @@ def prepare(
     geometry: Literal["ignore"] | None,
     class_files: bool,
     missed: float | None,
+    instances: bool,
     match_iou: float | None,
 ) -> Job:
     """Checks the options and pairs the files."""
@@ -123,14 +128,23 @@ def prepare(
     workers, given_spacing = positive_int("--workers", workers), _spacing(spacing)
     void = parse_settings(1, None, 0.5, None, ignore).ignore
     rules = _with_metrics(_rules(protocol, labels, classes), metrics, tolerance)
-    rules = _with_matching(rules, missed, match_iou)
+    rules = _with_matching(rules._replace(instances=bool(instances)), missed, match_iou)
     found, are_named = rules.labels, (protocol, labels, classes) != (None, None, None)
+    if instances and (are_named or void or metrics or class_files):
+        raise ValueError(
+            "--instances has no classes, so it takes no --protocol, --labels, --classes, --ignore, "
+            "--metrics or --class-files."
+        )
 
     naming = rules.naming._replace(id_pattern=id_pattern or rules.naming.id_pattern)
     names = found.names[int(found.has_background) :] if are_named else ()
     paired = pairing.pair(
         folders, Path(truth), naming, group_pattern, missing, names if class_files else None
     )
+    if instances:
+        objects = ObjectDecoder()
+        loader = Loader(objects, objects, False, given_spacing, geometry == "ignore", False)
+        return Job(paired, rules, [loader], workers)
     if not are_named and class_files:
         found = Labels(tuple(paired.classes), ((1,),) * len(paired.classes), regions=True)
     elif not are_named:
@@ -198,7 +212,7 @@ def _with_matching(rules: Protocol, missed: Any, match_iou: Any) -> Protocol:
     if match_iou is not None:
         if not 0 < (match_iou := number("--match-iou", match_iou)) <= 1:
             raise ValueError(f"--match-iou must be above 0 and at most 1, got {match_iou:g}.")
-        if set(DETECTION).isdisjoint(rules.metrics):
+        if set(DETECTION).isdisjoint(rules.metrics) and not rules.instances:
             warn("--match-iou has no effect without --instances or --metrics lesion_f1.")
         rules = rules._replace(match_iou=match_iou)
     return rules

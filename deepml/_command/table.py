@@ -1,0 +1,72 @@
+"""`deepml table`: saved reports as the paper's table."""
+
+from pathlib import Path
+from typing import Any
+
+from deepml._command.console import without_collecting
+
+
+def add(commands: Any) -> None:
+    parser = commands.add_parser(
+        "table",
+        help="put several models into a table for a paper",
+        description="A row for each model, with intervals, the best marked, and paired tests.",
+    )
+    parser.set_defaults(run=_run)
+    flag = parser.add_argument
+    flag(
+        "models",
+        metavar="NAME=REPORT",
+        nargs="+",
+        help="a folder of `score --out`, or a saved report; s0+s1+s2 are seeds of one model",
+    )
+    flag(
+        "--keys", metavar="LIST", help="the scores (default: iou, f1, mae, map, or else the first)"
+    )
+    flag("--by-class", action="store_true", help="a column for each class of one key")
+    flag("--baseline", metavar="NAME", help="the model that the others are tested against")
+    flag(
+        "--cell",
+        choices=["interval", "sd", "median"],
+        default="interval",
+        help="sd and median are for means over cases",
+    )
+    flag("--subgroups", metavar="CSV", type=Path, help="its first column has the cases' ids")
+    flag("--by", metavar="COL", help="its column for whose values each model gets a row")
+    flag("--format", choices=["text", "markdown", "latex", "csv", "html", "json"], default="text")
+
+
+def _run(
+    models: list[str],
+    keys: str | None,
+    baseline: str | None,
+    subgroups: Path | None,
+    by: str | None,
+    format: str,
+    **style: Any,
+) -> int:
+    if (subgroups is None) != (by is None):
+        raise ValueError("--subgroups and --by go together: a CSV, and the name of its column.")
+    with without_collecting():
+        from deepml._command import saved
+        from deepml._command.output import blocks
+        from deepml.reports import table
+
+    runs = {}
+    for model in models:
+        name, _, place = (model, "", model) if Path(model).exists() else model.partition("=")
+        if name in runs:
+            raise ValueError(f"Two models are named {name!r}. Give each a name of its own.")
+        runs[name] = saved.seeds(place or name)
+    every = [run for seeds in runs.values() for run in seeds]
+    chosen = [key.strip() for key in (keys or every[0].usual_key).split(",") if key.strip()]
+    reports = {name: [run.report for run in seeds] for name, seeds in runs.items()}
+    tables = {"": table(reports, chosen, baseline=baseline, **style)}
+    if subgroups and by:  # The table of all cases has checked the options.
+        tables = {
+            value: table(part, chosen, baseline=baseline if baseline in part else None, **style)
+            for value, part in saved.by_subgroup(reports, subgroups, by).items()
+        }
+    settings = saved.shared_settings(every)
+    print(blocks.written(tables, by, format, style["cell"], settings).rstrip("\n"), flush=True)
+    return 0
