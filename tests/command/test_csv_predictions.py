@@ -94,6 +94,13 @@ def test_binary_tasks(given, sheet, capsys):
     assert_values(as_json(capsys, "score", path, *given.split()), expected(true, margin > 0, p))
 
 
+def test_predicted_labels_need_no_threshold(sheet, capsys):
+    path = sheet(y=[0, 1], guess=[0, 0], p=[0.1, 0.6])
+    found = as_json(capsys, "score", path, "--truth", "y", "--pred", "guess", "--scores", "p")
+    assert_values(found, {"accuracy": 0.5, "auroc": 1})
+    assert "above 0.5" not in found["convention"]
+
+
 def test_two_other_labels_are_two_classes(sheet, capsys):
     path = sheet(y=list("aabb"), guess=list("abbb"))
     found = as_json(capsys, "score", path, "--truth", "y", "--pred", "guess")

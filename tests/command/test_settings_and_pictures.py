@@ -1,5 +1,6 @@
 """What each output says of how it was scored, and how the page shows a worst case."""
 
+import csv
 import itertools
 import math
 
@@ -11,7 +12,7 @@ from mask_files import folders, pair_of, refusal, save
 
 from deepml._command.output import pictures
 from deepml._warnings import DeepmlWarning
-from deepml.reports import score_folders
+from deepml.reports import SegmentationReport, score_folders
 
 CASES = {name: pair_of((6, 5, 4), [0, 1, 2], seed) for seed, name in enumerate("ab")}
 
@@ -70,6 +71,41 @@ def test_precision_and_recall_are_by_case(tmp_path, capsys):
     both = folders(tmp_path, cases)
     found = values(as_json(capsys, "score", *both, "--metrics", "precision,recall"))
     assert (found["precision"], found["recall"]) == pytest.approx((5 / 8, 2 / 3))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "given", "voxel", "unit"),
+    [
+        (".nii", [], 0.0022, "mL"),
+        (".npy", [], 1, "pixels"),
+        (".nii", ["--class-files"], 0.0022, "mL"),
+    ],
+)
+def test_volumes(suffix, given, voxel, unit, tmp_path, capsys):
+    cases = {f"{name}/organ": (pred == 1, truth == 1) for name, (pred, truth) in CASES.items()}
+    cases |= {f"{name}/rest": (pred == 2, truth == 2) for name, (pred, truth) in CASES.items()}
+    arguments = *folders(tmp_path, cases, suffix), "--group-pattern", ".", "--out", tmp_path
+    found = as_json(capsys, "score", *arguments, "--metrics", "volume_error", *given)
+    volumes = voxel * np.array([np.sum(cases[name], (1, 2, 3)) for name in sorted(cases)])
+    assert found["settings"]["volumes"] == unit
+    assert values(found)["volume_error"] == pytest.approx(abs(np.diff(volumes)).mean())
+    rows = list(csv.DictReader((tmp_path / "cases.csv").read_text().splitlines()))
+    written = [[float(row[f"{side}_volume"]) for side in ("predicted", "true")] for row in rows]
+    assert written == pytest.approx(volumes)
+    saved = SegmentationReport.load(tmp_path / "report.npz")
+    assert saved.compute()["volume_error"] == pytest.approx(values(found)["volume_error"])
+
+
+@pytest.mark.parametrize(("least", "matches"), [(0.5, 1), (0.3, 2)])
+def test_lesions_are_found_by_class(least, matches, tmp_path, capsys):
+    truth = [[1, 1, 0, 1, 1, 1, 0, 0, 0, 0, 0, 2], [0] * 12]
+    pred = [[1, 1, 0, 1, 0, 0, 0, 1, 0, 1, 0, 2], [0] * 12]
+    given = "--metrics", "lesion_f1,lesion_precision,lesion_recall", "--match-iou", least
+    printed(capsys, "score", *folders(tmp_path, {"a": (pred, truth)}), *given, "--out", tmp_path)
+    _, one, two = SegmentationReport.load(tmp_path / "report.npz").to_dict()["classes"]
+    keys = "lesion_precision", "lesion_recall", "lesion_f1"
+    assert [one[key] for key in keys] == pytest.approx([matches / 4, matches / 2, matches / 3])
+    assert [two[key] for key in keys] == [1, 1, 1]
 
 
 def test_id_and_group_stay_short_for_the_patterns(tmp_path, capsys):
