@@ -22,6 +22,8 @@ from deepml._stats.intervals import Kind, Traits
 from deepml._stats.resampling import Array
 
 _TARGETS = True, False, True, False
+# A sample has one true class and one predicted class, so it is in one such share only.
+_DISJOINT = _TARGETS, (True, True, False, False)
 
 
 class Rule(NamedTuple):
@@ -60,6 +62,14 @@ class Rule(NamedTuple):
             return _TARGETS, (low, high), False
         is_share = np.allclose(found, (counts.T @ (alone == 1)) / (counts.T @ scored), 1e-9, 0)
         return tuple(bool(row.any()) for row in scored), (low, high), is_share
+
+
+def _once(samples: Counted) -> Tensor:
+    return torch.from_numpy(np.ones((1, len(samples))))
+
+
+def _is_multilabel(samples: Counted) -> bool:
+    return samples.form.layout == "binary" and samples.form.classes > 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -112,6 +122,7 @@ class WholeMatrix(_OfCounts):
 
     formula: Callable[[Form, Tensor], Tensor]
     bounds: Bounds
+    is_mean_recall: bool = False
 
     @property
     def of_one_sample(self) -> bool:
@@ -129,7 +140,15 @@ class WholeMatrix(_OfCounts):
             shares = Shares(sample, label, size, 2 * no.classes)
         weight, rules = samples.sample_weight, Averaging("macro")
         found = support.basis_of(self._kind, self.bounds, shares, unit_of_sample, weight, rules)
-        return Basis(found.overall, None)
+        if not (self.is_mean_recall and samples.single):
+            return Basis(found.overall, None)
+        hits, _, targets = samples.form.margins(samples.cells(_once(samples)), False)
+        _, trials = shares.units(np.arange(len(samples)), weight)  # Kish's count
+        recalls = (hits / targets)[0].numpy()
+        if samples.form.layout == "binary":  # In the order of the shares: all positives first.
+            recalls = recalls[:, ::-1].T.ravel()
+        alone = not _is_multilabel(samples) and support.independent(unit_of_sample, weight)
+        return Basis(support.of_mean_share(found.overall, recalls, trials, alone), None)
 
     def each(self, label: int | None) -> Tensor:
         if isinstance(self.samples, Images):
@@ -155,28 +174,43 @@ class Pooled(_OfCounts):
         )
         if samples.single and samples.form.layout != "binary" and outcomes[3]:
             overall = by_class = Traits(self._kind, *bounds)  # It rests on nearly all units.
-        # Weights often follow the target, and then tell a precision's hits from its misses.
-        of_targets = outcomes[:2] == outcomes[2:]
-        if is_proportion and samples.single and support.independent(unit_of_sample, weight):
-            by_class = Traits(Kind.PROPORTION, 0, 1, self._trials(outcomes, None))
-            overall = by_class if samples.form.classes == 1 else overall
-        elif (
-            is_proportion
-            and samples.single
-            and of_targets
-            and weight is not None
-            and support.unequal(weight)
-        ):
-            with np.errstate(invalid="ignore"):  # Kish's count
-                equal = self._trials(outcomes, weight) ** 2 / self._trials(outcomes, weight**2)
-            by_class = by_class and by_class._replace(trials=equal)
-            overall = overall._replace(trials=equal) if samples.form.classes == 1 else overall
+        if is_proportion and samples.single:
+            overall, by_class = self._as_shares(overall, by_class, outcomes, unit_of_sample)
         return Basis(overall, None if rules.average == "micro" else by_class)
+
+    def _as_shares(
+        self,
+        overall: Traits,
+        by_class: Traits | None,
+        outcomes: tuple[bool, ...],
+        unit_of_sample: Array,
+    ) -> Basis:
+        samples, rules, weight = self.samples, self.rule.averaging, self.samples.sample_weight
+        alone, trials = support.independent(unit_of_sample, weight), self._trials(outcomes, None)
+        if alone:
+            by_class = Traits(Kind.PROPORTION, 0, 1, trials)
+            overall = by_class if samples.form.classes == 1 else overall
+        elif weight is not None and support.unequal(weight):
+            # Weights often follow the target, and then tell a precision's hits from its misses.
+            if outcomes[:2] != outcomes[2:]:
+                return Basis(overall, by_class)
+            with np.errstate(invalid="ignore"):  # Kish's count
+                trials = self._trials(outcomes, weight) ** 2 / self._trials(outcomes, weight**2)
+            by_class = by_class and by_class._replace(trials=trials)
+            overall = overall._replace(trials=trials) if samples.form.classes == 1 else overall
+        if samples.form.classes > 1 and rules.average == "macro" and outcomes in _DISJOINT:
+            each = rules.scores(self.rule.formula, samples.counts(_once(samples)))
+            shares = rules.only_averaged(each, math.nan)[0].numpy()
+            # A class that is on neither side is not measured, whatever `absent` gives it.
+            if self._trials((True, True, True, False), None)[~np.isnan(shares)].all():
+                alone = alone and not _is_multilabel(samples)
+                overall = support.of_mean_share(overall, shares, trials, alone)
+        return Basis(overall, by_class)
 
     def _trials(self, outcomes: tuple[bool, ...], sample_weight: Tensor | None) -> Array:
         """For each class, what its proportion is of."""
         weighed = dataclasses.replace(self.samples, sample_weight=sample_weight)
-        counts = torch.cat(weighed.counts(torch.from_numpy(np.ones((1, len(weighed))))))
+        counts = torch.cat(weighed.counts(_once(weighed)))
         # An absent class's score is not measured.
         measured = math.isnan(self.rule.averaging.absent) | (counts[:3].sum(0) > 0)
         return (counts[list(outcomes)].sum(0) * measured).numpy()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from deepml._engine.averaging import Averaging
 from deepml._per_sample.base import Basis
-from deepml._stats.intervals import Kind, Traits
+from deepml._stats.intervals import Kind, Traits, adjusted_wald
 from deepml._stats.resampling import Array
 
 Bounds = tuple[float, float]
@@ -74,6 +74,16 @@ def of_a_share(counted: Tensor, unit_of_sample: Array, sample_weight: Tensor | N
         return found
     _, trials = shares.units(np.arange(len(counted)), sample_weight)  # Kish's count
     return Basis(found.overall._replace(trials=np.where(trials > 0, trials, np.nan)), None)
+
+
+def of_mean_share(traits: Traits, shares: Array, trials: Array, alone: bool) -> Traits:
+    """For the mean of the `shares` that are not NaN. `alone`: no two trials share a unit."""
+    shares, trials = (part[~np.isnan(shares)] for part in (shares, np.nan_to_num(trials)))
+    if not trials.any() or not ((shares >= 0) & (shares <= 1)).all():
+        return traits
+    shift, error = adjusted_wald(shares, trials)
+    kind = Kind.PROPORTIONS if alone else traits.kind
+    return traits._replace(kind=kind, wald_shift=shift, wald_error=error)
 
 
 def of_a_mean(units: Array) -> float:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deepml._stats.intervals import ROUNDING, Estimate, Method, Seeds, Traits, measure
+from deepml._stats.intervals import ROUNDING, Estimate, Kind, Method, Seeds, Traits, measure
 from deepml._stats.resampling import Array, LeftOut, Resampling, Scorer
 from deepml._stats.seeds import averaged, measure_runs, without_exactness
 
@@ -171,7 +171,10 @@ def _measure_gap(a: Scorer, b: Scorer, traits: Traits, resampling: Resampling) -
         return np.where(rounding, 0, second - first)
 
     span = traits.highest - traits.lowest
-    return measure(gap, without_exactness(traits)._replace(lowest=-span, highest=span), resampling)
+    # Noise adds to both sides' gaps, so their difference has no known direction.
+    traits = traits._replace(kind=np.where(traits.kind == Kind.GAPS, Kind.KINKED, traits.kind))
+    traits = without_exactness(traits)._replace(lowest=-span, highest=span, wald_error=np.nan)
+    return measure(gap, traits, resampling)
 
 
 def _ends(found: Estimate, level: float) -> tuple[float, float]:

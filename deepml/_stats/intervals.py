@@ -20,6 +20,9 @@ _MOST_BEND = 5
 # At a kink, bias grows as the noise does. A redrawn sample has only root 2 times the noise, so the
 # bootstrap sees 0.4 of the bias on average, and less where the bias is largest.
 _BIAS_AT_A_KINK = 4.0
+# Gaps that are clear of 0 lie on no kink. That can be trusted beyond so many units, and where the
+# bias is less than this share of the score. If all gaps are truly 0, that share is about 0.4.
+FEW_FOR_GAPS, _ALL_NOISE = 300, 0.25
 
 
 class Kind(enum.IntEnum):
@@ -27,17 +30,21 @@ class Kind(enum.IntEnum):
     COUNTED = enum.auto()  # any other smooth score of single predictions: F1, AUROC
     MEASURED = enum.auto()  # a smooth score of amounts that may have outliers: IoU, RMSE
     STEPPED = enum.auto()  # jumps as a cut moves: the sensitivity at a specificity
-    KINKED = enum.auto()  # takes minima or absolute values: the worst tenth, a calibration error
+    KINKED = enum.auto()  # takes minima: the worst tenth
+    GAPS = enum.auto()  # sums absolute gaps, which noise makes larger: a calibration error
+    PROPORTIONS = enum.auto()  # the mean of several, each of other samples: balanced accuracy
 
 
-ROUGH = (Kind.STEPPED, Kind.KINKED)
-_WITH_OUTLIERS = (Kind.MEASURED, Kind.KINKED)
+ROUGH = (Kind.STEPPED, Kind.KINKED, Kind.GAPS)
+BY_FORMULA = (Kind.PROPORTION, Kind.PROPORTIONS)
+_WITH_OUTLIERS = (Kind.MEASURED, Kind.KINKED, Kind.GAPS)
 
 
 class Method(enum.IntEnum):
     """How an interval came about, or why there is none."""
 
     EXACT = enum.auto()
+    ADJUSTED_WALD = enum.auto()
     JACKKNIFE = enum.auto()
     BOOTSTRAP = enum.auto()
     UNSEEN = enum.auto()
@@ -59,6 +66,9 @@ class Traits(NamedTuple):
     support: Any = np.inf  # the units that the score rests on, if those are not all
     freedom: Any = np.inf  # a limit to the degrees of freedom, from the same knowledge
     trials: Any = np.nan  # of a weighted proportion: as many equal samples as it is worth
+    # Of a mean of proportions: what `adjusted_wald` gives.
+    wald_shift: Any = np.nan
+    wald_error: Any = np.nan
 
     def for_each(self, scores: int) -> "Traits":
         return Traits(*(np.broadcast_to(field, scores) for field in self))
@@ -98,6 +108,7 @@ class Estimate(NamedTuple):
         cases = {
             Method.NO_VALUE: ~np.isfinite(value),
             Method.EXACT: (traits.kind == Kind.PROPORTION) & (traits.support >= 1),
+            Method.ADJUSTED_WALD: traits.kind == Kind.PROPORTIONS,
             Method.TOO_FEW: (traits.support <= 1) | ~np.isfinite(error),
             Method.UNSEEN: flat & np.isfinite(traits.highest - traits.lowest),
             Method.NO_SPREAD: flat & (self.seeds.error == 0),
@@ -116,19 +127,30 @@ class Estimate(NamedTuple):
         return np.clip(ends, traits.lowest, traits.highest)
 
     def _ours(self, tail: float) -> Array:
-        method, traits = self.method(), self.traits
+        method, traits, wald = self.method(), self.traits, self._wald(tail)
         ends = np.select(
             [
                 method == Method.EXACT,
+                method == Method.ADJUSTED_WALD,
                 method == Method.UNSEEN,
                 (method == Method.JACKKNIFE) | (method == Method.BOOTSTRAP),
             ],
-            [self._exact(tail), self._unseen(tail), self._student(tail)],
+            [self._exact(tail), wald, self._unseen(tail), self._student(tail)],
             np.nan,
         )
-        # A few heavy samples that happen to be right hide their noise from the jackknife.
-        least = _clopper_pearson(self.value * traits.trials, traits.trials, tail)
-        return np.where([least[0] < ends[0], least[1] > ends[1]], least, ends)
+        # A few heavy samples that happen to be right hide their noise from the jackknife, and so
+        # does a small class without a mistake.
+        weighted = _clopper_pearson(self.value * traits.trials, traits.trials, tail)
+        for least in (weighted, wald):
+            ends = np.where([least[0] < ends[0], least[1] > ends[1]], least, ends)
+        return ends
+
+    def _wald(self, tail: float) -> Array:
+        middle = self.value + self.traits.wald_shift
+        half = _quantile(tail, np.inf) * self.traits.wald_error
+        return np.array(
+            [np.minimum(middle - half, self.value), np.maximum(middle + half, self.value)]
+        )
 
     def _exact(self, tail: float) -> Array:
         trials = self.traits.support
@@ -148,15 +170,27 @@ class Estimate(NamedTuple):
         leaning = np.maximum([down, up], half * self._lean(tail))
         down, up = np.where(np.isin(traits.kind, _WITH_OUTLIERS), leaning, [down, up])
 
-        # A bias within a fraction of the error costs no coverage, and is mostly noise.
-        slight = np.clip(spread.bias, -spread.error / 8, spread.error / 8)
-        bias = np.where(traits.kind == Kind.COUNTED, spread.bias - slight, spread.bias)
-        bias = np.where(traits.kind == Kind.KINKED, bias * _BIAS_AT_A_KINK, bias)
+        bias = self._bias()
+        # Noise only ever adds to gaps, so both ends come down.
+        up = np.where(traits.kind == Kind.GAPS, (up - spread.bias.clip(min=0)).clip(min=0), up)
         low, high = value - down - bias.clip(min=0), value + up - bias.clip(max=0)
         # On a bound, the sample shows nothing of the mistakes that the model does make.
         on_bound = (value == traits.lowest) | (value == traits.highest)
         unseen = np.where(on_bound, self._unseen(tail), np.nan)
         return np.array([np.fmin(low, unseen[0]), np.fmax(high, unseen[1])])
+
+    def _bias(self) -> Array:
+        """What an interval allows for."""
+        bias, error, kind = self.spread.bias, self.spread.error, self.traits.kind
+        # A bias within a fraction of the error costs no coverage, and is mostly noise.
+        slight = np.clip(bias, -error / 8, error / 8)
+        at_kinks = np.fmax(FEW_FOR_GAPS / self.traits.support, bias / self.value / _ALL_NOISE)
+        faded = 1 + (_BIAS_AT_A_KINK - 1) * at_kinks.clip(max=1)
+        return np.select(
+            [kind == Kind.COUNTED, kind == Kind.KINKED, kind == Kind.GAPS],
+            [bias - slight, bias * _BIAS_AT_A_KINK, bias * faded],
+            bias,
+        )
 
     def _lean(self, tail: float) -> Array:
         """(down | up, K): each side's least length, in units of the plain half width."""
@@ -171,6 +205,21 @@ class Estimate(NamedTuple):
         lean = 1 + np.clip(skew * (2 * z**2 + 1) / (6 * z), 0, _MOST_LEAN)
         # A score with one bound shrinks with its error, so the side of that bound may be short.
         return np.where(sides * room_above == -1, 0, lean)
+
+
+def adjusted_wald(shares: Array, trials: Array) -> tuple[float, float]:
+    """For the mean of independent proportions: the shift of its interval's middle, and its error.
+
+    Two successes and two failures are dealt over them (Price and Bonett 2004). That is too little
+    for very many, so the error is no less than the unbiased one.
+    """
+    added = 2 / len(shares)
+    adjusted = (shares * trials + added) / (trials + 2 * added)
+    variance = max(
+        (adjusted * (1 - adjusted) / (trials + 2 * added)).sum(),
+        (shares * (1 - shares) / (trials - 1).clip(min=1)).sum(),
+    )
+    return (adjusted - shares).mean(), np.sqrt(variance) / len(shares)
 
 
 def _clopper_pearson(right: Array, trials: Array, tail: float) -> Array:
@@ -213,7 +262,10 @@ def measure(scorer: Scorer, traits: Traits, resampling: Resampling) -> Estimate:
     )
     spread = Spread.unknown(len(value))
     rough = np.isin(traits.kind, ROUGH)
-    for way, wanted in ((bootstrap, rough), (jackknife, ~rough & (traits.kind != Kind.PROPORTION))):
+    for way, wanted in (
+        (bootstrap, rough),
+        (jackknife, ~rough & ~np.isin(traits.kind, BY_FORMULA)),
+    ):
         if resampling.units > 1 and (wanted & np.isfinite(value)).any():
             spread = Spread(*np.where(wanted, way(scorer, value, resampling), spread))
     return Estimate(value, spread, traits)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from deepml._stats.intervals import Estimate, Kind, Seeds, Traits, measure
+from deepml._stats.intervals import BY_FORMULA, Estimate, Kind, Seeds, Traits, measure
 from deepml._stats.resampling import Array, LeftOut, Resampling, Scorer
 from deepml._stats.spread import Spread
 
@@ -46,5 +46,5 @@ def measure_runs(runs: Sequence[Scorer], traits: Traits, resampling: Resampling)
 
 def without_exactness(traits: Traits) -> Traits:
     """Neither a mean nor a difference of proportions is one."""
-    kind = np.where(traits.kind == Kind.PROPORTION, Kind.COUNTED, traits.kind)
+    kind = np.where(np.isin(traits.kind, BY_FORMULA), Kind.COUNTED, traits.kind)
     return traits._replace(kind=kind, trials=np.nan)

@@ -34,6 +34,7 @@ class _WholeMatrixMetric(CountingMetric, Reportable):
 
     # Above 0, a mistake costs this power of the distance between labels, which takes the matrix.
     _power = 0
+    _is_mean_recall = False
 
     def __init__(
         self,
@@ -72,7 +73,9 @@ class _WholeMatrixMetric(CountingMetric, Reportable):
 
     def _scoring(self, frame: Frame) -> Scoring:
         bounds = self.plot_lower_bound or 0, 1
-        score = functools.partial(WholeMatrix, formula=self._of_cells, bounds=bounds)
+        score = functools.partial(
+            WholeMatrix, formula=self._of_cells, bounds=bounds, is_mean_recall=self._is_mean_recall
+        )
         return Scoring(count_rows(frame, self._settings), score)
 
 
@@ -90,6 +93,8 @@ class BalancedAccuracy(_WholeMatrixMetric):
     >>> BalancedAccuracy()(torch.tensor([0, 0, 0, 0]), torch.tensor([0, 0, 0, 1]))
     tensor(0.5000)
     """
+
+    _is_mean_recall = True
 
     def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
         return (hits / targets).nanmean(-1)

@@ -126,7 +126,7 @@ class CalibrationError(Reportable):
         kind: Any = Summed if frame.masks else functools.partial(SparseGaps, bins=bins)
         return Scoring(
             rows,
-            functools.partial(kind, formula=of_gaps, size=entries, kind=Kind.KINKED, bounds=(0, 1)),
+            functools.partial(kind, formula=of_gaps, size=entries, kind=Kind.GAPS, bounds=(0, 1)),
         )
 
     def plot_reliability(self, ax: Any = None) -> Any:

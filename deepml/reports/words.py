@@ -11,6 +11,7 @@ Estimates = Mapping[str, Sequence[Estimate]]
 
 METHODS = {
     Method.EXACT: "exact (Clopper-Pearson)",
+    Method.ADJUSTED_WALD: "adjusted Wald (Price-Bonett)",
     Method.JACKKNIFE: "jackknife with Student's t",
     Method.BOOTSTRAP: "bootstrap with Student's t",
     Method.UNSEEN: "a bound on what the sample may have missed",

@@ -12,9 +12,9 @@ def right_on(right, **names):
     return report
 
 
-def errors(values):
+def errors(values, **names):
     report = RegressionReport()
-    report.update(np.asarray(values, float), np.zeros(len(values)))
+    report.update(np.asarray(values, float), np.zeros(len(values)), **names)
     return report
 
 
