@@ -69,7 +69,7 @@ def _unseen(units: int, unit: str, measured: Array, counted: Array) -> list[str]
 
     found = []
     if 1 < units < (_FEW_CASES if measured.size else _FEW_UNITS):
-        found.append(f"With {units} {unit}s, {share(units)}, and only exact intervals then hold.")
+        found.append(f"With {units} {unit}s, {share(units)}, so an interval may be too narrow.")
     few = np.r_[measured[measured < _FEW_CASES], counted[counted < _FEW_UNITS]]
     if (fewest := few[few > 1].min(initial=units)) < (units / 2 if found else units):
         found.append(f"Some scores rest on only {fewest:.0f} {unit}s, where {share(fewest)}.")

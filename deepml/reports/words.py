@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from deepml._stats.intervals import Estimate, Method
+from deepml._stats.resampling import Array
 from deepml.reports.rendering.formats import visible
 
 Estimates = Mapping[str, Sequence[Estimate]]
@@ -44,9 +45,14 @@ def listed(names: Iterable[str]) -> str:
 
 def keys_by_method(estimates: Estimates) -> dict[Method, list[str]]:
     """Of the methods that were used, the commonest first."""
-    used = {key: np.concatenate([each.method() for each in estimates[key]]) for key in estimates}
+    used = {key: np.concatenate([_methods(each) for each in estimates[key]]) for key in estimates}
     keys = {method: [key for key in used if method in used[key]] for method in METHODS}
     return {m: keys[m] for m in sorted(keys, key=lambda m: -len(keys[m])) if keys[m]}
+
+
+def _methods(found: Estimate) -> Array:
+    """The first score is the mean over classes. A class that is left out needs no excuse."""
+    return np.r_[found.method()[:1], found.method()[1:][~np.isnan(found.value[1:])]]
 
 
 def name_of(method: Method, pooled: bool) -> str:

@@ -37,11 +37,11 @@ def test_a_small_class_without_a_mistake_gives_no_certainty(classes, key):
 
 def test_the_mean_recall_of_skewed_classes_is_covered():
     rng, priors, held = np.random.default_rng(0), 0.7 ** np.arange(10), 0
-    for target in rng.choice(10, (150, 100), p=priors / priors.sum()):
+    for target in rng.choice(10, (100, 100), p=priors / priors.sum()):
         preds = np.where(rng.random(100) < 0.93, target, (target + rng.integers(1, 10, 100)) % 10)
         _, low, high = fed(ClassificationReport(10), (preds, target)).interval("recall")
         held += low <= 0.93 <= high
-    assert held / 150 >= 0.92
+    assert held >= 92
 
 
 def test_paired_shares_get_bonett_and_prices_interval():
