@@ -12,12 +12,14 @@ from benchmarks import (
     operations,
     reports,
     selection,
+    small_batches,
     surfaces,
     training,
     upsampled,
 )
 
 ON_THE_CPU = {
+    "small": small_batches,
     "upsampled": upsampled,
     "operations": operations,
     "costs": costs,

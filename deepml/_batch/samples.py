@@ -58,6 +58,9 @@ class SampleInfo:
         return dataclasses.replace(self, sample_weight=None)
 
 
+NO_INFO = SampleInfo()
+
+
 def _names(what: str, given: Any, samples: int) -> Any:
     # A tensor stays where it is until a metric reads it.
     names = given if isinstance(given, Tensor) and given.ndim == 1 else as_list(given)

@@ -179,6 +179,7 @@ def _plan_labels(settings: Settings, preds: Shape, target: Shape) -> Plan:
     return Plan(settings, settings.form, shape, shape, False, False, one_hot, classes)
 
 
+@functools.lru_cache(maxsize=512)
 def covers(counted: Plan, wanted: Plan) -> bool:
     """Whether the tally of one plan holds all that another wants from the same tensors."""
     if wanted.settings.per_image and not counted.settings.per_image:

@@ -3,11 +3,16 @@
 It starts with four flags and goes on with the cells of one `Form`. This is a stored format.
 """
 
-from typing import Literal, NamedTuple
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from deepml._batch.devices import on_host
 
 BAD_TARGETS, BAD_PREDS, NAN_SCORES, OUTSIDE_UNIT = range(4)
 FLAGS = 4
@@ -21,6 +26,7 @@ TARGET_LOW, TARGET_HIGH = float(np.float32(UNIT_LOW)), float(np.float32(UNIT_HIG
 VOID, BAD, NAN = -1, -2, -3
 
 MAX_MATRIX_CLASSES = 256
+_SHORT = 256
 
 # An image that had a NaN score has this much taken off its first cell, also in sums of images.
 NAN_MARK = 2**44
@@ -43,7 +49,7 @@ def unmarked(cells: Tensor) -> Tensor:
 
 def read_flags(tally: Tensor) -> list[int]:
     """A list that starts with the flags. Slicing a short tally takes longer than listing it."""
-    return (tally if tally.numel() <= 64 else tally[:FLAGS]).tolist()
+    return (tally if tally.numel() <= _SHORT else tally[:FLAGS]).tolist()
 
 
 class Form(NamedTuple):
@@ -97,11 +103,31 @@ class Form(NamedTuple):
 
     def to_totals(self, tally: Tensor) -> Tensor:
         """A whole tally of this form as one of the form `totals`."""
-        cells = []
-        for logits in (False, True):
-            right, total = self.correct_and_total(tally[FLAGS:], logits)
-            cells += [total - right, right]
-        return torch.cat([tally[:FLAGS], torch.stack(cells)])
+        return linear(_as_totals, tally, self)
+
+
+def _as_totals(tally: Tensor, form: Form) -> Tensor:
+    cells = []
+    for logits in (False, True) if form.layout == "binary" else (False,):
+        right, total = form.correct_and_total(tally[..., FLAGS:], logits)
+        cells += [total - right, right]
+    return torch.cat([tally[..., :FLAGS], torch.stack([*cells[:2], *cells[-2:]], -1)], -1)
+
+
+def linear(function: Callable[..., Tensor], cells: Tensor, *options: Hashable) -> Tensor:
+    """`function(cells, *options)`, which is linear and takes (rows, cells) to (..., rows, values).
+
+    On one short tally, a CPU spends its time on calls. So the function becomes one product.
+    """
+    if cells.ndim > 1 or cells.numel() > _SHORT or not on_host(cells) or cells.dtype != torch.int64:
+        return function(cells, *options)
+    return torch.from_numpy(_matrix_of(function, cells.numel(), *options) @ cells.numpy())
+
+
+@functools.lru_cache(maxsize=64)
+def _matrix_of(function: Callable[..., Tensor], size: int, *options: Hashable) -> NDArray[Any]:
+    columns = function(torch.eye(size, dtype=torch.int64, device="cpu"), *options)
+    return columns.mT.contiguous().numpy()
 
 
 TOTALS = Form("totals", 0)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from deepml._batch.arguments import number, one_of
-from deepml._batch.devices import wide_float
+from deepml._batch.devices import on_host, wide_float
 from deepml._batch.options import Settings
-from deepml._batch.tally import Form, Vote
+from deepml._batch.tally import Form, Vote, linear
 
 Average = Literal["macro", "micro", "weighted", "none"] | None
 
@@ -35,15 +35,23 @@ Formula = Callable[[Counts], Tensor]
 
 
 def counts_of(form: Form, cells: Tensor, logits: Vote) -> Counts:
+    wide = wide_float(cells.device)
+    if cells.dtype == wide:
+        return Counts(*_counts(cells, form, logits))
+    return Counts(*linear(_stacked_counts, cells, form, logits, wide).unbind())
+
+
+def _stacked_counts(cells: Tensor, form: Form, logits: Vote, wide: torch.dtype) -> Tensor:
+    return torch.stack(_counts(cells, form, logits)).to(wide)
+
+
+def _counts(cells: Tensor, form: Form, logits: Vote) -> tuple[Tensor, ...]:
     hits, predicted, targets = form.margins(cells, logits)
     if form.layout == "binary":
         tp, tn = hits[..., 1], hits[..., 0]
-        counts = tp, predicted[..., 1] - tp, targets[..., 1] - tp, tn
-    else:
-        fp = predicted - hits
-        counts = hits, fp, targets - hits, targets.sum(-1, keepdim=True) - targets - fp
-    wide = wide_float(cells.device)
-    return Counts(*(counts if cells.dtype == wide else torch.stack(counts).to(wide)))
+        return tp, predicted[..., 1] - tp, targets[..., 1] - tp, tn
+    fp = predicted - hits
+    return hits, fp, targets - hits, targets.sum(-1, keepdim=True) - targets - fp
 
 
 def iou(counts: Counts) -> Tensor:
@@ -52,7 +60,7 @@ def iou(counts: Counts) -> Tensor:
 
 def f_beta(counts: Counts, beta: float = 1.0) -> Tensor:
     hits = (1 + beta**2) * counts.tp
-    return hits / (hits + beta**2 * counts.fn + counts.fp)
+    return hits / (hits + (counts.fn if beta == 1 else beta**2 * counts.fn) + counts.fp)
 
 
 def precision(counts: Counts) -> Tensor:
@@ -123,7 +131,7 @@ class Averaging(NamedTuple):
                 f"{tuple(units.tp.shape)}; got {tuple(scores.shape)}. Leave averaging to `average`."
             )
         scores = scores.nan_to_num(self.zero_division, math.inf, -math.inf)
-        scores = scores.masked_fill(units.tp + units.fp + units.fn == 0, self.absent)
+        scores = scores.masked_fill((units.tp + units.fp).add_(units.fn).logical_not(), self.absent)
         if not math.isnan(self.absent):
             scores = scores.masked_fill(_nothing_counted(units), math.nan)
         return scores if self.average == "micro" else self.without_ignored(scores, math.nan)
@@ -148,6 +156,8 @@ class Averaging(NamedTuple):
         # If each entry has a class in the average, all are absent only when nothing was counted.
         none_left_out = self.multiclass and not self.left_out
         if self.average is None or not math.isnan(self.absent) or none_left_out:
+            return value
+        if on_host(value) and not math.isnan(value.sum()):
             return value
         together = self._replace(average="micro").units(counts)
         fallback = formula(together)

@@ -15,7 +15,9 @@ from deepml._engine.commits import LOCK
 
 
 def scalars(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(value, Mapping):
+    if isinstance(value, Tensor) and not value.ndim:
+        yield name, value
+    elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from scalars(f"{name}/{key}" if name else str(key), item)
     elif isinstance(value, list | tuple):

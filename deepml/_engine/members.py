@@ -20,8 +20,10 @@ from deepml._engine import metric as ours
 from deepml._engine.batch_mean import BatchMean, scalars
 from deepml._engine.metric import StreamingMetric
 from deepml._engine.slips import Watch
-from deepml._engine.source import Source, source_of
+from deepml._engine.source import AnySource, Source, source_of
 from deepml._engine.stock import computing, grows
+
+ByKey = dict[str, Any]
 
 
 class Members(nn.ModuleList):
@@ -92,40 +94,43 @@ class Members(nn.ModuleList):
                 "Got sample_weight, but none of these metrics takes it. Make those that should "
                 "with sample_weights=True."
             )
-        sharing: dict[str, Any] = {}
-        others: dict[str, Any] = {}
-        for key, metric in self._distinct():
-            shares = ours.is_all_ours(metric) if scored else ours.takes_source(metric)
-            shares = shares and not ours.needs_own_source(metric, preds, target)
-            (sharing if shares else others)[key] = metric
-
-        source, measured = None, {}
-        for key in sorted(sharing, key=lambda key: ours.detail(sharing[key]), reverse=True):
-            with _Naming(key):
+        sharing, others = self._sorted(preds, target, scored)
+        source, measured, naming = None, [], _Naming("")
+        with naming:
+            for naming.key, metric in sharing.items():
                 source = source or source_of(preds, target, info)
-                measured[key] = sharing[key], ours.measure(sharing[key], source)
+                measured.append((metric, ours.measure(metric, source)))
         if source and source.suspects:
             self._watch.look(source.suspects, info, may_wait)
 
-        if isinstance(preds, Upsampled) and not all(map(_is_a_set, others.values())):
-            preds = (
-                source.preds.to(preds.logits.device)
-                if isinstance(source, Source)
-                else resized(preds, target)
-            )
-        if others and isinstance(preds, Tensor) and preds.is_floating_point():
-            preds = preds.detach().to(torch.promote_types(preds.dtype, torch.float32))
-        if isinstance(target, Tensor) and target.shape[:1] == (0,):
-            others = {}  # Stock metrics raise on an empty batch.
-        values = {}
-        for key, metric in others.items():
-            with _Naming(key), torch.no_grad():
-                values[key] = _feed_one(metric, preds, target, info, may_wait, scored)
-
-        ours.commit_together(list(measured.values()))
-        if scored:
-            values |= {key: ours.value_of_batch(*pair) for key, pair in measured.items()}
+        values = (
+            _feed_others(others, source, preds, target, info, may_wait, scored) if others else {}
+        )
+        ours.commit_together(measured)
+        if not scored:
+            return []
+        for key, pair in zip(sharing, measured, strict=True):
+            values[key] = ours.value_of_batch(*pair)
         return [values.get(key) for key in self._first_keys]
+
+    def _sorted(self, preds: Any, target: Any, scored: bool) -> tuple[ByKey, ByKey]:
+        """The members that share a source, in the order of their reading, and the others."""
+        are_tensors = isinstance(preds, Tensor) and isinstance(target, Tensor)
+        known = vars(self).setdefault("_known", {}) if are_tensors else {}
+        held = list(map(id, self))
+        if scored not in known or known[scored][0] != held:
+            sharing: ByKey = {}
+            others: ByKey = {}
+            for key, metric in self._distinct():
+                shares = ours.is_all_ours(metric) if scored else ours.takes_source(metric)
+                shares = shares and not ours.needs_own_source(metric, preds, target)
+                (sharing if shares else others)[key] = metric
+            order = sorted(sharing, key=lambda key: ours.detail(sharing[key]), reverse=True)
+            known[scored] = held, ({key: sharing[key] for key in order}, others)
+        return known[scored][1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: part for name, part in super().__getstate__().items() if name != "_known"}
 
     def compute(self) -> dict[str, Tensor]:
         values = []
@@ -189,6 +194,29 @@ def _unwrapped(metric: Any) -> Any:
 
 def _is_a_set(metric: Any) -> bool:
     return isinstance(metric, Members)
+
+
+def _feed_others(
+    others: ByKey,
+    source: AnySource | None,
+    preds: Any,
+    target: Any,
+    info: SampleInfo,
+    may_wait: bool,
+    scored: bool,
+) -> dict[str, Any]:
+    if isinstance(preds, Upsampled) and not all(map(_is_a_set, others.values())):
+        large = source.preds if isinstance(source, Source) else resized(preds, target)
+        preds = large.to(preds.logits.device)
+    if isinstance(preds, Tensor) and preds.is_floating_point():
+        preds = preds.detach().to(torch.promote_types(preds.dtype, torch.float32))
+    if isinstance(target, Tensor) and target.shape[:1] == (0,):
+        return {}  # Stock metrics raise on an empty batch.
+    values = {}
+    for key, metric in others.items():
+        with _Naming(key), torch.no_grad():
+            values[key] = _feed_one(metric, preds, target, info, may_wait, scored)
+    return values
 
 
 def _feed_one(
@@ -263,7 +291,7 @@ class _Naming:
     """Puts a member's key into its errors. As a class, it costs a batch less than a generator."""
 
     def __init__(self, key: str) -> None:
-        self._key = key
+        self.key = key
 
     def __enter__(self) -> None:
         pass
@@ -272,5 +300,5 @@ class _Naming:
         if not isinstance(error, Exception):
             return
         if len(error.args) != 1 or not isinstance(error.args[0], str):
-            raise RuntimeError(f"Metric {self._key!r}: {error!r}") from error
-        error.args = (f"Metric {self._key!r}: {error.args[0]}",)
+            raise RuntimeError(f"Metric {self.key!r}: {error!r}") from error
+        error.args = (f"Metric {self.key!r}: {error.args[0]}",)

@@ -231,5 +231,5 @@ def lending(info: SampleInfo, borrowers: list[nn.Module]) -> Iterator[None]:
 
 
 def lent_to(borrower: nn.Module) -> SampleInfo | None:
-    borrowers, info = _LENT.get() or ([], None)
-    return info if any(borrower is each for each in borrowers) else None
+    lent = _LENT.get()
+    return lent[1] if lent and any(borrower is each for each in lent[0]) else None

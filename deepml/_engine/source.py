@@ -11,7 +11,7 @@ from deepml._batch.arguments import as_list
 from deepml._batch.devices import moved
 from deepml._batch.listed import LISTS, as_batch, is_listed, items_of
 from deepml._batch.options import Settings
-from deepml._batch.samples import SampleInfo, weights_of
+from deepml._batch.samples import NO_INFO, SampleInfo, weights_of
 from deepml._batch.shapes import Plan, covers, make_plan
 from deepml._batch.tensors import Batch, as_tensor, canonical
 from deepml._batch.upsampled import (
@@ -27,7 +27,6 @@ from deepml._kernels.counts import Tallies
 from deepml._kernels.rows import Entries, read_rows, room
 
 T = TypeVar("T")
-_NO_INFO = SampleInfo()
 
 
 class Source:
@@ -35,7 +34,7 @@ class Source:
 
     __slots__ = ("_counted", "given", "info", "memo", "suspects", "target")
 
-    def __init__(self, preds: Any, target: Any, info: SampleInfo = _NO_INFO) -> None:
+    def __init__(self, preds: Any, target: Any, info: SampleInfo = NO_INFO) -> None:
         self.given = preds = as_tensor(preds, "preds")
         self.target = target = as_tensor(target, "target")
         if not (preds.is_cpu and target.is_cpu):
@@ -45,7 +44,7 @@ class Source:
         self.info = info
         self.memo: dict[Any, Any] = {}  # What metrics have worked out and may share.
         self.suspects: list[Batch] = []  # Those readings that may be slips, as they were given.
-        self._counted: tuple[list[tuple[Plan, Tallies]], ...] = [], []  # Plain, and weighted.
+        self._counted: dict[tuple[Settings, bool], tuple[Plan, Tallies]] = {}  # True if weighted.
 
     @property
     def preds(self) -> Tensor:
@@ -78,20 +77,24 @@ class Source:
 
     def count(self, settings: Settings, weights: Tensor | None = None) -> Tallies:
         """The tally in the form that the settings store. `weights` are this source's own."""
-        wanted, counted = self._plan(settings), self._counted[weights is not None]
-        for plan, tally in counted:  # noqa: B007
-            if covers(plan, wanted):
-                break
-        else:
-            plan, batch = wanted, canonical(wanted, self.given, self.target)
-            tally = self._count(batch, weights)
-            if weights is not None:
-                tally = with_weights(tally[0], weights), tally[1]
-            refuse_bad_values(batch, tally[0])
-            counted.append((plan, tally))
+        key = settings, weights is not None
+        if (found := self._counted.get(key)) is None:
+            found = self._counted[key] = self._first_count(self._plan(settings), weights)
+        plan, tally = found
         if settings.classes is None and plan.form.layout != "totals":
             return plan.form.to_totals(tally[0]), None
         return tally
+
+    def _first_count(self, wanted: Plan, weights: Tensor | None) -> tuple[Plan, Tallies]:
+        for (_, weighted), (plan, tally) in self._counted.items():
+            if weighted == (weights is not None) and covers(plan, wanted):
+                return plan, tally
+        batch = canonical(wanted, self.given, self.target)
+        tally = self._count(batch, weights)
+        if weights is not None:
+            tally = with_weights(tally[0], weights), tally[1]
+        refuse_bad_values(batch, tally[0])
+        return wanted, tally
 
     def _count(self, batch: Batch, weights: Tensor | None) -> Tallies:
         return counts.count(batch) if weights is None else counts.count_weighted(batch, weights)
@@ -158,7 +161,7 @@ class Listed:
 AnySource = Source | Listed
 
 
-def source_of(preds: Any, target: Any, info: SampleInfo = _NO_INFO) -> AnySource:
+def source_of(preds: Any, target: Any, info: SampleInfo = NO_INFO) -> AnySource:
     if isinstance(target, LISTS) and is_listed(preds, target):
         return Listed(preds, target, info)
     return (_UpsampledSource if isinstance(preds, Upsampled) else Source)(preds, target, info)

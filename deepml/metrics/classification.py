@@ -65,9 +65,10 @@ class _ShareCorrect(CountingMetric, Reportable):
 
     def _value(self, state: State, logits: Vote) -> Tensor:
         tally = state[0]
-        if self._form.layout == "totals" and on_host(tally):
+        if on_host(tally):
             # For a small batch, six tensor operations would cost more than the counting did.
-            wrong, right = tally.tolist()[FLAGS + 2 * logits :][:2]
+            totals = tally if self._form.layout == "totals" else self._form.to_totals(tally)
+            wrong, right = totals.tolist()[FLAGS + 2 * logits :][:2]
             share = right / (wrong + right) if wrong + right else math.nan
             return torch.scalar_tensor(share, dtype=torch.float32, device=tally.device)
         right, total = self._form.correct_and_total(tally[FLAGS:], logits)

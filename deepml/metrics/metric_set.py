@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from deepml import _released
 from deepml._batch.listed import is_listed
-from deepml._batch.samples import SampleInfo, count_samples
+from deepml._batch.samples import NO_INFO, SampleInfo, count_samples
 from deepml._engine.compiled import compilable
 from deepml._engine.members import Members
 from deepml._engine.metric import built_in, lent_to
@@ -96,14 +96,12 @@ class MetricSet(nn.Module):
         return len(self.keys())
 
     def _info(self, preds: Any, target: Any, given: dict[str, Any]) -> SampleInfo:
+        if not given:
+            return lent_to(self) or NO_INFO
         if unknown := given.keys() - {"ids", "groups", "spacing", "sample_weight"}:
             raise TypeError(
                 f"Sample info is ids, groups, spacing or sample_weight, got {min(unknown)!r}."
             )
-        if given:
-            # To a plain module, two lists may be the several outputs of one model.
-            by_sample = is_listed(preds, target) and self.members.reads_lists
-            return SampleInfo.of(
-                len(target) if by_sample else count_samples(preds, target), **given
-            )
-        return lent_to(self) or SampleInfo()
+        # To a plain module, two lists may be the several outputs of one model.
+        by_sample = is_listed(preds, target) and self.members.reads_lists
+        return SampleInfo.of(len(target) if by_sample else count_samples(preds, target), **given)

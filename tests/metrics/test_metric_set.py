@@ -121,3 +121,11 @@ def test_a_loss_weighs_by_what_it_divides_by(size, weights):
     wanted = losses["mean"](preds, target).item()
     assert values.compute() == pytest.approx({"mean": wanted, "sum": wanted})
     assert fed(MetricSet(losses), (preds[:1], target[:1])).compute()["mean"].isnan()
+
+
+def test_a_member_that_is_replaced_gets_the_later_batches():
+    metrics, later = MetricSet({"it": m.IoU(2)}), m.IoU(2)
+    metrics.update(torch.tensor([0, 1]), torch.tensor([1, 0]))
+    metrics.members[0] = later
+    metrics.update(torch.tensor([0, 1]), torch.tensor([0, 1]))
+    assert later.compute() == metrics.compute()["it"] == 1
