@@ -5,6 +5,7 @@ import torch
 
 from benchmarks import (
     chart,
+    converting,
     costs,
     counting,
     folders,
@@ -22,6 +23,7 @@ ON_THE_CPU = {
     "small": small_batches,
     "upsampled": upsampled,
     "operations": operations,
+    "converting": converting,
     "costs": costs,
     "selection": selection,
     "likelihood": likelihood,

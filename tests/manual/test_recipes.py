@@ -56,6 +56,16 @@ def test_lightning(run):
     assert tuple(names["scores"].values()) == pytest.approx(wanted)
 
 
+def test_a_converted_lightning_module_logs_the_same_on_two_processes(tmp_path):
+    codes, output = torchrun(tmp_path, 1, 2, script=ROOT / "tests/support/lightning_job.py")
+    assert codes == [0], output
+    for rank in range(2):
+        (before, wanted), (after, logged) = torch.load(tmp_path / f"rank{rank}.pt")
+        assert (before, after) == (0, 9)
+        assert {"train_MulticlassF1Score_epoch", "multiclassrecall_eel"} <= logged[-1].keys()
+        torch.testing.assert_close(logged, wanted)
+
+
 def test_transformers(run):
     names = run(TRANSFORMERS)
     tokens = names["tokens"]
