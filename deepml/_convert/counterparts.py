@@ -6,14 +6,14 @@ Pickles name it in this module, and saved reports hold its options.
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric, classification
 
 from deepml import metrics
-from deepml._batch.tally import Form, Vote
+from deepml._batch.tally import FLAGS, NAN_SCORES, Form, Vote
 from deepml._convert.averages import OverTargets, StockAveraging
 from deepml._engine import averaging
 from deepml._engine.averaging import Averaging, Counts
@@ -81,9 +81,14 @@ class _Averaged(Counterpart, metrics.ConfusionMetric):
                 f"top_k needs scores (N, {self.num_classes}, ...) and labels (N, ...), got the "
                 f"shapes {tuple(scores.shape)} and {tuple(target.shape)}."
             )
-        best = scores.topk(self._top_k, 1).indices
-        found = (best == target[:, None]).any(1)
-        return super()._measure(Source(target.long().where(found, best[:, 0]), target))
+        best, labels = scores.topk(self._top_k, 1)
+        found = (labels == target[:, None]).any(1)
+        (tally,) = super()._measure(Source(target.long().where(found, labels[:, 0]), target))
+        spoiled = best[:, 0].isnan()  # NaN ranks first.
+        for void in self._settings.ignore:
+            spoiled &= target.long() != void
+        tally[NAN_SCORES] += spoiled.sum()
+        return (tally,)
 
     def _scoring(self, frame: Frame) -> Scoring:
         if self._top_k != 1:
@@ -100,9 +105,18 @@ class _Accuracy(_Averaged):
             return averaging.recall(counts)
         return (counts.tp + counts.tn) / (counts.tp + counts.fp + counts.fn + counts.tn)
 
+    def _is_a_share(self) -> bool:
+        return self._task == "Binary" or self._averaging.average == "micro"
+
+    def _value(self, state: State, logits: Vote) -> Tensor:
+        if not self._is_a_share():
+            return super()._value(state, logits)
+        right, total = self._form.correct_and_total(state[0][FLAGS:], logits)
+        return right / total.clamp(min=1)
+
     def _scoring(self, frame: Frame) -> Scoring:
         """A plain share has an exact interval."""
-        if self._task != "Binary" and self._averaging.average != "micro":
+        if not self._is_a_share():
             return super()._scoring(frame)
         settings, multiclass = frame.agreed(self._settings), self._task == "Multiclass"
         if self._top_k != 1:
@@ -176,7 +190,8 @@ class _ConfusionMatrix(Counterpart, metrics.ConfusionMatrix):
 
 class _Ranking(Counterpart):
     _options = ("average",)
-    _averaging: Averaging
+    if TYPE_CHECKING:  # TorchScript would try to compile the annotation.
+        _averaging: Averaging
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)

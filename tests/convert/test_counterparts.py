@@ -135,3 +135,19 @@ def test_a_jaccard_whose_zero_division_is_nan():
 def test_top_k_needs_scores():
     with pytest.raises(ValueError, match=r"top_k needs scores \(N, 3, ...\)"):
         convert(classification.MulticlassAccuracy(3, top_k=2)).update([0, 1], [0, 1])
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_a_nan_score_shows_unless_its_target_is_void(top_k):
+    metric = convert(classification.MulticlassRecall(3, top_k=top_k, ignore_index=-1))
+    scores = torch.tensor([[1.0, 0, 0], [1, math.nan, 0]])
+    assert metric(scores, [0, -1]) == 1
+    assert metric(scores, [0, 0]).isnan()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+@pytest.mark.parametrize("name", ["BinaryAccuracy", "BinaryAUROC"])
+def test_a_model_that_holds_one_can_be_scripted(name):
+    model = torch.nn.Identity()
+    model.metric = getattr(classification, name)()
+    assert torch.jit.script(convert(model))(torch.ones(1)) == 1
