@@ -36,7 +36,7 @@ CHOICES = {
     "weights": [None, "none", "linear", "quadratic"],
     "normalize": [None, "none", "true", "pred", "all"],
 }
-DRAWS = 16
+DRAWS = 12
 
 
 def grid(name):

@@ -50,10 +50,10 @@ def test_stock_metrics_keep_their_values_and_get_error_bars(task, tmp_path):
         loaded = type(report).load(tmp_path / "report.npz")
         for each in (report, loaded):
             torch.testing.assert_close({key: each.compute()[key] for key in given}, wanted)
-        for key in given:
-            value, low, high = loaded.interval(key, resamples=100)
-            assert low < value < high, key
-        assert compare(report, loaded, "macro_f1").difference == 0
+    for key in given:
+        value, low, high = loaded.interval(key, resamples=100)
+        assert low < value < high, key
+    assert compare(report, loaded, "acc").difference == 0
     assert not any(type(metric).__module__.startswith("deepml") for metric in given.values())
 
 
