@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# The bytes of one temporary tensor. Each piece of a batch costs launches, so pieces are large.
+SCRATCH_ON_A_DEVICE = 2**27
+
 
 def on_host(tensor: Tensor) -> bool:
     """Whether its values can be read without waiting for a device."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deepml._batch.devices import on_host, wide_float
+from deepml._batch.devices import SCRATCH_ON_A_DEVICE, on_host, wide_float
 from deepml._batch.shapes import Plan, check_outputs
 
 _PIECE = 2**18
@@ -104,7 +104,7 @@ def _labels_of_rows(rows: Tensor, ignore: tuple[int, ...]) -> Tensor:
     fits_16_bits = max(classes, -no_label, *ignore) < 2**15
     labels = rows.new_empty(samples, 1, pixels, dtype=torch.int16 if fits_16_bits else torch.int64)
     # A CPU widens the rows in pieces that stay in its cache.
-    room = max(1, _PIECE // classes) if on_host(rows) else samples * pixels
+    room = max(1, (_PIECE if on_host(rows) else SCRATCH_ON_A_DEVICE // 8) // classes)
     step = max(1, room // pixels)
     for first, start in itertools.product(range(0, samples, step), range(0, pixels, room)):
         at = slice(first, first + step), slice(None), slice(start, start + room)

@@ -78,7 +78,8 @@ def test_small_pieces_change_no_count(batch, monkeypatch):
 
 @settings(max_examples=max(100, settings().max_examples))
 @given(batch=batches())
-def test_the_portable_kernel_counts_alike_off_the_host(batch, as_on_an_accelerator):
+def test_the_portable_kernel_counts_alike_off_the_host(batch, as_on_an_accelerator, monkeypatch):
+    monkeypatch.setattr(portable, "SCRATCH_ON_A_DEVICE", 2**13)
     assert portable.count(batch).equal(counted_by_hand(batch))
 
 

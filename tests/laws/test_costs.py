@@ -3,8 +3,9 @@
 import time
 
 import pytest
+import sklearn.metrics as sk
 import torch
-from probes import peak_megabytes
+from probes import peak_megabytes, replace_everywhere
 from registry import fed
 
 from deepml import metrics as m
@@ -80,3 +81,11 @@ def test_a_band_deeper_than_the_image_is_the_whole_mask(ratio):
     batch, start = torch.randint(3, (2, 2, 512, 512)).unbind(), time.process_time()
     assert m.BoundaryIoU(3, ratio=ratio)(*batch) == fed(m.IoU(3), batch).compute()
     assert time.process_time() - start < 10
+
+
+def test_weights_follow_their_samples_through_a_devices_pieces(as_on_an_accelerator, monkeypatch):
+    replace_everywhere(monkeypatch, "SCRATCH_ON_A_DEVICE", 200)
+    preds, target, weights = torch.randn(50, 6), torch.randint(6, (50,)), torch.rand(50)
+    wanted = sk.top_k_accuracy_score(target, preds, k=2, sample_weight=weights, labels=range(6))
+    metric = m.TopKAccuracy(2, sample_weights=True)
+    assert metric(preds, torch.eye(6)[target], sample_weight=weights) == pytest.approx(wanted)

@@ -2,7 +2,17 @@
 
 import pytest
 
-from benchmarks.operations import CALLS, our_cost
+from benchmarks.operations import (
+    CALLS,
+    LARGE,
+    TOKENS,
+    VOLUME,
+    blank,
+    counted,
+    large_update,
+    our_cost,
+)
+from deepml import metrics as m
 
 LIMITS = {
     "IoU, 21 classes": (14, 2.4),
@@ -19,3 +29,27 @@ def test_a_call_asks_little_of_the_device(name):
     cost, (operations, traffic) = our_cost(name), LIMITS[name]
     assert cost.operations <= operations
     assert 1 <= cost.traffic <= traffic
+
+
+@pytest.mark.parametrize("name", LARGE)
+def test_a_large_batch_goes_in_few_pieces_of_bounded_size(name):
+    work = large_update(name)
+    assert len(work.names) <= (100 if "upsampled" in name else 400)
+    assert work.largest <= 256e6
+    assert work.largest <= work.peak <= 1e9
+
+
+@pytest.mark.parametrize(
+    ("metric", "batch"),
+    [
+        (m.TopKAccuracy(sample_weights=True), TOKENS),
+        (m.DiceCoefficient(300), (VOLUME, VOLUME)),
+        (m.IoU(), (blank(1, 400, 512, 512),) * 2),
+        (m.IoU(3), (blank(1, 3, 200, 512, 512),) * 2),
+    ],
+    ids=["weighted", "margins", "float target", "one-hot"],
+)
+def test_other_readings_keep_that_bound(metric, batch):
+    work = counted(metric, "update", batch)
+    assert work.largest <= 256e6
+    assert work.peak <= 1e9

@@ -19,7 +19,7 @@ from deepml._batch.tally import FLAGS, NAN_MARK, NAN_SCORES
 from deepml._batch.tensors import Batch
 from deepml._batch.upsampled import UpsampledBatch
 from deepml._kernels.choice import WORTH_COMPILING, choose
-from deepml._kernels.counts import strips, weighted
+from deepml._kernels.counts import portable, strips, weighted
 
 # Each sample has a whole matrix until it is folded to margins. This bounds how many exist at once.
 _MAX_CELLS_AT_ONCE = 2**20
@@ -93,7 +93,9 @@ def count_weighted(batch: Batch, weights: Tensor) -> Tallies:
         pooled, images = count(batch)
         return pooled.to(weights.dtype), images
     if pixels * plan.target_shape[1] < max(plan.form.size, _FEW_ENTRIES):
-        flags, cells = weighted.count(batch, weights)
-        return torch.cat([flags, cells]), count(batch)[1] if plan.settings.per_image else None
+        runs = batch.strips(portable.room_on_a_device(plan))
+        parts = (weighted.count(one, weights[rows]) for rows, pieces in runs for one in pieces)
+        pooled = functools.reduce(Tensor.add_, map(torch.cat, parts))
+        return pooled, count(batch)[1] if plan.settings.per_image else None
     kernel = _kernel(batch).count
     return _count_images(kernel, batch, weights)

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from deepml._batch.devices import on_host
+from deepml._batch.devices import SCRATCH_ON_A_DEVICE, on_host
+from deepml._batch.shapes import Plan
 from deepml._batch.tally import BAD, FLAGS, MAX_MATRIX_CLASSES, NAN, VOID
 from deepml._batch.tensors import Batch
 from deepml._kernels import decode
@@ -37,14 +38,21 @@ def _total(tallies: Iterator[Tensor]) -> Tensor:
 def _room(batch: Batch) -> int:
     """The pixels of one piece."""
     plan = batch.plan
-    samples, channels, pixels = plan.preds_shape
+    _, channels, pixels = plan.preds_shape
     if not on_host(batch.raw_preds):
-        return samples * pixels
+        return room_on_a_device(plan)
     room = max(1, min(_PIECE_SCORES // channels, _PIECE_ENTRIES // plan.target_shape[1]))
     if plan.binary or plan.settings.top_k > 1:
         return room
     # Each piece fills a whole table, so it should hold as many scores as that has cells.
     return max(room, plan.form.size // channels, pixels if pixels <= _WHOLE_IMAGE else 0)
+
+
+def room_on_a_device(plan: Plan) -> int:
+    """An entry takes an int64 code, or three for margins. An argmax copies no scores."""
+    codes = plan.target_shape[1] * (24 if plan.form.layout == "margins" else 8)
+    copied_scores = 4 * plan.preds_shape[1] if plan.settings.top_k > 1 else 0
+    return max(1, SCRATCH_ON_A_DEVICE // max(codes, copied_scores))
 
 
 def _count_piece(batch: Batch) -> Tensor:

@@ -9,18 +9,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch.nn.functional import embedding_bag, interpolate
 
-from deepml._batch.devices import moved, on_host
+from deepml._batch.devices import SCRATCH_ON_A_DEVICE, moved, on_host
 from deepml._batch.tally import FLAGS
 from deepml._batch.tensors import Batch
 from deepml._batch.upsampled import UpsampledBatch, resized_dtype
 from deepml._kernels.counts.taps import taps
 
-# What a strip may need, as a share of the resized scores, and in bytes for a small batch.
-_SHARE, _ALWAYS_ALLOWED = 0.09, 2**19
-# On a CPU, larger strips leave the cache.
-_MOST_ON_A_CPU = 2**24
+# The bytes of a strip's work. Larger strips leave the cache, and smaller ones cost more calls.
+_ON_A_CPU = 2**24
 
 
 class _Span(NamedTuple):
@@ -60,15 +58,21 @@ def count(batch: UpsampledBatch, kernel: Callable[[Batch], Tensor]) -> Tensor:
         _spans(logits.shape[dim], target.shape[dim], length, align_corners, dtype, logits.device)
         for dim, length in zip(dims, lengths, strict=True)
     ]
+    # A device resizes these in one pass. Not every one has trilinear resizing.
+    whole_images = not on_host(logits) and logits.ndim == 4 and lengths[0] == target.shape[2]
     rows = (len(logits),) * plan.settings.per_image
     tally = torch.zeros(*rows, FLAGS + plan.form.size, dtype=torch.int64, device=logits.device)
 
     def count_strip(samples: slice, spans: tuple[_Span, ...]) -> Tensor:
-        scores = logits[(samples, slice(None), *(span.inputs for span in spans))].to(dtype)
-        for dim in reversed(dims):
-            scores = spans[dim].resize(scores, dim)
-        scores = scores.flatten(2)
         truth = target[(samples, slice(None), *(span.outputs for span in spans))].flatten(2)
+        if whole_images:
+            planes = logits[samples].to(dtype).flatten(0, 1)[:, None]
+            scores = interpolate(planes, lengths, mode="bilinear", align_corners=align_corners)
+        else:
+            scores = logits[(samples, slice(None), *(span.inputs for span in spans))].to(dtype)
+            for dim in reversed(dims):
+                scores = spans[dim].resize(scores, dim)
+        scores = scores.reshape(len(truth), logits.shape[1], -1)
         own = plan._replace(preds_shape=scores.shape, target_shape=truth.shape)
         return kernel(Batch(own, scores, truth))
 
@@ -83,8 +87,7 @@ def _strip_shape(batch: UpsampledBatch) -> list[int]:
     plan, logits, target, _ = batch
     shape = [len(target), *target.shape[2:]]
     scores = logits.shape[1] * resized_dtype(logits).itemsize
-    allowed = max(_SHARE * scores * math.prod(shape), _ALWAYS_ALLOWED)
-    allowed = min(allowed, _MOST_ON_A_CPU) if on_host(logits) else allowed
+    allowed = _ON_A_CPU if on_host(logits) else 2 * SCRATCH_ON_A_DEVICE
     # Mixing holds its inputs and two results, or one on a CPU.
     # One slice of a volume has two slices as inputs.
     copies = 3 if len(shape) == 3 else 6
@@ -92,7 +95,7 @@ def _strip_shape(batch: UpsampledBatch) -> list[int]:
         copies -= 1
     # And for each target, the kernel holds some codes. Floats take more steps to become those.
     codes = target.shape[1] * (48 if target.is_floating_point() else 24)
-    room = int(allowed / (copies * scores + codes))
+    room = allowed // (copies * scores + codes)
     lengths = [
         min(size, max(1, room // math.prod(shape[at + 1 :]))) for at, size in enumerate(shape)
     ]
