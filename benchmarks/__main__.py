@@ -14,6 +14,7 @@ from benchmarks import (
     reports,
     selection,
     small_batches,
+    sheets,
     surfaces,
     training,
     upsampled,
@@ -30,6 +31,7 @@ ON_THE_CPU = {
     "training": training,
     "reports": reports,
     "folders": folders,
+    "sheets": sheets,
 }
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ def read(results: Path, annotations: Path) -> Coco:
     detections = found if isinstance(found, list) else _part(results, found, "annotations")
     objects = _part(annotations, truth, "annotations")
     return Coco(
-        [str(each.get("name", name)) for name, each in categories.items()],
+        [str(each.get("name") or name).strip() for name, each in categories.items()],
         images,
         _records(_Entries(results, detections), known, is_truth=False),
         _records(_Entries(annotations, objects), known, is_truth=True),

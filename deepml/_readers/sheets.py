@@ -80,7 +80,8 @@ def in_order(labels: Iterable[str]) -> list[str]:
 def warn_of_spellings(labels: Iterable[str], kind: str) -> None:
     first: dict[str, str] = {}
     for label in sorted(labels):
-        if (other := first.setdefault(label.casefold(), label)) != label:
+        bare = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (other := first.setdefault(bare, label)) != label:
             warn(
                 f"{other!r} and {label!r} count as different {kind}. If they are one, spell it so."
             )

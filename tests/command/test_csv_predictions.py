@@ -191,10 +191,18 @@ def test_another_encoding_and_the_limits(sheet, capsys, monkeypatch):
 
 
 @pytest.mark.filterwarnings("always::deepml._warnings.DeepmlWarning")
-@pytest.mark.parametrize(("guess", "said"), [("Ab", "different classes"), ("01", "share no label")])
-def test_labels_that_may_be_meant_alike(guess, said, sheet, capsys):
-    path = sheet(y=list("ab"), guess=list(guess))
-    assert said in printed(capsys, "score", path, "--truth", "y", "--pred", "guess").err
+@pytest.mark.parametrize(
+    ("content", "given", "said"),
+    [
+        ("a,A\nb,b", [], "different classes"),
+        ("a,a.\nb,b", [], "different classes"),
+        ("a,0\nb,1", [], "share no label"),
+        ("1,2\n2,2\n4,1\n7,5", ["--regression"], "Row 5 is the sum"),
+    ],
+)
+def test_cells_that_may_be_meant_otherwise(content, given, said, sheet, capsys):
+    path = sheet(f"y,guess\n{content}")
+    assert said in printed(capsys, "score", path, "--truth", "y", "--pred", "guess", *given).err
 
 
 def test_the_page_names_the_surest_mistakes_and_cells_stay_text(sheet, capsys, tmp_path):

@@ -14,6 +14,7 @@ from deepml._kernels.decode import outside_unit
 from deepml._readers import predictions, sheets
 from deepml._readers.predictions import Classified
 from deepml._readers.sheets import Sheet
+from deepml._warnings import warn
 from deepml.metrics import AUROC, MeanAveragePrecision
 from deepml.reports import ClassificationReport, RegressionReport
 from deepml.reports.folders import joining
@@ -54,6 +55,8 @@ def _of_quantities(
     sheet: Sheet, sides: list[str], ids: Any, groups: Any, settings: dict[str, str]
 ) -> Study:
     target, pred = (sheet.numbers[name] for name in sides)
+    if len(target) > 3 and all(np.isclose(x[-1], x[:-1].sum()) and x[-1] for x in (target, pred)):
+        warn(f"Row {sheet.rows[-1]} is the sum of the others. If it is no sample, remove it.")
     report = RegressionReport(output_names=sides[:1])
     report.update(pred, target, ids, groups)
 
