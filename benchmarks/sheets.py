@@ -1,16 +1,16 @@
-"""`deepml score` on a CSV, against reading it with Python's csv module."""
+"""`deepml score` on a CSV, against reading it with Python's csv module. Needs Linux."""
 
 import contextlib
 import csv
 import io
 import tempfile
 import time
-import tracemalloc
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 
+from benchmarks import folders
 from benchmarks.timing import print_table
 from deepml.__main__ import main
 from deepml.reports.report import Report
@@ -55,21 +55,19 @@ def scoring(path, options):
 
 def peak(path, rows):
     write(path, rows)
-    tracemalloc.start()
-    scoring(path, TASKS["10 labels, with ids"])
-    megabytes = tracemalloc.get_traced_memory()[1] / 1e6
-    tracemalloc.stop()
-    return f"{megabytes:.0f}"
+    options = TASKS["10 labels, with ids"].split()
+    *_, kilobytes = folders.timed("-c", folders.OURS, "score", path, *options, "--json")
+    return f"{int(kilobytes) / 1000:.0f}"
 
 
 def run():
     with tempfile.TemporaryDirectory() as name:
         path = Path(name, "results.csv")
-        peak(path, 100)  # Imports what the command needs.
-        peaks = [peak(path, rows) for rows in (ROWS // 100, ROWS // 10)]
-        write(path, ROWS)
+        write(path, 100)
+        scoring(path, TASKS["10 labels"])  # Imports what the command needs.
+        peaks = [peak(path, rows) for rows in (ROWS // 10, ROWS // 2, ROWS)]
         rows = [["Only read, by csv.reader", f"{reading(path):.1f}", ""]]
         for title, options in TASKS.items():
             rows.append([title, *(f"{seconds:.1f}" for seconds in scoring(path, options))])
     print_table("A million rows, in CPU seconds", ["Task", "Read and fed", "Intervals"], rows)
-    print_table("Python's and NumPy's peak", ["Rows", "10,000", "100,000"], [["MB", *peaks]])
+    print_table("Peak memory", ["Rows", "100,000", "500,000", "1,000,000"], [["MB", *peaks]])
