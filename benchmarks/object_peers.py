@@ -7,43 +7,46 @@ import numpy as np
 
 COCO_KEYS = ["map", "map_50", "map_75", "map_small", "map_medium", "map_large"]
 COCO_KEYS += ["mar_1", "mar_10", "mar_100", "mar_small", "mar_medium", "mar_large"]
+NAMES = {"labels": "category_id", "scores": "score", "iscrowd": "iscrowd", "area": "area"}
 
 
 def quietly():
     return contextlib.redirect_stdout(io.StringIO())
 
 
-def as_coco(preds, target, classes):
-    """The annotations' dict and the list of results, from records whose boxes are x, y, w, h."""
+def listed(records):
+    """As COCO's annotations. Boxes are x, y, w, h."""
+    found = []
+    for image, record in enumerate(records):
+        if "masks" in record:
+            from pycocotools import mask
 
-    def listed(records):
-        for image, record in enumerate(records):
-            columns = {key: np.asarray(column) for key, column in record.items()}
-            for row in (
-                dict(zip(columns, x, strict=True)) for x in zip(*columns.values(), strict=True)
-            ):
-                found = {"image_id": image, "category_id": int(row["labels"])}
-                if "masks" in row:
-                    from pycocotools import mask
+            masks = np.asarray(record["masks"], np.uint8)
+            own = [{"segmentation": mask.encode(np.asfortranarray(one))} for one in masks]
+            areas = masks.sum((1, 2)).tolist()
+        else:
+            own = [{"bbox": box} for box in record["boxes"].tolist()]
+            areas = [each["bbox"][2] * each["bbox"][3] for each in own]
+        columns = {"area": areas, "iscrowd": [0] * len(own), "image_id": [image] * len(own)}
+        columns |= {name: record[key].tolist() for key, name in NAMES.items() if key in record}
+        for name, column in columns.items():
+            for each, value in zip(own, column, strict=True):
+                each[name] = value
+        found += own
+    return found
 
-                    found["segmentation"] = mask.encode(np.asfortranarray(row["masks"], np.uint8))
-                    area = row["masks"].sum()
-                else:
-                    found["bbox"] = row["boxes"].tolist()
-                    area = found["bbox"][2] * found["bbox"][3]
-                if "scores" in row:
-                    yield found | {"score": float(row["scores"])}
-                else:
-                    crowd = int(row.get("iscrowd", 0))
-                    yield found | {"area": float(row.get("area", area)), "iscrowd": crowd}
 
-    truth = {
+def as_truth(target, classes):
+    return {
         "info": {},
         "images": [{"id": at, "height": 1000, "width": 1000} for at in range(len(target))],
         "categories": [{"id": label, "name": str(label)} for label in range(classes)],
         "annotations": [each | {"id": at} for at, each in enumerate(listed(target), 1)],
     }
-    return truth, list(listed(preds))
+
+
+def as_coco(preds, target, classes):
+    return as_truth(target, classes), listed(preds)
 
 
 def pycocotools(truth, results, iou_type="bbox", thresholds=None, cap=100):
