@@ -1,5 +1,6 @@
 """Records, one dict an image -> a batch's objects as flat arrays on the host."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -45,15 +46,15 @@ class Reader:
 
     def __init__(self, records: Sequence[Any], side: str, name_of: Callable[[int], str]) -> None:
         self._records, self._side, self._name_of = records, side, name_of
-        labels = self._parts("labels")
-        self._counts = [part.numel() for part in labels]
+        labels = [x if x.ndim == 1 else x.reshape(-1) for x in self._parts("labels")]
+        self._counts = list(map(Tensor.numel, labels))
         self._image = np.arange(len(records)).repeat(self._counts)
         self._labels = _joined(labels)
 
     def objects(self, classes: int, iou_type: IouType, box_format: BoxFormat) -> Objects:
         labels, is_target = self._labels, self._side == "target"
         self._refuse(
-            ~((labels >= 0) & (labels < classes) & (labels == labels.round())),
+            ~((labels >= 0) & (labels < classes) & (labels == np.floor(labels))),
             "labels",
             labels,
             f"Labels are whole numbers from 0 to {classes - 1}. Renumber them, or raise "
@@ -65,9 +66,9 @@ class Reader:
             labels.astype(np.int64),
             self._boxes(box_format) if iou_type == "bbox" else nothing,
             self._masks() if iou_type == "segm" else [],
-            nothing if is_target else self._column("scores"),
+            nothing if is_target else self._scores(),
             self._column("iscrowd", 0.0) != 0 if is_target else nothing,
-            self._areas() if is_target else np.full(len(labels), np.nan),
+            self._areas() if is_target else nothing,
         )
 
     def error(self, image: int, key: str, problem: str) -> ValueError:
@@ -79,31 +80,38 @@ class Reader:
             raise self.error(self._image[first], key, f"holds {values[first].tolist()}. {fix}")
 
     def _parts(self, key: str, default: float | None = None) -> list[Tensor]:
-        parts = []
-        for at, record in enumerate(self._records):
-            if (part := record.get(key)) is None:
-                if default is None:
-                    raise self.error(at, key, _missing(key, record))
-                part = torch.full((self._counts[at],), default, dtype=torch.float32, device="cpu")
-            try:
-                parts.append(as_tensor(part, "It"))
-            except ValueError as error:
-                fix = " Decode RLE and polygons first." if key == "masks" else ""
-                raise self.error(
-                    at, key, f"must be a tensor or an array of numbers.{fix}"
-                ) from error
-        return parts
+        parts = [record.get(key) for record in self._records]
+        return [
+            part if type(part) is Tensor else self._converted(at, key, part, default)
+            for at, part in enumerate(parts)
+        ]
 
-    def _column(self, key: str, default: float | None = None, width: int = 1) -> Array:
+    def _converted(self, image: int, key: str, part: Any, default: float | None) -> Tensor:
+        if part is None and default is None:
+            raise self.error(image, key, _missing(key, self._records[image]))
+        try:
+            return as_tensor([default] * self._counts[image] if part is None else part, key)
+        except ValueError as error:
+            fix = " Decode RLE and polygons first." if key == "masks" else ""
+            raise self.error(
+                image, key, f"must be a tensor or an array of numbers.{fix}"
+            ) from error
+
+    def _column(self, key: str, default: float | None = None, *row: int) -> Array:
+        """`row` is the shape of one object's part."""
         if default is not None and not any(key in record for record in self._records):
             return np.full(len(self._image), default)
         parts = self._parts(key, default)
-        for at, (part, count) in enumerate(zip(parts, self._counts, strict=True)):
-            if part.numel() != count * width or (count and width > 1 and part.shape[-1] != width):
-                raise self._misshapen(
-                    at, key, part, f"({count}, 4)" if width > 1 else f"({count},)"
-                )
-        return _joined(parts)
+        for at, count in enumerate(self._counts):
+            if (shape := parts[at].shape) != (wanted := (count, *row)):
+                if shape.numel() != math.prod(wanted) or (count and row and shape[-1:] != row):
+                    raise self._misshapen(at, key, parts[at], str(wanted))
+                parts[at] = parts[at].reshape(wanted)
+        return _joined(parts).reshape(-1, *row)
+
+    def _scores(self) -> Array:
+        scores = self._column("scores")
+        return scores if scores.dtype.kind == "f" else scores.astype(np.float64)
 
     def _misshapen(self, image: int, key: str, part: Tensor, wanted: str) -> ValueError:
         return self.error(
@@ -118,16 +126,18 @@ class Reader:
         return areas
 
     def _boxes(self, box_format: BoxFormat) -> Array:
-        given = self._column("boxes", width=4).reshape(-1, 4)
+        given = self._column("boxes", None, 4)
         if not np.isfinite(given).all():
             self._refuse(~np.isfinite(given).min(1), "boxes", given, "Boxes must be finite.")
         boxes = given.astype(np.float64)
-        if box_format == "xyxy":
-            boxes[:, 2:] -= boxes[:, :2]
-        elif box_format == "cxcywh":
-            boxes[:, :2] -= boxes[:, 2:] / 2
+        x, y, width, height = boxes.T
+        for start, length in ((x, width), (y, height)):
+            if box_format == "xyxy":
+                length -= start
+            elif box_format == "cxcywh":
+                start -= length / 2
         self._refuse(
-            np.minimum(boxes[:, 2], boxes[:, 3]) < 0,
+            np.minimum(width, height) < 0,
             "boxes",
             given,
             f'Read as "{box_format}", it has a negative side. Check box_format: COCO\'s files '
@@ -138,6 +148,7 @@ class Reader:
     def _masks(self) -> list[Array]:
         found = []
         for at, (masks, count) in enumerate(zip(self._parts("masks"), self._counts, strict=True)):
+            masks = as_tensor(masks, "masks")
             if not count and not masks.numel():
                 masks = masks.reshape(0, 0, 0)
             masks = masks[:, 0] if masks.ndim == 4 and masks.shape[1] == 1 else masks
@@ -158,10 +169,12 @@ def _missing(key: str, record: Mapping[Any, Any]) -> str:
 
 
 def _joined(parts: list[Tensor]) -> Array:
-    """Flat, in float32 where that is exact, and otherwise in float64."""
-    parts = [part.reshape(-1) if part.ndim > 1 else part for part in parts if part.numel()]
-    if len({(part.dtype, part.device) for part in parts}) > 1:
-        parts = [part.cpu().double() for part in parts]
-    whole = torch.cat(parts).cpu() if parts else torch.zeros(0, dtype=torch.float32, device="cpu")
-    is_narrow = whole.is_floating_point() and whole.dtype != torch.float64
-    return (whole.float() if is_narrow else whole.double()).numpy()
+    """Floats are float32 where that is exact."""
+    if len({(part.dtype, part.is_cpu) for part in parts}) > 1:
+        # An empty part has whatever dtype came to hand, and promotion would round integers.
+        parts = [part for part in parts if part.numel()] or parts[:1]
+        alike = len({part.dtype for part in parts}) == 1
+        parts = [part.cpu() if alike else part.cpu().double() for part in parts]
+    whole = torch.cat(parts)
+    is_narrow = whole.is_floating_point() and whole.element_size() < 4
+    return (whole.float() if is_narrow else whole).numpy(force=True)

@@ -101,7 +101,7 @@ class DetectionScore(Score):
     def under(self, weights: Weights) -> Values:
         given = weights.cpu().numpy() if isinstance(weights, Tensor) else weights.dense()
         parts = np.split(given, range(_ROWS_AT_ONCE, len(given), _ROWS_AT_ONCE))
-        found = [self._by_class(np.ascontiguousarray(part.T, np.float64)) for part in parts]
+        found = [self._by_class(np.ascontiguousarray(part.T, np.int32)) for part in parts]
         by_class = torch.from_numpy(np.concatenate(found, 1).T)
         return Values(by_class.nanmean(1), by_class)
 

@@ -64,7 +64,7 @@ class Detections(Samples):
         ends = np.append(0, np.bincount(labels, minlength=self.classes).cumsum())
         for start, stop in itertools.pairwise(ends):
             part = order[start:stop]
-            part[:] = part[falling[part].argsort(kind="stable")]
+            part[:] = part[_stable_order(falling[part])]
         outcome_of = (own & marks.MATCHED > 0).cumsum() - 1
         return Ranking(order, ends, images_of(self.counts)[order], own[order], outcome_of[order])
 
@@ -76,6 +76,13 @@ class Detections(Samples):
         return dataclasses.replace(self, scores=torch.from_numpy(scores))
 
 
+def _stable_order(values: Array) -> Array:
+    """Two vectorised sorts take a fraction of the time of NumPy's stable one."""
+    order = values.argsort()
+    rank = np.append(0, values[order[1:]] != values[order[:-1]]).cumsum()[: len(order)]
+    return np.sort(rank << 32 | order) & 2**32 - 1
+
+
 def images_of(counts: Tensor) -> Array:
     return np.arange(len(counts)).repeat(counts.numpy())
 
@@ -85,9 +92,13 @@ class DetectionRows(Rows):
 
     def __init__(self, rules: Rules, warn_once: Callable[[str, str], None]) -> None:
         self._rules, self._warn_once = rules, warn_once
+
+    @functools.cached_property
+    def empty(self) -> dict[str, Tensor]:  # type: ignore[override]
+        rules = self._rules
         name, counts = rules.spelled(), no_rows(dtype=torch.int64)
-        self.empty = {
-            f"target_marks_{name}": no_rows(1, dtype=torch.int64),
+        return {
+            f"target_marks_{name}": no_rows(1, dtype=torch.float64),
             f"objects_{name}{PER_SAMPLE}": counts,
             f"objects_{name}": no_rows(dtype=torch.int32),
             f"scores_{name}{PER_SAMPLE}": counts,
@@ -114,20 +125,22 @@ class DetectionRows(Rows):
         from deepml._kernels.objects import greedy
 
         rules, (found, true) = self._rules, self._read(source)
-        matches = greedy.match(found, true, np.array(rules.thresholds), rules.cap)
-        self._look_for_slips(found, true, matches.most_objects)
+        # As in pycocotools, a threshold of 1 forgives rounding.
+        least = np.minimum(rules.thresholds, 1 - 1e-10)
+        kept, own, outcomes, objects = greedy.match(found, true, rules.classes, least, rules.cap)
+        self._look_for_slips(found, true)
 
         per_image = functools.partial(np.bincount, minlength=len(source.given))
-        image, objects = found.image[matches.kept], matches.object_marks[~true.crowd]
+        image, counts = found.image[kept], ~true.crowd
         # Enough to tell whether two reports are of the same images.
-        sums = np.zeros((len(source.given), 1), np.int64)
-        np.add.at(sums[:, 0], true.image, (matches.object_marks.astype(np.int64) + 1) ** 2)
+        sums = per_image(true.image, np.sqrt(objects + 1))
         flags = np.zeros(FLAGS, np.int64)
-        flags[NAN_SCORES] = np.isnan(found.scores).sum()
+        flags[NAN_SCORES] = np.count_nonzero(np.isnan(found.scores))
         state = (
-            *(flags, sums, per_image(true.image[~true.crowd]), objects),
-            *(per_image(image), found.scores[matches.kept, None], per_image(image), matches.marks),
-            *(per_image(image[matches.marks & marks.MATCHED > 0]), matches.outcomes),
+            *(flags, sums[:, None].astype(np.float64)),
+            *(per_image(true.image[counts]), objects[counts]),
+            *(per_image(image), found.scores[kept].reshape(-1, 1), per_image(image), own),
+            *(per_image(image[own & marks.MATCHED > 0]), outcomes),
         )
         return list(map(torch.from_numpy, state))
 
@@ -142,7 +155,11 @@ class DetectionRows(Rows):
                 raise preds.error(at, "masks", f"{sizes}. Resize the predicted ones.")
         return found, true
 
-    def _look_for_slips(self, found: Objects, true: Objects, most_objects: int) -> None:
+    def _look_for_slips(self, found: Objects, true: Objects) -> None:
+        most_objects = np.bincount(true.image).max(initial=0)
+        if most_objects > self._rules.cap:
+            groups = (true.image * self._rules.classes + true.labels)[~true.crowd]
+            most_objects = np.unique(groups, return_counts=True)[1].max(initial=0)
         if most_objects > self._rules.cap:
             self._warn_once(
                 f"An image has {most_objects} objects of one class, but only its best "

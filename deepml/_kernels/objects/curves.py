@@ -25,57 +25,53 @@ def average_precision(
 
     Detections come by falling score. `weights` is (images, rows), and `objects` (rows,).
     """
-    steps, rows = outcomes.shape[1], len(out)
-    # The weight of the detections up to here: those in the range of sizes, what their matches
-    # add to or take from that, and the hits.
-    inside, more, hits = np.zeros(rows), np.zeros((steps, rows)), np.zeros((steps, rows))
-    envelope = np.zeros((steps, rows))
-    # Sum them all, and then take them off from the right, which is where the envelope starts.
-    for turn in range(2 * len(marks)):
-        at, sign = (turn, 1.0) if turn < len(marks) else (2 * len(marks) - 1 - turn, -1.0)
-        own, is_inside = image[at], marks[at] >> size & 1
+    rows, count = len(out), 0
+    for mark in marks:
+        count += mark & MATCHED > 0
+    # Only matches differ between thresholds. The others in the range of sizes are always false.
+    matches, false = np.empty(count, np.int64), np.zeros((count + 1, rows), np.int32)
+    count = 0
+    for at in range(len(marks)):
         if marks[at] & MATCHED:
-            for step in range(steps):
-                outcome = outcomes[outcome_of[at], step] >> size
-                if outcome & 1 and sign < 0:
-                    _read(
-                        inside, more[step], hits[step], weights[own], objects, envelope[step], out
-                    )
-                if outcome & 1:
-                    for row in range(rows):
-                        hits[step, row] += sign * weights[own, row]
-                if outcome & 1 if not is_inside else outcome >> IGNORED & 1:
-                    change = -sign if is_inside else sign
-                    for row in range(rows):
-                        more[step, row] += change * weights[own, row]
-        if is_inside:
+            matches[count], count = at, count + 1
             for row in range(rows):
-                inside[row] += sign * weights[own, row]
-    for step in range(steps):
+                false[count, row] = false[count - 1, row]
+        elif marks[at] >> size & 1:
+            own = np.uint64(image[at])
+            for row in range(rows):
+                false[count, row] += weights[own, row]
+
+    precision, points = np.empty((count, rows)), np.zeros((count + 1, rows))
+    hits, more_false, envelope = np.empty((3, rows))
+    for step in range(outcomes.shape[1]):
+        hits[:], more_false[:], envelope[:], hit = 0, 0, 0, 0
+        for match in range(count):
+            at = matches[match]
+            outcome, own = outcomes[outcome_of[at], step] >> size, np.uint64(image[at])
+            if outcome & 1:
+                for row in range(rows):
+                    hits[row] += weights[own, row]
+                for row in range(rows):
+                    counted = hits[row] + false[match, row] + more_false[row]
+                    precision[hit, row] = hits[row] / (counted if counted else 1.0)
+                for row in range(rows):
+                    points[hit + 1, row] = _reached(hits[row] / objects[row])
+                hit += 1
+            elif marks[at] >> size & 1 and not outcome >> IGNORED & 1:
+                for row in range(rows):
+                    more_false[row] += weights[own, row]
+        # A hit gives the envelope from the right to the points that it is the first to reach.
+        for h in range(hit - 1, -1, -1):
+            for row in range(rows):
+                best = precision[h, row] if precision[h, row] > envelope[row] else envelope[row]
+                out[row] += best * (points[h + 1, row] - points[h, row])
+                envelope[row] = best
         for row in range(rows):
-            out[row] += envelope[step, row]  # The point at a recall of 0.
-
-
-@jit.part
-def _read(
-    inside: Array,
-    more: Array,
-    hits: Array,
-    weight: Array,
-    objects: Array,
-    envelope: Array,
-    out: Array,
-) -> None:
-    """A hit gives its envelope to the points of recall that it is the first to reach."""
-    for row in range(len(out)):
-        precision = hits[row] / max(inside[row] + more[row], 1.0)
-        envelope[row] = max(envelope[row], precision)
-        points = _reached(hits[row] / objects[row])
-        out[row] += envelope[row] * (points - _reached((hits[row] - weight[row]) / objects[row]))
+            out[row] += envelope[row]  # The point at a recall of 0.
 
 
 @jit.part
 def _reached(recall: float) -> float:
     """The last point of `linspace(0, 1, 101)` up to it. Some lie a bit above their hundredth."""
-    nearest = np.floor(recall * 100 + 0.5)
+    nearest = np.rint(recall * 100)
     return nearest - 1 if nearest * 0.01 > recall else nearest

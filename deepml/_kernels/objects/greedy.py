@@ -7,8 +7,8 @@ import numpy as np
 from deepml._batch.records import Objects
 from deepml._kernels import jit
 from deepml._kernels.jit import Array
-from deepml._kernels.objects import ious, marks
-from deepml._kernels.objects.marks import IGNORED
+from deepml._kernels.objects import ious
+from deepml._kernels.objects.marks import BEST_1, BEST_10, IGNORED, KEPT, LABEL, MATCHED, RANGES
 
 
 class Matches(NamedTuple):
@@ -16,80 +16,111 @@ class Matches(NamedTuple):
     marks: Array
     outcomes: Array  # (those that have matched, thresholds)
     object_marks: Array  # Of all objects, crowds too.
-    most_objects: int  # of one class in one image
 
 
-def match(found: Objects, true: Objects, thresholds: Array, cap: int) -> Matches:
-    group, true_group = (side.image * marks.MOST_CLASSES + side.labels for side in (found, true))
-    # A NaN score comes first, so that the cap does not hide it.
-    order = np.lexsort([np.fmax(-found.scores, -np.inf), group])
-    rank = _ranks(group[order])
-    kept, rank = order[rank < cap], rank[rank < cap]
+def match(found: Objects, true: Objects, classes: int, thresholds: Array, cap: int) -> Matches:
+    (groups, order), (true_groups, objects) = (_grouped(side, classes) for side in (found, true))
+    marks = np.empty(len(order), np.int32)
+    first, ends = np.zeros((2, len(order) + 1), np.int64)
+    scores = found.scores.astype(np.float64)
+    count = _rank(groups, order, scores, cap, true_groups, marks, first, ends)
+    kept, marks = order[:count], marks[:count].copy()
+    pairs = ious.Pairs(kept, first, ends, objects)
+    iou, areas, true_areas = ious.measure(found, true, pairs)
 
-    objects = true_group.argsort(kind="stable")
-    first, stop = (true_group[objects].searchsorted(group[kept], s) for s in ("left", "right"))
-    ends = np.append(0, (stop - first).cumsum())
-    places = np.arange(ends[-1]) + (first - ends[:-1]).repeat(stop - first)
-    pairs = ious.Pairs(kept.repeat(stop - first), objects[places])
-    iou, area, true_area = ious.measure(found, true, pairs)
-
-    sizes = marks.size_bits(np.where(np.isnan(true.area), true_area, true.area)) * ~true.crowd
-    outcomes = np.zeros((len(kept), len(thresholds)), np.uint8)
-    matched = np.zeros(len(kept), np.bool_)
-    # As in pycocotools, a threshold of 1 forgives rounding.
-    least = thresholds.clip(max=1 - 1e-10)
-    _greedy(ends, pairs.object, iou, sizes, true.crowd, least, outcomes, matched)
-
-    bits = (rank < 1) * marks.BEST_1 | (rank < 10) * marks.BEST_10 | marks.KEPT
-    bits |= matched * marks.MATCHED | marks.size_bits(area[kept])
-    return Matches(
-        kept,
-        (found.labels[kept] << marks.LABEL | bits).astype(np.int32),
-        outcomes[matched],
-        (true.labels << marks.LABEL | sizes).astype(np.int32),
-        _ranks(true_group[objects][~true.crowd[objects]]).max(initial=-1) + 1,
-    )
+    object_marks = np.zeros(len(objects), np.int32)
+    _mark(true.labels, np.where(np.isnan(true.area), true_areas, true.area), object_marks)
+    _mark(found.labels[kept], areas[kept], marks)
+    outcomes = np.zeros((count, len(thresholds)), np.uint8)
+    count = _greedy(*pairs[1:], iou, object_marks, true.crowd, thresholds, marks, outcomes)
+    return Matches(kept, marks, outcomes[:count].copy(), object_marks)
 
 
-def _ranks(groups: Array) -> Array:
-    """Each item's place in its group. Groups ascend."""
-    return np.arange(len(groups)) - groups.searchsorted(groups)
+def _grouped(side: Objects, classes: int) -> tuple[Array, Array]:
+    """A number for each image and class, ascending, and the places of what has them."""
+    count = len(side.labels)  # Unique keys need no stable sort, which is several times slower.
+    keys = np.sort((side.image * classes + side.labels) * count + np.arange(count))
+    groups = keys // (count or 1)
+    return groups, keys - groups * count
+
+
+@jit.loop
+def _rank(
+    groups: Array,
+    order: Array,
+    scores: Array,
+    cap: int,
+    true_groups: Array,
+    marks: Array,
+    first: Array,
+    ends: Array,
+) -> int:
+    """Leaves each group's best in `order`, fills in the rest of their `Pairs`, and counts them."""
+    count = rank = low = high = 0
+    for at in range(len(groups)):
+        if not at or groups[at] != groups[at - 1]:
+            rank = 0
+            while low < len(true_groups) and true_groups[low] < groups[at]:
+                low += 1
+            while high < len(true_groups) and true_groups[high] <= groups[at]:
+                high += 1
+        own, place = order[at], count
+        for _ in range(rank):
+            # A NaN score goes first, so that the cap does not hide it.
+            if not (scores[own] > scores[order[place - 1]] or np.isnan(scores[own])):
+                break
+            order[place], place = order[place - 1], place - 1
+        order[place] = own
+        if rank < cap:
+            marks[count] = KEPT | (BEST_10 if rank < 10 else 0) | (BEST_1 if rank < 1 else 0)
+            first[count], ends[count + 1] = low, ends[count] + high - low
+            count, rank = count + 1, rank + 1
+    return count
+
+
+@jit.loop
+def _mark(labels: Array, areas: Array, marks: Array) -> None:
+    for at, area in enumerate(areas):
+        marks[at] |= labels[at] << LABEL
+        for size, (low, high) in enumerate(RANGES):
+            marks[at] |= (low <= area <= high) << size
 
 
 @jit.loop
 def _greedy(
+    first: Array,
     ends: Array,
     objects: Array,
     iou: Array,
-    sizes: Array,
+    object_marks: Array,
     crowd: Array,
     thresholds: Array,
+    marks: Array,
     outcomes: Array,
-    matched: Array,
-) -> None:
-    """Thresholds ascend. `ends` says which pairs are each detection's."""
-    taken = np.zeros((len(sizes), len(thresholds)), np.uint8)  # A bit for each range of sizes.
-    near = np.empty(len(sizes), np.int64)
-    for detection in range(len(matched)):
+) -> int:
+    """Gives each detection that matches a row of `outcomes`, and counts them."""
+    taken = np.zeros((len(objects), len(thresholds)), np.uint8)  # A bit for each range of sizes.
+    near, near_iou, matched = np.empty(len(objects), np.int64), np.empty(len(objects)), 0
+    for detection in range(len(marks)):
         count = 0
-        for pair in range(ends[detection], ends[detection + 1]):
-            if iou[pair] >= thresholds[0]:
-                near[count], count = pair, count + 1
-        if not count:
-            continue
-        for step, threshold in enumerate(thresholds):
-            for size in range(IGNORED):
-                best, best_counts, best_iou = -1, 0, threshold
-                for pair in near[:count]:
-                    other = objects[pair]
-                    if iou[pair] < threshold or taken[other, step] >> size & 1:
+        for at in range(ends[detection + 1] - ends[detection]):
+            near[count], near_iou[count] = objects[first[detection] + at], iou[ends[detection] + at]
+            count += near_iou[count] >= thresholds[0]
+        for step in range(len(thresholds) if count else 0):
+            for size in range(len(RANGES)):
+                best, best_counts, best_iou = -1, False, 0.0
+                for at in range(count):
+                    other = near[at]
+                    if near_iou[at] < thresholds[step] or taken[other, step] >> size & 1:
                         continue
                     # An object that counts beats any that is ignored. The later one wins a tie.
-                    counts = sizes[other] >> size & 1
-                    if counts > best_counts or (counts == best_counts and iou[pair] >= best_iou):
-                        best, best_counts, best_iou = other, counts, iou[pair]
+                    counts = object_marks[other] >> size & 1 > 0 and not crowd[other]
+                    if counts > best_counts or (counts == best_counts and near_iou[at] >= best_iou):
+                        best, best_counts, best_iou = other, counts, near_iou[at]
                 if best >= 0:
-                    matched[detection] = True
-                    outcomes[detection, step] |= 1 << (size if best_counts else IGNORED + size)
+                    marks[detection] |= MATCHED
+                    outcomes[matched, step] |= 1 << (size if best_counts else IGNORED + size)
                     if not crowd[best]:
                         taken[best, step] |= 1 << size
+        matched += marks[detection] & MATCHED > 0
+    return matched

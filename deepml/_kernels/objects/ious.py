@@ -11,90 +11,97 @@ from deepml._kernels.masks.words import count_bits
 
 
 class Pairs(NamedTuple):
-    """Places in the two sides' `Objects`."""
+    """Detection `kept[k]` has the pairs from `ends[k]` on, with `objects` from `first[k]` on."""
 
-    detection: Array
-    object: Array
+    kept: Array
+    first: Array
+    ends: Array
+    objects: Array
 
 
 def measure(found: Objects, true: Objects, pairs: Pairs) -> tuple[Array, Array, Array]:
     """The pairs' IoUs, the detections' areas and the objects' areas."""
-    shared = np.zeros(len(pairs.object))
+    iou = np.empty(pairs.ends[len(pairs.kept)])
     if found.masks:
-        first, second = _Packed.of(found.masks), _Packed.of(true.masks)
-        _shared_pixels(*first[:3], *second[:3], *pairs, shared)
-        areas = first.area, second.area
-    else:
-        _shared_areas(found.boxes, true.boxes, *pairs, shared)
-        areas = found.boxes[:, 2] * found.boxes[:, 3], true.boxes[:, 2] * true.boxes[:, 3]
-    own = areas[0][pairs.detection]
-    union = np.where(true.crowd[pairs.object], own, own + areas[1][pairs.object] - shared)
-    return np.divide(shared, union, out=shared, where=shared > 0), *areas
-
-
-@jit.loop
-def _shared_areas(found: Array, true: Array, detections: Array, objects: Array, out: Array) -> None:
-    for pair in range(len(out)):
-        out[pair] = _shared_area(found[detections[pair]], true[objects[pair]])
+        own, other = _Packed.of(found.masks), _Packed.of(true.masks)
+        _of_masks(own, other, true.crowd, pairs, iou)
+        return iou, own.area, other.area
+    _of_boxes(found.boxes, true.boxes, true.crowd, *pairs, iou)
+    return iou, found.boxes[:, 2] * found.boxes[:, 3], true.boxes[:, 2] * true.boxes[:, 3]
 
 
 @jit.part
-def _shared_area(a: Array, b: Array) -> float:
+def _iou(shared: float, area: float, true_area: float, crowd: bool) -> float:
     """In pycocotools' order of operations: an IoU on a threshold turns on its last bit."""
-    width = min(a[0] + a[2], b[0] + b[2]) - max(a[0], b[0])
-    height = min(a[1] + a[3], b[1] + b[3]) - max(a[1], b[1])
-    return max(width, 0.0) * max(height, 0.0)
+    return shared / (area if crowd else area + true_area - shared) if shared else 0.0
+
+
+@jit.part
+def _shared(start: float, length: float, other: float, other_length: float) -> float:
+    return max(min(start + length, other + other_length) - max(start, other), 0.0)
+
+
+@jit.loop
+def _of_boxes(
+    a: Array,
+    b: Array,
+    crowd: Array,
+    kept: Array,
+    first: Array,
+    ends: Array,
+    objects: Array,
+    out: Array,
+) -> None:
+    for at, i in enumerate(kept):
+        for pair in range(ends[at], ends[at + 1]):
+            j = objects[first[at] + pair - ends[at]]
+            shared = _shared(a[i, 0], a[i, 2], b[j, 0], b[j, 2])
+            shared *= _shared(a[i, 1], a[i, 3], b[j, 1], b[j, 3])
+            out[pair] = _iou(shared, a[i, 2] * a[i, 3], b[j, 2] * b[j, 3], crowd[j])
 
 
 class _Packed(NamedTuple):
-    """Masks at 64 pixels a word."""
+    """Masks at 64 pixels a word, each from its first word that holds pixels to its last."""
 
     words: Array
-    start: Array  # of each mask in `words`
-    used: Array  # (masks, first | stop): its words that hold pixels, counted from its start
+    ends: Array  # of the masks in `words`
+    skipped: Array  # The empty words before each mask's first.
     area: Array
 
     @classmethod
     def of(cls, images: list[Array]) -> "_Packed":
-        lengths = np.repeat([-(-x[:1].size // 64) for x in images], [len(x) for x in images])
-        ends = np.append(0, lengths.cumsum())
-        words = np.zeros(ends[-1], np.uint64)
-        for start, mask in zip(ends, (mask for masks in images for mask in masks), strict=False):
-            bits = np.packbits(mask)
-            words[start:].view(np.uint8)[: len(bits)] = bits
-        used, area = np.zeros((len(lengths), 2), np.int64), np.zeros(len(lengths))
-        _survey(words, ends, used, area)
-        return cls(words, ends, used, area)
+        parts, surveys = [np.empty(0, np.uint64)], []
+        for mask in (mask for masks in images for mask in masks):
+            packed = np.packbits(mask)
+            packed.resize(-(-len(packed) // 8) * 8, refcheck=False)
+            first, stop, area = _survey(words := packed.view(np.uint64))
+            parts.append(words[first:stop].copy())
+            surveys.append((first, area))
+        skipped, areas = np.array(surveys, np.int64).reshape(-1, 2).T.copy()
+        return cls(np.concatenate(parts), np.cumsum(list(map(len, parts))), skipped, areas * 1.0)
 
 
 @jit.loop
-def _survey(words: Array, ends: Array, used: Array, area: Array) -> None:
-    for mask in range(len(area)):
-        own, pixels = words[ends[mask] : ends[mask + 1]], 0
-        for at, word in enumerate(own):
-            if word:
-                if not pixels:
-                    used[mask, 0] = at
-                used[mask, 1], pixels = at + 1, pixels + count_bits(word)
-        area[mask] = pixels
+def _survey(words: Array) -> tuple[int, int, int]:
+    first, stop, pixels = 0, len(words), 0
+    while stop and not words[stop - 1]:
+        stop -= 1
+    while first < stop and not words[first]:
+        first += 1
+    for word in words[first:stop]:
+        pixels += count_bits(word)
+    return first, stop, pixels
 
 
 @jit.loop
-def _shared_pixels(
-    words: Array,
-    start: Array,
-    used: Array,
-    true_words: Array,
-    true_start: Array,
-    true_used: Array,
-    detections: Array,
-    objects: Array,
-    out: Array,
-) -> None:
-    for pair in range(len(out)):
-        a, b = detections[pair], objects[pair]
-        first, stop = max(used[a, 0], true_used[b, 0]), min(used[a, 1], true_used[b, 1])
-        own, other, pixels = words[start[a] + first :], true_words[true_start[b] + first :], 0
-        for at in range(stop - first):
-            pixels += count_bits(own[at] & other[at])
-        out[pair] = pixels
+def _of_masks(a: _Packed, b: _Packed, crowd: Array, pairs: Pairs, out: Array) -> None:
+    kept, first, ends, objects = pairs
+    for at, i in enumerate(kept):
+        for pair in range(ends[at], ends[at + 1]):
+            j, shared = objects[first[at] + pair - ends[at]], 0
+            start = max(a.skipped[i], b.skipped[j])
+            own = a.words[a.ends[i] + start - a.skipped[i] : a.ends[i + 1]]
+            other = b.words[b.ends[j] + start - b.skipped[j] : b.ends[j + 1]]
+            for word in range(min(len(own), len(other))):
+                shared += count_bits(own[word] & other[word])
+            out[pair] = _iou(shared, a.area[i], b.area[j], crowd[j])

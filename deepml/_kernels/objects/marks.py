@@ -5,14 +5,9 @@ matched also has an outcome, a byte for each threshold. Bit `size` of that says 
 object of that range of sizes, and bit `IGNORED + size` that its match is ignored there.
 """
 
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-
 # Bits 0 to 3: whether its area is in each range. COCO's ranges hold both their ends.
-ALL, SMALL, MEDIUM, LARGE = SIZES = range(4)
-_RANGES = (0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)
+ALL, SMALL, MEDIUM, LARGE = range(4)
+RANGES = (0.0, 1e10), (0.0, 32.0**2), (32.0**2, 96.0**2), (96.0**2, 1e10)
 
 # Whether it is among the best 1, the best 10, or all that the cap leaves, of its image and class.
 BEST_1, BEST_10, KEPT = 16, 32, 64
@@ -21,8 +16,3 @@ LABEL = 8
 MOST_CLASSES = 2**20
 
 IGNORED = 4
-
-
-def size_bits(area: NDArray[np.float64]) -> NDArray[Any]:
-    inside = [(area >= low) & (area <= high) for low, high in _RANGES]
-    return np.packbits(inside, 0, "little")[0]
