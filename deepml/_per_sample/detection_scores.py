@@ -17,8 +17,6 @@ from deepml._per_sample.sums import Weights
 from deepml._stats.intervals import Kind
 from deepml._stats.resampling import Array
 
-_ROWS_AT_ONCE = 32  # Their weights stay in the cache.
-
 
 class Cut(NamedTuple):
     """Which of COCO's numbers."""
@@ -100,9 +98,7 @@ class DetectionScore(Score):
 
     def under(self, weights: Weights) -> Values:
         given = weights.cpu().numpy() if isinstance(weights, Tensor) else weights.dense()
-        parts = np.split(given, range(_ROWS_AT_ONCE, len(given), _ROWS_AT_ONCE))
-        found = [self._by_class(np.ascontiguousarray(part.T, np.int32)) for part in parts]
-        by_class = torch.from_numpy(np.concatenate(found, 1).T)
+        by_class = torch.from_numpy(self._by_class(given.T.astype(np.int32, "C")).T)
         return Values(by_class.nanmean(1), by_class)
 
     @np.errstate(invalid="ignore")

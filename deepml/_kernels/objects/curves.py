@@ -25,49 +25,46 @@ def average_precision(
 
     Detections come by falling score. `weights` is (images, rows), and `objects` (rows,).
     """
-    rows, count = len(out), 0
-    for mark in marks:
-        count += mark & MATCHED > 0
-    # Only matches differ between thresholds. The others in the range of sizes are always false.
-    matches, false = np.empty(count, np.int64), np.zeros((count + 1, rows), np.int32)
-    count = 0
-    for at in range(len(marks)):
-        if marks[at] & MATCHED:
-            matches[count], count = at, count + 1
-            for row in range(rows):
-                false[count, row] = false[count - 1, row]
-        elif marks[at] >> size & 1:
-            own = np.uint64(image[at])
-            for row in range(rows):
-                false[count, row] += weights[own, row]
+    rows, steps = len(out), outcomes.shape[1]
+    # The weight up to here of the unmatched detections, and at each threshold of the hits and of
+    # the other false ones.
+    unmatched, hits = np.zeros(rows, np.int32), np.zeros((steps, rows), np.int32)
+    false = np.zeros((steps, rows), np.int32)
+    envelope, points = np.zeros((steps, rows)), np.zeros((steps, rows))
+    # Precision rises along a run of hits, so only the run's last hit can lift the envelope.
+    breaks, read_at = 0, np.full(steps, -1)
 
-    precision, points = np.empty((count, rows)), np.zeros((count + 1, rows))
-    hits, more_false, envelope = np.empty((3, rows))
-    for step in range(outcomes.shape[1]):
-        hits[:], more_false[:], envelope[:], hit = 0, 0, 0, 0
-        for match in range(count):
-            at = matches[match]
-            outcome, own = outcomes[outcome_of[at], step] >> size, np.uint64(image[at])
-            if outcome & 1:
+    # Sum them all, and then take them off from the right, which is where the envelope starts.
+    for sign in (1, -1):
+        for at in range(len(marks)) if sign > 0 else range(len(marks) - 1, -1, -1):
+            own, is_inside = np.uint64(image[at]), marks[at] >> size & 1
+            if is_inside and not marks[at] & MATCHED:
+                breaks += 1
                 for row in range(rows):
-                    hits[row] += weights[own, row]
-                for row in range(rows):
-                    counted = hits[row] + false[match, row] + more_false[row]
-                    precision[hit, row] = hits[row] / (counted if counted else 1.0)
-                for row in range(rows):
-                    points[hit + 1, row] = _reached(hits[row] / objects[row])
-                hit += 1
-            elif marks[at] >> size & 1 and not outcome >> IGNORED & 1:
-                for row in range(rows):
-                    more_false[row] += weights[own, row]
-        # A hit gives the envelope from the right to the points that it is the first to reach.
-        for h in range(hit - 1, -1, -1):
-            for row in range(rows):
-                best = precision[h, row] if precision[h, row] > envelope[row] else envelope[row]
-                out[row] += best * (points[h + 1, row] - points[h, row])
-                envelope[row] = best
+                    unmatched[row] += np.int32(sign * weights[own, row])
+            for step in range(steps if marks[at] & MATCHED else 0):
+                outcome = outcomes[outcome_of[at], step] >> size
+                if outcome & 1 and sign < 0 and read_at[step] != breaks:
+                    read_at[step] = breaks
+                    for row in range(rows):
+                        found, best = hits[step, row], envelope[step, row]
+                        reached = _reached(found / objects[row])
+                        out[row] += best * (points[step, row] - reached)
+                        precision = found / np.int32(
+                            max(found + false[step, row] + unmatched[row], 1)
+                        )
+                        envelope[step, row] = precision if precision > best else best
+                        points[step, row] = reached
+                if outcome & 1:
+                    for row in range(rows):
+                        hits[step, row] += np.int32(sign * weights[own, row])
+                elif is_inside and not outcome >> IGNORED & 1:
+                    read_at[step] = -1
+                    for row in range(rows):
+                        false[step, row] += np.int32(sign * weights[own, row])
+    for step in range(steps):
         for row in range(rows):
-            out[row] += envelope[row]  # The point at a recall of 0.
+            out[row] += envelope[step, row] * (points[step, row] + 1)
 
 
 @jit.part

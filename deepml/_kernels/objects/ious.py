@@ -7,7 +7,7 @@ import numpy as np
 from deepml._batch.records import Objects
 from deepml._kernels import jit
 from deepml._kernels.jit import Array
-from deepml._kernels.masks.words import count_bits
+from deepml._kernels.masks.words import count_bits, equal_bits
 
 
 class Pairs(NamedTuple):
@@ -71,18 +71,25 @@ class _Packed(NamedTuple):
     @classmethod
     def of(cls, images: list[Array]) -> "_Packed":
         parts, surveys = [np.empty(0, np.uint64)], []
-        for mask in (mask for masks in images for mask in masks):
-            packed = np.packbits(mask)
-            packed.resize(-(-len(packed) // 8) * 8, refcheck=False)
-            first, stop, area = _survey(words := packed.view(np.uint64))
-            parts.append(words[first:stop].copy())
-            surveys.append((first, area))
+        for masks in images:
+            words = np.empty(masks[:1].size // 64 + 1, np.uint64)
+            for mask in masks:
+                first, stop, area = _pack(mask.ravel().view(np.uint8), words)
+                parts.append(words[first:stop].copy())
+                surveys.append((first, area))
         skipped, areas = np.array(surveys, np.int64).reshape(-1, 2).T.copy()
         return cls(np.concatenate(parts), np.cumsum(list(map(len, parts))), skipped, areas * 1.0)
 
 
 @jit.loop
-def _survey(words: Array) -> tuple[int, int, int]:
+def _pack(mask: Array, words: Array) -> tuple[int, int, int]:
+    """Gives the first and the stop of the words that hold pixels, and the number of those."""
+    whole, rest = len(mask) // 64, np.zeros(64, np.uint8)
+    for at in range(whole):
+        words[at] = ~equal_bits(mask, 64 * at, 0)
+    for at in range(len(mask) % 64):
+        rest[at] = mask[64 * whole + at]
+    words[whole] = ~equal_bits(rest, 0, 0)
     first, stop, pixels = 0, len(words), 0
     while stop and not words[stop - 1]:
         stop -= 1
