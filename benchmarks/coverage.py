@@ -6,6 +6,7 @@ names hold any of the words.
 
 import argparse
 import functools
+import itertools
 import math
 import zlib
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import integrate, stats
 
+from benchmarks import detectors
 from benchmarks.timing import print_table
 from deepml.metrics import (
     AUROC,
@@ -21,7 +23,13 @@ from deepml.metrics import (
     MeanAveragePrecision,
     SensitivityAtSpecificity,
 )
-from deepml.reports import ClassificationReport, RegressionReport, SegmentationReport, compare
+from deepml.reports import (
+    ClassificationReport,
+    DetectionReport,
+    RegressionReport,
+    SegmentationReport,
+    compare,
+)
 
 Z = stats.norm.ppf(0.975)
 MANY = 2_000_000  # Images from which a true value is worked out.
@@ -202,7 +210,35 @@ def rmse(heavy, samples, rng):
     return found[1:], found.value * np.sqrt(samples / stats.chi2.ppf([0.975, 0.025], samples))
 
 
+# Detection
+
+
+def detected(preds, target, classes):
+    return filled(DetectionReport(classes, box_format="xywh"), preds, target)
+
+
+def box_map(classes, count, rng):
+    report = detected(*detectors.simulate(count, classes, rng), classes)
+    return report.interval("map")[1:], NO_TEXTBOOK
+
+
+@functools.cache
+def true_box_map(classes):
+    batch = detectors.simulate(100_000, classes, np.random.default_rng(0))
+    return detected(*batch, classes).compute()["map"].item()
+
+
+def two_detectors(classes, count, rng):
+    *models, target = detectors.simulate(count, classes, rng, models=2)
+    a, b = (detected(preds, target, classes) for preds in models)
+    return compare(a, b, "map", resamples=200).p_value, math.nan
+
+
 def _add_cells():
+    for classes, count in itertools.product((5, 20, 80), (50, 500)):
+        name, truth = f"mAP of {classes} classes: {count}", functools.partial(true_box_map, classes)
+        cell(name, functools.partial(box_map, classes, count), truth)
+        cell(f"Equal detectors, {name}", functools.partial(two_detectors, classes, count))
     bind = functools.partial
     for rate in (0.9, 0.98):
         for count in (20, 50, 200):

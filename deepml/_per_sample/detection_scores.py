@@ -122,7 +122,16 @@ class DetectionScore(Score):
         cells = self.objects.tocoo()
         shares = support.Shares(cells.col, cells.row, cells.data, self.samples.classes)
         rules = Averaging("macro")
-        return support.basis_of(Kind.COUNTED, (0, 1), shares, unit_of_sample, None, rules)
+        overall, by_class = support.basis_of(
+            Kind.COUNTED, (0, 1), shares, unit_of_sample, None, rules
+        )
+        assert by_class is not None
+        if self.cut.recall or not by_class.support.any():
+            return Basis(overall, by_class)
+        # The envelope lifts AP where a class has few images, and the jackknife sees little of that.
+        optimism = 1 / (by_class.support + 1)
+        mean = optimism[by_class.support > 0].mean()
+        return Basis(overall._replace(optimism=mean), by_class._replace(optimism=optimism))
 
     def each(self, label: int | None) -> Tensor:
         tables = (table if label is None else table[[label]] for table in self.mistakes)

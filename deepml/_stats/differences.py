@@ -173,8 +173,8 @@ def _measure_gap(a: Scorer, b: Scorer, traits: Traits, resampling: Resampling) -
     span = traits.highest - traits.lowest
     # Noise adds to both sides' gaps, so their difference has no known direction.
     traits = traits._replace(kind=np.where(traits.kind == Kind.GAPS, Kind.KINKED, traits.kind))
-    traits = without_exactness(traits)._replace(lowest=-span, highest=span, wald_error=np.nan)
-    return measure(gap, traits, resampling)
+    traits = without_exactness(traits)._replace(lowest=-span, highest=span)
+    return measure(gap, traits._replace(wald_error=np.nan, optimism=np.nan), resampling)
 
 
 def _ends(found: Estimate, level: float) -> tuple[float, float]:

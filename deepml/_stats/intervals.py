@@ -69,6 +69,8 @@ class Traits(NamedTuple):
     # Of a mean of proportions: what `adjusted_wald` gives.
     wald_shift: Any = np.nan
     wald_error: Any = np.nan
+    # Of a score v that runs high on few units: the bias to allow for, over v (1 - v).
+    optimism: Any = np.nan
 
     def for_each(self, scores: int) -> "Traits":
         return Traits(*(np.broadcast_to(field, scores) for field in self))
@@ -186,9 +188,10 @@ class Estimate(NamedTuple):
         slight = np.clip(bias, -error / 8, error / 8)
         at_kinks = np.fmax(FEW_FOR_GAPS / self.traits.support, bias / self.value / _ALL_NOISE)
         faded = 1 + (_BIAS_AT_A_KINK - 1) * at_kinks.clip(max=1)
+        known = self.traits.optimism * self.value * (1 - self.value)
         return np.select(
-            [kind == Kind.COUNTED, kind == Kind.KINKED, kind == Kind.GAPS],
-            [bias - slight, bias * _BIAS_AT_A_KINK, bias * faded],
+            [~np.isnan(known), kind == Kind.COUNTED, kind == Kind.KINKED, kind == Kind.GAPS],
+            [known, bias - slight, bias * _BIAS_AT_A_KINK, bias * faded],
             bias,
         )
 

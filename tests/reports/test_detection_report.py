@@ -8,6 +8,7 @@ import pytest
 import torch
 from registry import fed
 
+from benchmarks import detectors
 from deepml.metrics import DetectionAP
 from deepml.reports import DetectionReport, MetricReport, SegmentationReport, compare
 
@@ -112,3 +113,18 @@ def test_where_detections_have_no_place():
         SegmentationReport(2, metrics={"map": DetectionAP(2)})
     with pytest.raises(ValueError, match="no sample weights"):
         MetricReport({"map": DetectionAP(2)}, sample_weights=True)
+
+
+def test_the_interval_reaches_down_for_thin_classes():
+    """The population is of one class, whose AP does not change when it is split into ten."""
+    rng, held = np.random.default_rng(0), 0
+    truth = report_of(*detectors.simulate(3000, 1, rng)).compute()["map"]
+    for _ in range(10):
+        batch = detectors.simulate(20, 1, rng)
+        for pair in zip(*batch, strict=True):
+            label = rng.integers(10)
+            for each in pair:
+                each["labels"] = each["labels"] + label
+        _, low, high = fed(DetectionReport(10, box_format="xywh"), batch).interval("map")
+        held += low <= truth <= high
+    assert held == 10
