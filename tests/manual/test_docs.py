@@ -15,14 +15,24 @@ NUMBER = r"\d+(?:\.\d+)?"
 WITH_EXAMPLES = [page for page in PAGES if blocks(page, "python") and page.name != "recipes.md"]
 
 
+def parted(text):
+    return re.sub(NUMBER, "#", text).split(), list(map(float, re.findall(NUMBER, text)))
+
+
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda p: p.name)
 def test_examples_run_and_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "example"})
-    if shown := "".join(blocks(page, "text")):
-        # Training rounds differently from one CPU to the next, so the digits may differ.
-        printed = capsys.readouterr().out
-        assert re.sub(NUMBER, "#", printed).split() == re.sub(NUMBER, "#", shown).split()
+    names, code = {"__name__": "example"}, ""
+    for language, block in re.findall(
+        r"^```(\w+)\n(.*?)^```", page.read_text("utf-8"), re.S | re.M
+    ):
+        if language == "python":
+            exec(compile(code := block, page.name, "exec"), names)
+        elif language == "text":
+            # Training rounds differently from one CPU to the next.
+            tolerance = 0.02 if "trainer." in code else 0
+            (text, numbers), wanted = parted(capsys.readouterr().out), parted(block)
+            assert (text, numbers) == (wanted[0], pytest.approx(wanted[1], abs=tolerance, rel=0))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
