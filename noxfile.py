@@ -1,110 +1,134 @@
 """Development tasks. They install the versions in constraints.txt."""
 
+import os
 import re
+import sys
 import tempfile
 from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "tests", "recipes", "peers", "docs", "triton", "installed"]
+nox.options.sessions = ["tests", "lint", "types", "docs", "peers", "triton", "recipes", "installed"]
 nox.options.reuse_venv = "yes"
 
 ROOT = Path(__file__).parent
+SHARED = ROOT / ".nox/shared"
 TESTING = "pytest", "pytest-xdist", "hypothesis", "scikit-learn"
 # Tests of one file share their fixtures, which launch whole jobs.
 ON_TWO_CORES = "--numprocesses=2", "--dist=loadfile"
-NO_SPINNING = {"OMP_WAIT_POLICY": "passive"}  # Idle threads would hold up the other worker.
-SURFACE_PEERS = "surface-distance", "monai"
+# Most of torch is never imported, so Python compiles what it needs. Idle threads would hold up the
+# other worker.
+PIP = "--quiet", "--no-compile", "--constraint", str(ROOT / "constraints.txt")
+ENV = {"PYTHONDONTWRITEBYTECODE": "", "OMP_WAIT_POLICY": "passive"}
+
+# Installing torch takes longer than most sessions, so they share one environment.
+shared = nox.session(venv_backend="none")
+
+
+def run(session, program, *arguments, **env):
+    scripts = SHARED / ("Scripts" if os.name == "nt" else "bin")
+    session.run(scripts / program, *arguments, env=ENV | env)
 
 
 def install(session, *packages):
-    session.install("--quiet", "--constraint", str(ROOT / "constraints.txt"), *packages)
+    if not (SHARED / "ready").exists():
+        session.run(sys.executable, "-m", "venv", SHARED)
+        run(session, "pip", "install", *PIP, "--editable", ".[fast,folders,plot]", *TESTING)
+        (SHARED / "ready").touch()
+    if packages:
+        run(session, "pip", "install", *PIP, *packages)
 
 
-@nox.session
+def install_peers(session):
+    install(
+        session, "surface-distance", "monai", "pyquaternion", "pycocotools", "scikit-image", "six"
+    )
+    # Their scoring needs few of their dependencies.
+    install(
+        session,
+        "--no-deps",
+        "medpy",
+        "cityscapesscripts",
+        "stardist",
+        "csbdeep",
+        "panopticapi-lite",
+    )
+
+
+@shared
 def demo(session):
     """Classify and segment handwritten digits, and score the masks."""
-    install(session, "--editable", ".[fast,folders,plot]", "scikit-learn")
-    session.run("python", "docs/examples/digits.py", *session.posargs)
+    install(session)
+    run(session, "python", "docs/examples/digits.py", *session.posargs)
 
 
-@nox.session
+@shared
 def tests(session):
     """Run the suite, with the examples in the docs. Further arguments go to pytest."""
-    install(session, "--editable", ".[fast,folders,plot]", *TESTING, "lightning")
-    session.run("pytest", *ON_TWO_CORES, *session.posargs, env=NO_SPINNING)
+    install(session, "lightning")
+    run(session, "pytest", *ON_TWO_CORES, *session.posargs)
 
 
-@nox.session
-def recipes(session):
-    """Run the scripts of docs/recipes.md in Lightning, transformers and Accelerate."""
-    install(
-        session, "--editable", ".[fast,plot]", *TESTING, "lightning", "transformers", "accelerate"
-    )
-    session.run("pytest", "tests/manual/test_recipes.py")
-
-
-@nox.session
-def peers(session):
-    """Compare the surface metrics with surface-distance, MONAI and MedPy, and a protocol too."""
-    install(session, "--editable", ".[fast,folders,plot]", *TESTING, *SURFACE_PEERS, "pyquaternion")
-    install(session, "--no-deps", "medpy", "cityscapesscripts")  # Scoring needs few of theirs.
-    session.run("python", "-c", "import surface_distance, monai.metrics, medpy.metric.binary")
-    session.run(
-        "python", "-c", "import cityscapesscripts.evaluation.evalPixelLevelSemanticLabeling"
-    )
-    session.run("pytest", "tests/peers", "tests/readers/test_folder_protocols.py")
-
-
-@nox.session
-def docs(session):
-    """Build the manual and the reference into build/docs. A broken link fails."""
-    install(session, "--editable", ".", "sphinx", "myst-parser", "furo")
-    session.run("sphinx-build", "-q", "--fail-on-warning", "--fresh-env", "docs", "build/docs")
-
-
-@nox.session
+@shared
 def lint(session):
     """Run ruff on all code, and check the package's layers."""
     install(session, "ruff", "import-linter")
-    session.run("lint-imports", "--no-cache")
-    session.run("ruff", "check")
-    session.run("ruff", "format", "--check")
+    run(session, "lint-imports", "--no-cache")
+    run(session, "ruff", "check")
+    run(session, "ruff", "format", "--check")
 
 
-@nox.session
+@shared
 def types(session):
     """Run mypy on the package."""
-    install(session, "--editable", ".[fast,plot]", "mypy", "types-tqdm")
-    session.run("mypy")
+    install(session, "mypy", "types-tqdm")
+    run(session, "mypy")
 
 
-@nox.session
+@shared
+def docs(session):
+    """Build the manual and the reference into build/docs. A broken link fails."""
+    install(session, "sphinx", "myst-parser", "furo")
+    run(session, "sphinx-build", "-q", "--fail-on-warning", "--fresh-env", "docs", "build/docs")
+
+
+@shared
+def peers(session):
+    """Compare surfaces, objects and protocols with the packages that set their rules."""
+    install_peers(session)
+    official = "cityscapesscripts.evaluation.evalPixelLevelSemanticLabeling"
+    run(session, "python", "-c", f"import {official}")  # Or else its test would skip.
+    run(session, "pytest", "tests/peers", "tests/readers/test_folder_protocols.py")
+
+
+@shared
 def triton(session):
     """Compile the Triton kernel for a GPU and run it in the interpreter, and on a GPU if any."""
-    install(session, "--editable", ".[fast,plot,triton]", *TESTING)
-    session.run("pytest", "tests/kernels/test_triton.py", "tests/kernels/test_cuda.py")
-    session.run("pytest", "tests/kernels/test_triton.py", env={"TRITON_INTERPRET": "1"})
+    install(session, "triton")
+    run(session, "pytest", "tests/kernels/test_triton.py", "tests/kernels/test_cuda.py")
+    run(session, "pytest", "tests/kernels/test_triton.py", TRITON_INTERPRET="1")
+
+
+@shared
+def recipes(session):
+    """Run the scripts of docs/recipes.md in Lightning, transformers and Accelerate."""
+    install(session, "lightning", "transformers", "accelerate")
+    run(session, "pytest", "tests/manual/test_recipes.py")
 
 
 @nox.session(reuse_venv=False)
-@nox.parametrize("source", ["wheel", "git"])
-def installed(session, source):
-    """Install the wheel or the last commit, and use it outside the checkout, with each extra."""
+def installed(session):
+    """Use the wheel, with each extra, and then the last commit, outside the checkout."""
     with tempfile.TemporaryDirectory() as folder:
-        url, choices = f"git+{ROOT.as_uri()}", ["", "fast,folders,plot"]
-        if source == "wheel":
-            install(session, "build")
-            session.run("python", "-m", "build", "--outdir", folder, silent=True)
-            url, choices = (
-                next(Path(folder).glob("*.whl")).as_uri(),
-                ["", "fast", "plot", "folders"],
-            )
-        for extras in choices:
-            session.run("pip", "uninstall", "--yes", "numba", "matplotlib", silent=True)
-            install(session, f"deepml[{extras}] @ {url}")
+        session.install(*PIP, "build")
+        session.run("python", "-m", "build", "--outdir", folder, silent=True)
+        wheel, commit = next(Path(folder).glob("*.whl")).as_uri(), f"git+{ROOT.as_uri()}"
+        choices = [(extra, wheel) for extra in ("", "fast", "plot", "folders")]
+        for extras, url in [*choices, ("fast,folders,plot", commit)]:
+            session.run("pip", "uninstall", "--yes", "deepml", "numba", "matplotlib", silent=True)
+            session.install(*PIP, f"deepml[{extras}] @ {url}", env=ENV)
             with session.chdir(folder):
-                session.run("python", "-I", str(ROOT / "tests/support/installed.py"), extras)
+                session.run("python", "-I", ROOT / "tests/support/installed.py", extras, env=ENV)
 
 
 @nox.session(python="3.10")
@@ -113,14 +137,13 @@ def oldest(session):
     floors = re.findall(r'"([\w-]+)>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
     pins = [f"{name}=={version}" for name, version in floors if name not in ("hatchling", "triton")]
     session.install("--quiet", "--editable", ".", *pins, *TESTING, "lightning")
-    session.run("pytest", *ON_TWO_CORES, *session.posargs, env=NO_SPINNING)
+    session.run("pytest", *ON_TWO_CORES, *session.posargs, env=ENV)
 
 
-@nox.session
+@shared
 def benchmarks(session):
     """Print the tables of docs/performance.md. Try `-- --help`."""
-    install(session, "--editable", ".[fast,folders,plot]", "scikit-learn", "lightning")
-    install(session, *SURFACE_PEERS, "pyquaternion")
-    install(session, "--no-deps", "cityscapesscripts")
-    install(session, "torcheval", "pytorch-ignite", *["triton"] * ("cuda" in session.posargs))
-    session.run("python", "-m", "benchmarks", *session.posargs)
+    install_peers(session)
+    install(session, "lightning", "torcheval", "pytorch-ignite", "hotcoco", "ultrafast-pycocotools")
+    install(session, *["triton"] * ("cuda" in session.posargs))
+    run(session, "python", "-m", "benchmarks", *session.posargs)

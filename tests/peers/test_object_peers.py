@@ -3,13 +3,10 @@
 import numpy as np
 import objects
 import pytest
+from stardist import matching as stardist
 
 from benchmarks import object_peers
 from deepml import metrics as m
-
-pytest.importorskip("pycocotools")
-pytest.importorskip("panopticapi")
-stardist = pytest.importorskip("stardist.matching")
 
 pytestmark = [
     pytest.mark.parametrize("seed", range(25)),

@@ -2,14 +2,13 @@
 
 import numpy as np
 import pytest
+import surface_distance
 import torch
 from by_definition import SHAPES, any_spacing, awkward_mask
+from medpy.metric import binary as medpy
+from monai import metrics as monai
 
 from deepml import metrics as m
-
-surface_distance = pytest.importorskip("surface_distance")
-monai = pytest.importorskip("monai.metrics")
-medpy = pytest.importorskip("medpy.metric.binary")
 
 pytestmark = [
     pytest.mark.parametrize("shape", [*SHAPES, (90, 110), (30, 40, 70)], ids=str),

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import deepml
-from deepml.metrics import HausdorffDistance, IoU, active_kernel
+from deepml.metrics import DetectionAP, HausdorffDistance, IoU, active_kernel
 from deepml.reports import SegmentationReport
 from deepml.tracking import TensorboardLogger
 
@@ -36,6 +36,12 @@ if __name__ == "__main__":
     assert not {"numba", "triton", "tensorboard", "nibabel"} & sys.modules.keys()
     assert active_kernel() == ("numba" if "fast" in extras else "portable")
     assert lacks(HausdorffDistance) == (None if "fast" in extras else "numba")
+    box = [{"boxes": [[0, 0, 4, 4]], "labels": [0], "scores": [0.9]}]
+    assert (
+        DetectionAP(1)(box, box) == 1
+        if "fast" in extras
+        else lacks(lambda: DetectionAP(1)) == "numba"
+    )
 
     masks, model = torch.randint(3, (8, 16, 16)), nn.Conv2d(3, 3, 1)
     batches = [(torch.eye(3)[masks].movedim(-1, 1), masks)]
