@@ -152,6 +152,7 @@ def test_a_picture_is_drawn_as_it_is_indexed(tmp_path, capsys):
     found = Parsed(tmp_path / "report.html")
     assert ((found.pictures("truth")[0] != pictures.BACKGROUND) == truth).all()
     assert "R" not in found.text
+    assert "No pixel of it is wrong." in found.text
 
 
 def test_the_slice_shows_the_class_that_is_named_and_the_page_says_why(tmp_path, capsys):

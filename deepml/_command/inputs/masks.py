@@ -196,6 +196,8 @@ def _figures(job: Job, report: Report, rows: list[_Row], key: str) -> Iterator[s
 
 def _why(row: _Row, noun: str) -> str:
     right, false, missed = row["tp"], row["fp"], row["fn"]
+    if not false + missed:
+        return f"No {noun} of it is wrong."
     if not right + missed:
         return f"It is not in the truth, but is predicted in {counted(false, noun)}."
     if not right + false:
