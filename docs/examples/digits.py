@@ -4,6 +4,8 @@ Run `python docs/examples/digits.py [FOLDER]`. It needs scikit-learn, and the ex
 `folders`.
 """
 
+import contextlib
+import io
 import json
 import shlex
 import sys
@@ -114,8 +116,16 @@ def score_files(folder):
     paths = [str(folder / name) for name in ("predictions", "truth", "dataset.json", "scores")]
     arguments = ["score", paths[0], paths[1], "--labels", paths[2], "--out", paths[3]]
     print(f"$ deepml {shlex.join(arguments)}", flush=True)
-    if status := deepml_command(arguments):
-        sys.exit(status)
+    with contextlib.redirect_stdout(io.StringIO()):  # The page has the same tables.
+        if status := deepml_command(arguments):
+            sys.exit(status)
+    return SegmentationReport.load(folder / "scores/report.npz")
+
+
+def summary(report, **options):
+    return "{:.4f}, with a 95% interval from {:.4f} to {:.4f}".format(
+        *report.interval("iou", **options)
+    )
 
 
 if __name__ == "__main__":
@@ -125,7 +135,10 @@ if __name__ == "__main__":
     classify(digits(), folder)
     print("\n2. Which pixels belong to which digit?")
     report = segment(digits(), folder)
-    print(f"\nThe curves are in {folder / 'history.png'}, and: tensorboard --logdir {folder}")
-    print(f"\n{report}")
-    print("\n3. The same masks as PNG files, scored by the command, without the background")
-    score_files(folder)
+    print("\n3. The same masks as PNG files, scored from the shell")
+    from_files = score_files(folder)
+    print(f"\nMean IoU: {summary(report)}")
+    print(f"Digit 7 from tensors: {summary(report, of_class='digit 7')}")
+    print(f"Digit 7 from files:   {summary(from_files, of_class='digit 7')}")
+    print(f"Curves: {folder / 'history.png'}, or tensorboard --logdir {folder}")
+    print(f"Open the page: {folder / 'scores/report.html'}")

@@ -56,10 +56,11 @@ def test_the_demo(tmp_path, monkeypatch, capsys):
     assert float(re.search(rf"val_accuracy ({NUMBER})", printed)[1]) > 0.9
     final_iou = re.search(rf"val_iou ({NUMBER})", printed)[1]
     assert float(final_iou) > 0.7
-    assert re.search(rf"^mean +{final_iou}", printed, re.M)
+    assert f"Mean IoU: {final_iou}" in printed
     assert (tmp_path / "history.png").exists()
     assert list(tmp_path.glob("segment/events.*"))
     # The files score as the tensors did.
-    from_tensors, from_files = (row.split() for row in re.findall(r"^digit 7 .*", printed, re.M))
-    assert from_tensors[2] in from_files
+    from_tensors, from_files = re.findall(r"^Digit 7 from \w+: +(.*)", printed, re.M)
+    assert from_tensors == from_files
+    assert printed.endswith(f"{tmp_path / 'scores/report.html'}\n")
     assert (tmp_path / "scores/report.html").exists()
