@@ -21,8 +21,10 @@ from deepml._engine.metric import StreamingMetric
 from deepml._engine.source import Source
 from deepml._engine.state import State
 from deepml._kernels.ranks.levels import Levels
+from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Scoring
-from deepml._per_sample.reportable import scoring_of
+from deepml._per_sample.reportable import Arguments, arguments_of, scoring_of
+from deepml._per_sample.wording import Wording
 
 # The stock options that we match at these values only.
 _FIXED = {"multidim_average": ("global",), "thresholds": (None,), "max_fpr": (None, 1)}
@@ -40,6 +42,14 @@ class Counterpart(StreamingMetric):
             raise ValueError("It has only one class.")
         options["is_multiclass"] = self._task == "Multiclass"
         super().__init__(num_classes=num_classes, **options)
+
+    def _in_words(self) -> Wording:
+        own: Any = self
+        given = (arguments_of(own) or Arguments([], {})).named
+        options = ", ".join(f"{name}={given[name]!r}" for name in self._options if name in given)
+        return wording.of(
+            f"torchmetrics' {type(self).__name__}({options})", vars(self)["_settings"]
+        )
 
     def _measure(self, source: Source) -> State:
         """torchmetrics reads tensors of one shape entry by entry, where we might ask or refuse."""

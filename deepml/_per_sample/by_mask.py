@@ -19,10 +19,12 @@ from deepml._engine.averaging import Averaging
 from deepml._engine.metric import built_in
 from deepml._engine.source import AnySource, Source
 from deepml._extras import require
+from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Score, Values
 from deepml._per_sample.case_means import CaseMean, summable
 from deepml._per_sample.summing import SumMetric
 from deepml._per_sample.terms import Terms
+from deepml._per_sample.wording import Wording
 
 if TYPE_CHECKING:
     from deepml._kernels.masks.reading import Sample
@@ -146,6 +148,10 @@ class MeanOfCases(MaskMetric):
             prediction, truth = sample.pairs[label]
             terms[:, label] = score, prediction.empty or truth.empty
         return terms
+
+    def _in_words(self) -> Wording:
+        absent = f"a class in neither mask of one {{sample}} {wording.fate(self._averaging.absent)} there"
+        return super()._in_words().plus(absent, meaning=wording.BY_CASE)
 
     def _summable(self, terms: Tensor) -> Tensor:
         return summable(terms[..., 0, :])

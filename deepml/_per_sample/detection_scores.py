@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,24 @@ class Cut(NamedTuple):
     size: int = marks.ALL
     rank: int = marks.KEPT
     threshold: float | None = None  # None for the mean over all.
+
+    def in_words(self, thresholds: Sequence[float]) -> str:
+        each = [f"{at:g}" for at in (thresholds if self.threshold is None else [self.threshold])]
+        at = (
+            f"at an IoU of {each[0]}"
+            if len(each) == 1
+            else f"averaged over IoUs of {', '.join(each)}"
+        )
+        if np.array_equal(thresholds, np.linspace(0.5, 0.95, 10)) and len(each) > 1:
+            at = "averaged over IoUs from 0.5 to 0.95 in steps of 0.05"
+        sizes = {marks.SMALL: "up to 32²", marks.MEDIUM: "32² to 96²", marks.LARGE: "at least 96²"}
+        ranks = {marks.BEST_1: "best detection", marks.BEST_10: "10 best detections"}
+        parts = ["recall" if self.recall else "average precision (at 101 recalls)", at]
+        if self.size in sizes:
+            parts.append(f"for objects of {sizes[self.size]} pixels")
+        if self.rank in ranks:
+            parts.append(f"with the {ranks[self.rank]} of each image and class")
+        return ", ".join(parts)
 
 
 SUMMARY = {

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.stock import SYNC_OPTIONS
+from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Scoring
+from deepml._per_sample.wording import Wording
 
 M = TypeVar("M", bound="Reportable")
 
@@ -24,6 +26,7 @@ class Arguments(NamedTuple):
 class Reportable(FlaggedMetric):
     """It remembers its arguments, so that a saved report can make it again."""
 
+    _called = ""  # What it is, in a paper. "{0.name}" stands for an attribute.
     # Unknown for a metric from an old pickle.
     _arguments: tuple[list[Any], dict[str, Any]] | None = None
 
@@ -44,6 +47,20 @@ class Reportable(FlaggedMetric):
     @abstractmethod
     def _scoring(self, frame: Frame) -> Scoring:
         """Raises ValueError, with a sentence about "it", if the report is no place for it."""
+
+    def _in_words(self) -> Wording:
+        """Its meaning, conventions and unit, for `methods_text`."""
+        own = vars(self)
+        return wording.of(self._meaning(), own.get("_settings"), own.get("_averaging"))
+
+    def _meaning(self) -> str:
+        """A user's subclass may have another formula."""
+        called = vars(type(self)).get("_called")
+        return called.format(self) if called else f"the authors' own metric {type(self).__name__}"
+
+
+def words_of(metric: Reportable) -> Wording:
+    return metric._in_words()
 
 
 def scoring_of(metric: Reportable, frame: Frame) -> Scoring:

@@ -34,6 +34,7 @@ class Pairing(NamedTuple):
     pairs: list[Pair]  # Sorted by id.
     classes: Sequence[str]  # Of the class files, if any.
     skipped: int  # The truths that are left out for want of a prediction.
+    pooled: bool = False  # Whether the predictions come from several folders.
 
 
 def pair(
@@ -106,7 +107,7 @@ def pair(
     if extra:
         some = "1 prediction has" if len(extra) == 1 else f"{len(extra):,} predictions have"
         warn(f"{some} no truth, and no score: {few([str(f.path) for f in sorted(extra)], 3)}.")
-    return Pairing(pairs, classes, len(truths) - len(names))
+    return Pairing(pairs, classes, len(truths) - len(names), len(preds) > 1)
 
 
 def _sides(

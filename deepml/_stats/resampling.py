@@ -54,12 +54,16 @@ class Resampling:
     def units(self) -> int:
         return int(self.unit_of_sample.max(initial=-1)) + 1
 
+    @property
+    def draws(self) -> int:
+        return max(self.resamples, _FEWEST_RESAMPLES)
+
     def as_given(self) -> Array:
         return np.ones((1, len(self.unit_of_sample)))
 
     def left_out(self) -> Iterator[LeftOut]:
         """The jackknife. More units than `resamples` are dealt into that many random blocks."""
-        blocks = min(self.units, max(self.resamples, _FEWEST_RESAMPLES))
+        blocks = min(self.units, self.draws)
         block_of_unit = np.random.default_rng(self.seed).permutation(self.units) % blocks
         block_of_sample = block_of_unit[self.unit_of_sample]
         order = block_of_sample.argsort(kind="stable")
@@ -68,7 +72,7 @@ class Resampling:
     def redrawn(self) -> Iterator[Array]:
         """The bootstrap: as many units as there are, drawn with replacement."""
         generator, units = np.random.default_rng(self.seed), self.units
-        for rows in self._runs(max(self.resamples, _FEWEST_RESAMPLES)):
+        for rows in self._runs(self.draws):
             draws = generator.integers(units, size=(len(rows), units))
             times = np.array([np.bincount(row, minlength=units) for row in draws], np.float64)
             yield times.take(self.unit_of_sample, 1)
@@ -76,7 +80,7 @@ class Resampling:
     def reweighed(self) -> Iterator[Array]:
         """(R, 1 + units): Dirichlet weights, unscaled, for an unseen unit and those seen."""
         generator = np.random.default_rng(self.seed)
-        for rows in self._runs(max(self.resamples, _FEWEST_RESAMPLES)):
+        for rows in self._runs(self.draws):
             yield generator.standard_exponential((len(rows), 1 + self.units))
 
     def swapped(self, differs: Array) -> tuple[Iterator[Array], bool]:

@@ -26,6 +26,7 @@ from deepml._per_sample.count_scores import WholeMatrix
 from deepml._per_sample.counts import count_rows
 from deepml._per_sample.reportable import Reportable
 from deepml._per_sample.terms import Summed, TermRows, entries
+from deepml._per_sample.wording import Wording
 from deepml._stats.intervals import Kind
 
 
@@ -94,6 +95,7 @@ class BalancedAccuracy(_WholeMatrixMetric):
     tensor(0.5000)
     """
 
+    _called = "the mean recall of the classes in the targets"
     _is_mean_recall = True
 
     def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
@@ -109,6 +111,7 @@ class MatthewsCorrCoef(_WholeMatrixMetric):
     tensor(0.5774)
     """
 
+    _called = "Matthews' correlation coefficient"
     plot_lower_bound = -1.0
 
     def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
@@ -137,6 +140,7 @@ class CohenKappa(_WholeMatrixMetric):
     tensor(0.6667)
     """
 
+    _called = "Cohen's kappa"
     plot_lower_bound = -1.0
 
     def __init__(
@@ -166,6 +170,10 @@ class CohenKappa(_WholeMatrixMetric):
             sample_weights=sample_weights,
             **kwargs,
         )
+
+    def _in_words(self) -> Wording:
+        weights = "", ", with linear weights", ", with quadratic weights"
+        return super()._in_words().plus(meaning=weights[self._power])
 
     def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
         by_chance = (targets * (total - predicted)).sum(-1)

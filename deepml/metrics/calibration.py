@@ -40,6 +40,7 @@ class CalibrationError(Reportable):
     tensor(0.1500)
     """
 
+    _called = "the expected calibration error over {0._bins} bins of equal width"
     higher_is_better = False
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0

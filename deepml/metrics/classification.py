@@ -86,6 +86,8 @@ class Accuracy(_ShareCorrect):
     tensor(0.5000)
     """
 
+    _called = "the share of predictions that are right"
+
     def __init__(
         self,
         num_classes: int | None = None,
@@ -112,6 +114,8 @@ class BinaryAccuracy(_ShareCorrect):
     tensor(0.5000)
     """
 
+    _called = "the share of predictions that are right"
+
     def __init__(
         self,
         threshold: float = 0.5,
@@ -137,6 +141,8 @@ class TopKAccuracy(_ShareCorrect):
     tensor(0.5000)
     """
 
+    _called = "the share of targets among the {0._settings.top_k} best classes"
+
     def __init__(
         self,
         k: int = 5,
@@ -160,6 +166,8 @@ class Precision(ConfusionMetric):
     tensor(0.5000)
     """
 
+    _called = "precision"
+
     @built_in
     def score(self, counts: Counts) -> Tensor:
         return averaging.precision(counts)
@@ -171,6 +179,8 @@ class Recall(ConfusionMetric):
     >>> Recall()(torch.tensor([1, 1, 0, 0]), torch.tensor([1, 0, 1, 1]))
     tensor(0.3333)
     """
+
+    _called = "recall"
 
     @built_in
     def score(self, counts: Counts) -> Tensor:
@@ -184,6 +194,8 @@ class Specificity(ConfusionMetric):
     tensor(0.7500)
     """
 
+    _called = "specificity"
+
     @built_in
     def score(self, counts: Counts) -> Tensor:
         return counts.tn / (counts.tn + counts.fp)
@@ -195,6 +207,8 @@ class F1Score(ConfusionMetric):
     >>> F1Score(3, average=None)(torch.tensor([0, 1, 1]), torch.tensor([0, 1, 2]))
     tensor([1.0000, 0.6667, 0.0000])
     """
+
+    _called = "the F1 score"
 
     @built_in
     def score(self, counts: Counts) -> Tensor:
@@ -210,6 +224,7 @@ class FBetaScore(ConfusionMetric):
     tensor(0.8333)
     """
 
+    _called = "the F-score with beta = {0.beta:g}"
     _read_on_use = ("beta",)
 
     def __init__(

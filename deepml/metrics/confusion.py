@@ -17,10 +17,12 @@ from deepml._engine.counting import CountingMetric
 from deepml._engine.metric import is_built_in
 from deepml._engine.source import Source
 from deepml._engine.state import State
+from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Scoring, mean_rules
 from deepml._per_sample.count_scores import PerImage, Pooled, Rule
 from deepml._per_sample.counts import count_rows
 from deepml._per_sample.reportable import Reportable
+from deepml._per_sample.wording import Wording
 
 
 class ConfusionMetric(CountingMetric, Reportable):
@@ -150,6 +152,12 @@ class ConfusionMetric(CountingMetric, Reportable):
         if next(kind for kind in type(self).__mro__ if name in vars(kind)) is CountingMetric:
             return None
         return open_end if getattr(self, name) is None else getattr(self, name)
+
+    def _in_words(self) -> Wording:
+        settings, divides = self._settings, self._blank is None
+        return wording.of_counts(
+            self._meaning(), settings, self._averaging, settings.per_image, divides
+        )
 
     def _scoring(self, frame: Frame) -> Scoring:
         stated = (

@@ -19,10 +19,12 @@ from deepml._engine.source import AnySource, Listed, Source
 from deepml._engine.state import State
 from deepml._extras import require
 from deepml._kernels.objects.marks import MOST_CLASSES
+from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Scoring, Values, taken
 from deepml._per_sample.detection_scores import SUMMARY, Cut, DetectionScore
 from deepml._per_sample.detections import DetectionRows, Detections, Rules
 from deepml._per_sample.reportable import Reportable
+from deepml._per_sample.wording import Wording
 
 __all__ = ["DetectionAP"]
 
@@ -152,6 +154,18 @@ class DetectionAP(Reportable):
         if isinstance(other, dict) and "names" in other:
             names.refuse_clashes(self.__dict__["names"], other["names"])
         super().merge_state(incoming_state)
+
+    def _in_words(self) -> Wording:
+        _, iou_type, _, thresholds, cap = self._rules
+        return Wording(
+            Cut().in_words(thresholds),
+            (
+                f"{'boxes' if iou_type == 'bbox' else 'masks'} are matched by the rules of COCO "
+                "(Lin et al. 2014), as in pycocotools",
+                f"at most {cap:,} detections count for each image and class",
+            ),
+            (wording.EQUAL, "a class without objects is left out"),
+        )
 
     def _scoring(self, frame: Frame) -> Scoring:
         if not frame.is_open:

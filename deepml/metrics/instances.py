@@ -16,10 +16,12 @@ from deepml._engine.source import Source
 from deepml._extras import require
 from deepml._kernels.objects import segments
 from deepml._kernels.objects.overlaps import Array, overlaps
+from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Score, Values
 from deepml._per_sample.case_means import CaseMean, summable
 from deepml._per_sample.summing import SumMetric
 from deepml._per_sample.terms import Terms
+from deepml._per_sample.wording import Wording
 
 __all__ = ["InstanceMatching", "PanopticQuality"]
 
@@ -96,6 +98,8 @@ class InstanceMatching(_OfLabelMaps):
     tensor(0.6667)
     """
 
+    _called = "the {0._score} of objects matched one to one"
+
     def __init__(
         self,
         *,
@@ -118,6 +122,16 @@ class InstanceMatching(_OfLabelMaps):
         self._declare("flags", FLAGS)
         name, shape = (f"{score}_{self._name}", (2, 1)) if per_image else (self._name, self._shape)
         self._declare(name, 1, *shape, dtype=torch.float64)
+
+    def _in_words(self) -> Wording:
+        thresholds = ", ".join(f"{each:g}" for each in self._thresholds)
+        rules = [f"a match needs an IoU of at least {thresholds}"]
+        if len(self._thresholds) > 1:
+            rules.append("the scores at those thresholds are averaged")
+        if self._components:
+            rules.append("an object is a fully connected part of the mask")
+        how = wording.BY_CASE if self._per_image else wording.POOLED
+        return Wording(self._meaning() + how, tuple(rules))
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if len(shape) < 3:
@@ -192,6 +206,7 @@ class PanopticQuality(_OfLabelMaps):
     tensor([0.6667, 0.0000])
     """
 
+    _called = "the {0._score} of panoptic quality (Kirillov et al. 2019), by panopticapi's rules"
     plot_legend_name = "Class"
 
     def __init__(
@@ -223,6 +238,10 @@ class PanopticQuality(_OfLabelMaps):
         if not frame.is_open:
             raise ValueError("It has classes of its own. Put it into a MetricReport.")
         return super()._rows_for(frame)
+
+    def _in_words(self) -> Wording:
+        rules = wording.EQUAL, "a class with no segment on either side is left out"
+        return Wording(self._meaning() + wording.POOLED, (), rules)
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if len(shape) < 3 or shape[-1] != 2:

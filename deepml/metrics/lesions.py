@@ -12,8 +12,10 @@ from deepml._batch.arguments import at_least_zero, one_of, positive_float
 from deepml._batch.geometry import Spacing
 from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
 from deepml._engine.averaging import Average, Averaging, Counts, f_beta, precision, recall
+from deepml._per_sample import wording
 from deepml._per_sample.base import Values
 from deepml._per_sample.by_mask import MaskMetric, MeanOfCases
+from deepml._per_sample.wording import Wording
 
 if TYPE_CHECKING:
     from deepml._kernels.masks.reading import Sample
@@ -49,6 +51,7 @@ class LesionWise(MeanOfCases):
     (tensor(0.5000), tensor(187.))
     """
 
+    _called = "the lesion-wise {0._score} of BraTS 2023"
     plot_upper_bound: float | None = 1.0
 
     def __init__(
@@ -81,6 +84,18 @@ class LesionWise(MeanOfCases):
         self._declare_terms(f"lesion_{score}", *self._rule)
         if score == "hd95":  # torchmetrics refuses an assignment to these.
             self.__dict__.update(higher_is_better=False, plot_upper_bound=None)
+
+    def _in_words(self) -> Wording:
+        return (
+            super()
+            ._in_words()
+            .plus(
+                f"the truth is dilated {self._rule[0]} times to find its lesions",
+                f"lesions with a volume of at most {self._rule[1]:g} are left out",
+                f"a missed or false lesion scores {_WORST[self._score]:g}",
+                wording.IN_SPACING,
+            )
+        )
 
     def _look_for_slips(self, samples: list["Sample"]) -> None:
         from deepml._kernels.lesions import matching
@@ -127,6 +142,7 @@ class LesionF1(MaskMetric):
     tensor(0.6667)
     """
 
+    _called = "the F1 score of lesions matched one to one at an IoU of {0._match_iou:g} or more"
     plot_upper_bound = 1.0
 
     _blank_terms: ClassVar = {"matches": 0, "false alarms": 0, "misses": 0, "scored": 0}
@@ -155,6 +171,9 @@ class LesionF1(MaskMetric):
         if self._match_iou > 1:
             raise ValueError(f"match_iou must be at most 1, got {match_iou!r}.")
         self._declare_terms("lesion_f1", self._match_iou)
+
+    def _in_words(self) -> Wording:
+        return wording.of_counts(self._meaning(), self._settings, self._averaging)
 
     def _terms(self, sample: "Sample") -> NDArray[np.float64]:
         from deepml._kernels.lesions import matching

@@ -83,6 +83,7 @@ class LogLoss(_MeanLoss):
     tensor(0.3466)
     """
 
+    _called = "the mean negative log-likelihood, in nats"
     _rule = "log"
 
 
@@ -96,6 +97,7 @@ class Perplexity(_MeanLoss):
     tensor(50.)
     """
 
+    _called = "the exponential of the mean negative log-likelihood"
     plot_lower_bound = 1.0
 
     _rule = "log"
@@ -114,6 +116,7 @@ class BrierScore(_MeanLoss):
     tensor(0.0500)
     """
 
+    _called = "the Brier score"
     _rule = "brier"
 
     def _score_bounds(self) -> tuple[float, float]:

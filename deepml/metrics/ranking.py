@@ -275,6 +275,7 @@ class MeanAveragePrecision(_RankingMetric):
     tensor(0.1000, dtype=torch.float64)
     """
 
+    _called = "average precision, without interpolation"
     _of_roc = False
 
     def _area(self, ranked: Levels) -> Tensor:
@@ -330,6 +331,8 @@ class AUROC(_RocMetric):
     tensor(0.5000)
     """
 
+    _called = "the area under the ROC curve, in which a tie counts half"
+
     def _area(self, ranked: Levels) -> Tensor:
         return levels.roc_area(ranked)
 
@@ -349,6 +352,7 @@ class SensitivityAtSpecificity(_RocMetric):
     tensor(0.6667)
     """
 
+    _called = "the highest sensitivity at a specificity of at least {0.specificity:g}"
     _kind, _read_on_use = Kind.STEPPED, ("specificity",)
 
     def __init__(

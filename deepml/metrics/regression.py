@@ -24,6 +24,7 @@ from deepml._per_sample import errors as by_sample
 from deepml._per_sample.base import Frame, Score, Scoring
 from deepml._per_sample.reportable import Reportable
 from deepml._per_sample.terms import TermRows
+from deepml._per_sample.wording import Wording
 
 __all__ = ["MeanAbsoluteError", "MeanSquaredError", "R2Score", "RootMeanSquaredError"]
 
@@ -112,6 +113,14 @@ class _RegressionMetric(Reportable):
     @abstractmethod
     def _score_of_terms(self) -> Callable[..., Score]: ...
 
+    def _in_words(self) -> Wording:
+        missing = ", ".join(f"{value:g}" for value in self._missing)
+        return Wording(
+            self._meaning(),
+            (f"targets of {missing} are ignored",) if missing else (),
+            ("the outputs weigh the same",) if self.num_outputs > 1 else (),
+        )
+
     def _scoring(self, frame: Frame) -> Scoring:
         frame.check_outputs(self.num_outputs, self._missing)
         name = frame.named("error_terms", f"{self.num_outputs}{spelled_missing(self._missing)}")
@@ -133,6 +142,7 @@ class MeanSquaredError(_RegressionMetric):
     tensor(5.)
     """
 
+    _called = "the mean squared error, in the square of the target's unit"
     plot_lower_bound = 0.0
     _sums_name = "squared_errors"
     _sums = ErrorSums.SQUARED
@@ -151,6 +161,8 @@ class RootMeanSquaredError(MeanSquaredError):
     tensor(5.)
     """
 
+    _called = "the root mean squared error, in the target's unit"
+
     def _scores(self, sums: Tensor, entries: Tensor, weight: Tensor) -> Tensor:
         return (sums[0] / weight).sqrt()
 
@@ -167,6 +179,7 @@ class MeanAbsoluteError(_RegressionMetric):
     tensor([1., 3.])
     """
 
+    _called = "the mean absolute error, in the target's unit"
     plot_lower_bound = 0.0
     _sums_name = "absolute_errors"
     _sums = ErrorSums.ABSOLUTE
@@ -188,6 +201,7 @@ class R2Score(_RegressionMetric):
     tensor(0.5000)
     """
 
+    _called = "the coefficient of determination"
     higher_is_better = True
     plot_upper_bound = 1.0
     _sums_name = "moments"

@@ -35,6 +35,7 @@ class IoU(ConfusionMetric):
     tensor(0.5000)
     """
 
+    _called = "the intersection over union"
     _blank = 1.0
 
     @built_in
@@ -52,6 +53,7 @@ class DiceCoefficient(ConfusionMetric):
     tensor(0.6667)
     """
 
+    _called = "the Dice coefficient"
     _blank = 1.0
 
     @built_in
@@ -67,6 +69,8 @@ class PixelAccuracy(Accuracy):
     >>> PixelAccuracy()(torch.tensor([[[0, 1], [2, 2]]]), torch.tensor([[[0, 1], [2, 0]]]))
     tensor(0.7500)
     """
+
+    _called = "the share of pixels that are right"
 
 
 class BoundaryIoU(SumMetric):
@@ -86,6 +90,7 @@ class BoundaryIoU(SumMetric):
     tensor(0.3333)
     """
 
+    _called = "Boundary IoU (Cheng et al. 2021), in a band of {0._ratio:g} of the diagonal"
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     plot_legend_name = "Class"

@@ -11,7 +11,9 @@ from deepml._batch.arguments import as_list, at_least_zero, number, one_of
 from deepml._batch.geometry import Spacing
 from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
 from deepml._engine.averaging import Averaging
+from deepml._per_sample import wording
 from deepml._per_sample.by_mask import MeanOfCases
+from deepml._per_sample.wording import Wording
 from deepml._warnings import warn
 
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 __all__ = ["AverageSurfaceDistance", "HausdorffDistance", "SurfaceDice"]
 
 Convention = Literal["deepmind", "monai", "medpy"]
+
+_CONVENTIONS = {"deepmind": "Nikolov et al. (2021)", "monai": "MONAI", "medpy": "MedPy"}
 
 
 class _SurfaceMetric(MeanOfCases):
@@ -33,6 +37,20 @@ class _SurfaceMetric(MeanOfCases):
 
     @abstractmethod
     def _of_distances(self, both: "Distances", label: int) -> float: ...
+
+    def _in_words(self) -> Wording:
+        missed = (
+            "scores the image's diagonal" if self._missed is None else wording.fate(self._missed)
+        )
+        return (
+            super()
+            ._in_words()
+            .plus(
+                f"a class in just one of the two masks {missed}",
+                f"surfaces and distances follow {_CONVENTIONS[self._convention]}",
+                wording.IN_SPACING,
+            )
+        )
 
     def _scores(self, sample: "Sample") -> dict[int, float]:
         from deepml._kernels.surfaces import distances
@@ -70,6 +88,7 @@ class HausdorffDistance(_SurfaceMetric):
     tensor(1.5000)
     """
 
+    _called = "the Hausdorff distance at percentile {0._percentile:g}"
     higher_is_better = False
 
     def __init__(
@@ -119,6 +138,7 @@ class AverageSurfaceDistance(_SurfaceMetric):
     tensor(0.5000)
     """
 
+    _called = "the average surface distance"
     higher_is_better = False
 
     def __init__(
@@ -146,6 +166,10 @@ class AverageSurfaceDistance(_SurfaceMetric):
         self._pooled = bool(pooled)
         self._declare_for(convention, missed, "average_distance", self._pooled)
 
+    def _in_words(self) -> Wording:
+        how = "both surfaces are pooled" if self._pooled else "the two directions are averaged"
+        return super()._in_words().plus(how)
+
     def _of_distances(self, both: "Distances", label: int) -> float:
         return both.average(self._pooled)
 
@@ -167,6 +191,7 @@ class SurfaceDice(_SurfaceMetric):
     tensor(0.5000)
     """
 
+    _called = "the surface Dice"
     plot_upper_bound = 1.0
 
     def __init__(
@@ -202,6 +227,11 @@ class SurfaceDice(_SurfaceMetric):
         given = given * len(measured) if len(given) == 1 else given[-len(measured) :]
         self._tolerances = dict(zip(measured, given, strict=True))
         self._declare_for(convention, 0.0, "surface_dice", given)
+
+    def _in_words(self) -> Wording:
+        each = [f"{tolerance:g}" for tolerance in self._tolerances.values()]
+        tolerance = each[0] if len(set(each)) == 1 else f"by class {', '.join(each)}"
+        return super()._in_words().plus(f"the tolerance is {tolerance}")
 
     def _of_distances(self, both: "Distances", label: int) -> float:
         return both.share_within(self._tolerances[label])

@@ -7,7 +7,9 @@ from deepml._batch.arguments import one_of
 from deepml._batch.geometry import Spacing
 from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
 from deepml._engine.averaging import Averaging
+from deepml._per_sample import wording
 from deepml._per_sample.by_mask import MeanOfCases
+from deepml._per_sample.wording import Wording
 
 if TYPE_CHECKING:
     from deepml._kernels.masks.reading import Sample
@@ -31,6 +33,7 @@ class VolumeError(MeanOfCases):
     tensor(10.)
     """
 
+    _called = "the absolute error of the volume"
     higher_is_better = False
 
     _of_outlines = False
@@ -56,6 +59,10 @@ class VolumeError(MeanOfCases):
         super().__init__(settings, averaging, spacing, sample_weights=sample_weights, **kwargs)
         self._relative = bool(relative)
         self._declare_terms("volume_error", self._relative)
+
+    def _in_words(self) -> Wording:
+        relative = "the error is divided by the true volume, and left out where that is 0"
+        return super()._in_words().plus(relative if self._relative else wording.IN_SPACING)
 
     def _scores(self, sample: "Sample") -> dict[int, float]:
         scores, voxel = {}, math.prod(sample.grid.spacing)

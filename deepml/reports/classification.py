@@ -29,10 +29,12 @@ from deepml._engine.source import AnySource, Source
 from deepml._engine.state import State
 from deepml._kernels import decode
 from deepml._kernels.rows import top_probability
+from deepml._per_sample import wording
 from deepml._per_sample.base import Rows, Scoring, no_rows
 from deepml._per_sample.count_scores import Pooled, Rule, ShareRight
 from deepml._per_sample.counts import PredictionRows, Predictions
 from deepml._per_sample.terms import Terms
+from deepml._per_sample.wording import Wording
 from deepml.reports import contents
 from deepml.reports.contents import Labelling
 from deepml.reports.counting import CountingReport
@@ -136,6 +138,16 @@ class ClassificationReport(CountingReport):
                     rows, score, by_class=not suffix, ranked_by=stand_in
                 )
         return scorings
+
+    def _wording(self, key: str) -> Wording:
+        if key in self._metrics:
+            return super()._wording(key)
+        if key == "accuracy":
+            return wording.of("the share of predictions that are right", self._settings)
+        name, _, weighted = key.partition("_")
+        rules = self._averaging._replace(average="weighted") if weighted else self._averaging
+        meaning = "the F1 score" if name == "f1" else name
+        return wording.of_counts(meaning, self._settings, rules, divides=name != "f1")
 
     def _key_of_regressions(self, key: str) -> str:
         """A new false alarm had no precision before, so its own score would show no change."""

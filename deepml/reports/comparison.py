@@ -10,7 +10,9 @@ from deepml._per_sample.base import Score
 from deepml._stats import differences
 from deepml._stats.differences import Difference, Procedure
 from deepml._stats.intervals import Kind, Method
+from deepml.reports import methods
 from deepml.reports.rendering import numbers
+from deepml.reports.rendering.formats import visible
 from deepml.reports.runs import Reports, Runs
 from deepml.reports.snapshot import Asked
 
@@ -31,6 +33,15 @@ class Comparison:
     level: float
     regressions: list[tuple[Id, float]] = dataclasses.field(repr=False)
     higher_is_better: bool | None = dataclasses.field(default=True, repr=False)
+    # No field, so that the fields stay the result.
+    _methods: dataclasses.InitVar[str] = ""
+
+    def __post_init__(self, _methods: str) -> None:
+        object.__setattr__(self, "_methods", _methods)
+
+    def methods_text(self) -> str:
+        """A paragraph for a paper: what the score means, and how the models were compared."""
+        return vars(self).get("_methods", "")
 
     def __str__(self) -> str:
         if not differences.significant(self.p_value, self.level):
@@ -63,9 +74,10 @@ def compare(
 ) -> Comparison:
     """Score `key` of b minus that of a, by a paired permutation test.
 
-    The result has `difference`, `low`, `high`, the two-sided `p_value`, and `regressions`. Either
-    side may be a list of reports, one a training seed. Their mean is then compared, and the
-    interval and the p-value cover the seeds too.
+    The result has `difference`, `low`, `high`, the two-sided `p_value`, and `regressions`, and
+    `methods_text()` describes the test. Either side may be a list of reports, one a training seed.
+    Their mean is then compared, and the interval and the p-value cover the seeds too. A single
+    report on the other side is taken to vary with its seed as much as those do.
 
     >>> import torch
     >>> from deepml.reports import ClassificationReport
@@ -87,7 +99,16 @@ def compare(
     gains = -changes if higher_is_better is False else changes
     rows = gains.argsort(kind="stable")[: (gains < 0).sum()]
     worse = [(first.names.ids[row], changes[row].item()) for row in rows]
-    return Comparison(key, *found[:4], level, worse, higher_is_better)
+    models = {
+        "the first model": first.described([key]),
+        "the second model": second.described([key]),
+    }
+    said = methods.scores(models, with_means=label is None)
+    if label is not None:
+        said.append(f"The score is that of class {visible(first.labelling().classes[label])}.")
+    said += methods.seeds(models, tested=True) + methods.tests(models, [found], asked)
+    said += methods.differences(models, [found], asked)
+    return Comparison(key, *found[:4], level, worse, higher_is_better, methods.paragraph(said))
 
 
 def paired(

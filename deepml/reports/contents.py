@@ -136,5 +136,4 @@ def _intervals_in_words(
     names, each = snapshot.names, {key: [found] for key, found in estimates.items()}
     if names.groups is None:
         return words.intervals(each, sample, names.pooled)
-    groups = f"The {sample}s form {words.counted(len(names.distinct_groups), 'group')}."
-    return [groups, *words.intervals(each, "group", names.pooled)]
+    return words.intervals(each, "group", names.pooled, len(names.distinct_groups))

@@ -14,6 +14,8 @@ from deepml._batch.tally import FLAGS
 from deepml._engine.source import AnySource
 from deepml._per_sample.base import Scoring
 from deepml._per_sample.detection_scores import SUMMARY, DetectionScore
+from deepml._per_sample.reportable import words_of
+from deepml._per_sample.wording import Wording
 from deepml.metrics import DetectionAP
 from deepml.reports import contents, members
 from deepml.reports.report import Report
@@ -71,6 +73,10 @@ class DetectionReport(Report):
             key: Scoring(rows, functools.partial(score, cut=cut), by_class=key in _BY_CLASS)
             for key, cut in SUMMARY.items()
         }
+
+    def _wording(self, key: str) -> Wording:
+        found = words_of(DetectionAP(self.num_classes, **self._of_the_metric))
+        return found._replace(meaning=SUMMARY[key].in_words(np.linspace(0.5, 0.95, 10).tolist()))
 
     def _source(self, preds: Any, target: Any, *args: Any, **kwargs: Any) -> AnySource:
         check_lists(preds, target)

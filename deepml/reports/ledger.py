@@ -265,11 +265,7 @@ class Ledger(FlaggedMetric):
             names.refuse_clashes(*sides)
         super().merge_state(incoming_state)
         if all(any(map(len, chunks)) for chunks in sides):
-            self._mark_pooled()
-
-    def _mark_pooled(self) -> None:
-        chunks = self.__dict__["names"]
-        self.__dict__["names"] = [*chunks, names.pooled_mark(chunks)]
+            mark_pooled(self)
 
     def _scores_like(self, other: Metric) -> bool:
         theirs = other._metrics if isinstance(other, Ledger) else {}
@@ -333,6 +329,12 @@ class Ledger(FlaggedMetric):
         if not saved.has_digests and not tally[:OUTSIDE_UNIT].any():
             self._check_tally(tally, rows)  # Entries with a fault would be in the rows alone.
         return tally, text, *rows.values()
+
+
+def mark_pooled(report: Ledger) -> None:
+    """Its samples come from several sets of predictions, which may be folds."""
+    chunks = vars(report)["names"]
+    vars(report)["names"] = [*chunks, names.pooled_mark(chunks)]
 
 
 def widened(part: Tensor, wide: torch.dtype = torch.float64) -> Tensor:

@@ -12,6 +12,8 @@ from deepml._batch.tally import FLAGS
 from deepml._engine import faults
 from deepml._per_sample import errors
 from deepml._per_sample.base import Frame, Scoring
+from deepml._per_sample.reportable import words_of
+from deepml._per_sample.wording import Wording
 from deepml.metrics import MeanAbsoluteError, R2Score, RootMeanSquaredError
 from deepml.reports import members
 from deepml.reports.contents import Labelling
@@ -85,6 +87,10 @@ class RegressionReport(Report):
         scorings = {key: members.scoring(metric, self._frame(key)) for key, metric in made.items()}
         # R2 reads the batch for all three, since it is the strictest about shapes.
         return {key: each._replace(rows=scorings["r2"].rows) for key, each in scorings.items()}
+
+    def _wording(self, key: str) -> Wording:
+        own = _OWN[key](self.num_outputs, ignore_index=self._missing) if key in _OWN else None
+        return super()._wording(key) if own is None else words_of(own)
 
     def _higher_is_better(self, key: str) -> bool | None:
         return _OWN[key].higher_is_better if key in _OWN else super()._higher_is_better(key)

@@ -10,7 +10,9 @@ from torch import Tensor
 from deepml import plotting
 from deepml._batch.arguments import one_of, positive_int
 from deepml._engine.names import Id
-from deepml.reports import contents
+from deepml._per_sample.reportable import words_of
+from deepml._per_sample.wording import Wording
+from deepml.reports import contents, methods
 from deepml.reports.ledger import Ledger
 from deepml.reports.members import Metrics
 from deepml.reports.rendering import formats, numbers, report_page
@@ -39,6 +41,9 @@ class Report(Ledger):
 
     def _higher_is_better(self, key: str) -> bool | None:
         return self._metrics[key].higher_is_better if key in self._metrics else True
+
+    def _wording(self, key: str) -> Wording:
+        return words_of(self._metrics[key])
 
     def _key_of_regressions(self, key: str) -> str:
         return key
@@ -138,6 +143,21 @@ class Report(Ledger):
             snapshot, self._labelling(snapshot), Asked(level, resamples, seed, method)
         )
 
+    def methods_text(self, **options: Any) -> str:
+        """A paragraph for a paper: what each score means, and how its interval came about.
+
+        It takes the options of `to_dict`. For only some of the keys, ask a `table` of them.
+        """
+        snapshot, asked = self._snapshot(), Asked(**options)
+        keys, classes = snapshot.scores.scorings, len(self._row_names)
+        models = {
+            "": methods.Model(snapshot, self._unit, {key: self._wording(key) for key in keys})
+        }
+        estimates = {key: [snapshot.estimate_all(key, classes, asked)] for key in keys}
+        return methods.paragraph(
+            methods.scores(models, with_means=True) + methods.intervals(models, estimates, asked)
+        )
+
     # Output
 
     @formats.returned
@@ -200,13 +220,23 @@ class Examined(NamedTuple):
     higher_is_better: Callable[[str], bool | None]
     key_of_regressions: Callable[[str], str]
     labelling: Callable[[Snapshot], contents.Labelling]
+    wording: Callable[[str], Wording]
 
 
 def examined(report: Report) -> Examined:
     snapshot = report._snapshot()
-    options = report._options() | {"sample_weights": report._weighted}
-    described = type(report).__name__, report._kind, report._unit, options
-    lookups = report._label, report._higher_is_better, report._key_of_regressions, report._labelling
     return Examined(
-        snapshot, *described, report._metrics, report._settled, report._targets(snapshot), *lookups
+        snapshot,
+        type(report).__name__,
+        report._kind,
+        report._unit,
+        report._options() | {"sample_weights": report._weighted},
+        report._metrics,
+        report._settled,
+        report._targets(snapshot),
+        report._label,
+        report._higher_is_better,
+        report._key_of_regressions,
+        report._labelling,
+        report._wording,
     )

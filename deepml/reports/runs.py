@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from deepml._stats.resampling import Array, Scorer
 from deepml._stats.seeds import averaged, measure_runs
 from deepml.reports import members
 from deepml.reports.contents import Labelling
+from deepml.reports.methods import Model
 from deepml.reports.report import Examined, Report, examined
 from deepml.reports.snapshot import SAMPLE_WEIGHT, Asked, Snapshot, by_method
 
@@ -53,6 +54,10 @@ class Runs:
 
     def labelling(self) -> Labelling:
         return self._reports[0].labelling(self.snapshots[0])
+
+    def described(self, keys: Iterable[str]) -> Model:
+        wordings = {key: self._reports[0].wording(key) for key in keys}
+        return Model(self.snapshots[0], self.sample, wordings, len(self._reports))
 
     def check_alike(self, other: "Runs", keys: Sequence[str], same_cuts: bool) -> None:
         """Raise unless the keys mean the same in all reports."""

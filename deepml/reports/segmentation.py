@@ -12,16 +12,24 @@ from deepml._batch.tally import OUTSIDE_UNIT, Vote, unmarked
 from deepml._engine import averaging, names
 from deepml._engine.averaging import Averaging
 from deepml._engine.counting import NoMatrixError
+from deepml._per_sample import wording
 from deepml._per_sample.base import Scoring
 from deepml._per_sample.case_means import CaseMean, WorstDecile, image_means, where_in_target
 from deepml._per_sample.count_scores import PerImage, Pooled, Rule, ShareRight
 from deepml._per_sample.counts import ImageRows, Images
+from deepml._per_sample.wording import Wording
 from deepml.reports.contents import Labelling
 from deepml.reports.counting import CountingReport
 from deepml.reports.members import Metrics
 from deepml.reports.snapshot import SAMPLE_WEIGHT, Snapshot
 
 _FORMULAS: dict[str, averaging.Formula] = {"iou": averaging.iou, "dice": averaging.f_beta}
+_NAMES = {"iou": "the intersection over union", "dice": "the Dice coefficient"}
+_MEANS = {
+    "by_image": ", averaged over each image's classes and then over the images",
+    "by_class": ", averaged over each class's images and then over the classes",
+    "worst_decile": ", averaged over each image's classes and then over the worst tenth of images",
+}
 
 
 class SegmentationReport(CountingReport):
@@ -128,6 +136,24 @@ class SegmentationReport(CountingReport):
             scorings[f"{key}_by_class"] = overall(key, PerImage.of, rule=present)
         return scorings | {"iou_worst_decile": by_image("iou", WorstDecile)}
 
+    def _wording(self, key: str) -> Wording:
+        if key in self._metrics:
+            return super()._wording(key)
+        settings, rules = self._settings, self._averaging
+        if key in _NAMES:
+            return wording.of_counts(_NAMES[key], settings, rules)
+        if key == "frequency_weighted_iou":
+            return wording.of_counts(_NAMES["iou"], settings, rules._replace(average="weighted"))
+        if key == "pixel_accuracy":
+            return wording.of("the share of pixels that are right", settings)
+        if key == "class_accuracy":
+            return wording.of("recall" + wording.POOLED, settings, rules)
+        name, _, mean = key.partition("_")
+        found = wording.of(_NAMES[name] + _MEANS[mean], settings, rules)
+        if settings.task == "binary" and mean != "by_class":
+            return found.plus("an empty target scores 1, or 0 after a false alarm")
+        return found.plus("a class counts only in the images whose target has it")
+
     def _matrix_of(self, samples: Images, once: Tensor) -> Tensor:
         """An image's counts do not say which class a pixel was taken for, so none is named."""
         tp, _, fn, _ = samples.counts(once)
@@ -165,8 +191,8 @@ class SegmentationReport(CountingReport):
                 "The by_image and by_class scores count a class only where the target has it."
             )
         words.append(
-            "A class is missed where none of its pixels is found, and hallucinated where it is "
-            "predicted but not in the target."
+            "A class is missed where no pixel of it is found, and hallucinated where the target "
+            "lacks it."
         )
         counts = {key: column.sum(0) for key, column in columns.items()}
         return Labelling(self._unit, self._row_names, counts, words)

@@ -10,18 +10,10 @@ from deepml._stats.differences import Difference, Procedure
 from deepml._warnings import warn
 from deepml.reports import contents, words
 from deepml.reports.comparison import paired
-from deepml.reports.rendering.formats import visible
 from deepml.reports.runs import Runs
 from deepml.reports.snapshot import Asked, Way, with_an_interval
 
 _OF_A_TEST = "difference", "difference_low", "difference_high", "p_uncorrected"
-_TESTS = {
-    Procedure.MCNEMAR: "McNemar's exact test",
-    Procedure.ALL_SWAPS: "paired permutation test",
-    Procedure.RANDOM_SWAPS: "paired permutation test",
-    Procedure.SEEDS: "paired t-test over {unit}s and seeds",
-    Procedure.UNPAIRED: "unpaired, from both intervals",
-}
 
 
 class Column(NamedTuple):
@@ -126,7 +118,7 @@ class Standings:
             return math.nan  # No test is right. Only a baseline, which asks for one, is refused.
         return self._test(a, b, column, among).p_value
 
-    def contents(self, cell: str) -> dict[str, Any]:
+    def contents(self, note: str) -> dict[str, Any]:
         field, scores = self.field, {}
         for column in field.columns:
             traits = self.estimates[next(iter(field.rows)), column].traits
@@ -137,7 +129,7 @@ class Standings:
         return {
             "rows": [self._row(name, column) for name, column in self.estimates],
             "scores": scores,
-            "convention": words.note(self.cautions(), self._facts(cell)),
+            "convention": note,
             "baseline": field.baseline,
             "level": self.asked.level,
         }
@@ -161,85 +153,3 @@ class Standings:
         if any(field.first.snapshots[0].scores[each.key].by_case for each in field.columns):
             row |= contents.spread(runs.cases(column.key, column.label))
         return row
-
-    def by_key(self) -> words.Estimates:
-        keys = dict.fromkeys(column.key for column in self.field.columns)
-        return {key: [e for (_, c), e in self.estimates.items() if c.key == key] for key in keys}
-
-    def cautions(self) -> list[str]:
-        """Those of each model's report. One that does not hold for all names its models."""
-        rows, models = self.field.rows, dict[str, list[str]]()
-        for name, runs in rows.items():
-            estimates = [self.estimates[name, column] for column in self.field.columns]
-            for caution in runs.labelling().cautions(runs.snapshots[0], estimates):
-                models.setdefault(caution, []).append(name)
-        found = [
-            caution if len(names) == len(rows) else f"{caution} ({words.listed(names)})"
-            for caution, names in models.items()
-        ]
-        undecided = [
-            f"{name} in {column.name or column.key}"
-            for (name, column), test in self.against_baseline.items()
-            if differences.significant(self.p_values[name, column], self.asked.level)
-            and test.low <= 0 <= test.high
-        ]
-        if undecided:
-            found.append(
-                f"Despite a small p, the difference's interval holds 0 for "
-                f"{words.listed(undecided)}, so that is undecided."
-            )
-        lacking = (self.field.lacking(a, b) for a, b, _ in self.tests)
-        return found + list(dict.fromkeys(filter(None, lacking)))
-
-    def _facts(self, cell: str) -> list[str]:
-        field, rows = self.field, self.field.rows
-        (key, label, name), labelling = field.columns[0], field.first.labelling()
-        unit = "group" if any(r.names.groups for r in rows.values()) else labelling.sample
-        scope = (
-            "Scores" if label is None else f"Scores for class {visible(labelling.classes[label])}"
-        )
-        shown = {
-            "interval": f" with {self.asked.level * 100:g}% intervals.",
-            "sd": ": mean ± SD over the cases.",
-            "median": ": median [quartiles] over the cases. Marks and tests are of the means.",
-        }
-        found = [(scope if name is None else f"{visible(key)} by class") + shown[cell]]
-        if any(self.tied.values()):
-            found.append(
-                "The best of each column is marked, and † where a test cannot tell a row from it "
-                "(Holm-corrected by column)."
-            )
-        elif any(self.best.values()):
-            found.append("The best of each column is marked.")
-        if cell == "interval":
-            found += words.intervals(
-                self.by_key(), unit, any(r.names.pooled for r in rows.values())
-            )
-        found += self.seeds_in_words()
-        if used := [
-            _TESTS[test] for test in _TESTS if test in {t.test for t in self.tests.values()}
-        ]:
-            found.append(f"Tests, two-sided: {'; '.join(dict.fromkeys(used)).format(unit=unit)}.")
-        if field.rivals:
-            tests = words.counted(sum(not math.isnan(p) for p in self.p_values.values()), "test")
-            found.append(
-                f"p is against {visible(str(field.baseline))}, Holm-corrected for {tests}."
-            )
-        if unpaired := [n for n in field.rivals if not field.pair(str(field.baseline), n)]:
-            found.append(
-                f"The comparison is unpaired for {words.listed(unpaired)}, whose "
-                f"{labelling.sample}s are taken to be independent of the baseline's."
-            )
-        return found
-
-    def seeds_in_words(self) -> list[str]:
-        counts = {name: len(runs.snapshots) for name, runs in self.field.rows.items()}
-        if not (seeded := [f"{name} is the mean of {n}" for name, n in counts.items() if n > 1]):
-            return []
-        found = [f"{words.listed(seeded)} training seeds, which its intervals and tests cover."]
-        if single := [name for name, count in counts.items() if count == 1]:
-            found.append(
-                f"The seed of {words.listed(single)} is not covered, but for tests against several "
-                "seeds, which lend their variance."
-            )
-        return found

@@ -7,6 +7,7 @@ from typing import Any
 
 from deepml import plotting
 from deepml._batch.arguments import as_list, one_of
+from deepml.reports import table_words
 from deepml.reports.rendering import formats, table_page
 from deepml.reports.rendering.formats import Page
 from deepml.reports.rendering.table_page import CellKind, Style
@@ -131,6 +132,11 @@ class Table:
         rows = self._contents(options)[0]["rows"]
         return formats.to_csv(formats.columns_of(rows))
 
+    def methods_text(self, **options: Any) -> str:
+        """A paragraph for a paper: the scores, the intervals, the tests and their correction."""
+        standings, style = self._standings(options)
+        return table_words.paragraph(standings, style.cell)
+
     def plot(self, ax: Any = None, **options: Any) -> Any:
         """A forest plot, with a panel for each column. Returns (figure, axes).
 
@@ -150,7 +156,7 @@ class Table:
 
     def _contents(self, options: dict[str, Any]) -> tuple[dict[str, Any], Style]:
         standings, style = self._standings(options)
-        return standings.contents(style.cell), style
+        return standings.contents(table_words.note(standings, style.cell)), style
 
     def _standings(self, options: dict[str, Any]) -> tuple[Standings, Style]:
         styled = {name: options.pop(name) for name in vars(self._style) if name in options}

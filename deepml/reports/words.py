@@ -1,6 +1,7 @@
 """How intervals came about, and why some are missing, for the note below a table."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -43,6 +44,14 @@ def listed(names: Iterable[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
+def grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
+    """The second parts, by the first."""
+    found: dict[Any, list[Any]] = {}
+    for shared, each in pairs:
+        found.setdefault(shared, []).append(each)
+    return found
+
+
 def keys_by_method(estimates: Estimates) -> dict[Method, list[str]]:
     """Of the methods that were used, the commonest first."""
     used = {key: np.concatenate([_methods(each) for each in estimates[key]]) for key in estimates}
@@ -60,20 +69,21 @@ def name_of(method: Method, pooled: bool) -> str:
     return "Clopper-Pearson" if pooled and method == Method.EXACT else METHODS[method]
 
 
-def intervals(estimates: Estimates, unit: str, pooled: bool) -> list[str]:
-    """`unit` is what one independent unit is called."""
+def intervals(estimates: Estimates, unit: str, pooled: bool, count: int = 0) -> list[str]:
+    """`unit` is what one independent unit is called. Their `count` is said if it is given."""
     keys, parts = keys_by_method(estimates), list[str]()
     for method in (method for method in keys if method not in MISSING):
         if not parts:
             scope = ""
         elif method == Method.UNSEEN:
-            scope = " where all score alike"
+            scope = ", where all score alike"
         else:
             scope = (
                 " for plain shares" if method == Method.EXACT else f" for {listed(keys[method])}"
             )
         parts.append(name_of(method, pooled) + scope)
-    found = [f"Intervals, over {unit}s: {'; '.join(parts)}."] if parts else []
+    units = counted(count, unit) if count else f"{unit}s"
+    found = [f"Intervals, over {units}: {'; '.join(parts) or 'none'}."]
     return found + missing(keys, unit)
 
 

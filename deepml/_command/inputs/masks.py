@@ -104,7 +104,7 @@ def _claim(job: Job, name: str | None) -> str:
 
 
 def scope(job: Job, claim: str = "") -> str:
-    pairs, classes, skipped = job.paired
+    pairs, classes, skipped, _ = job.paired
     count, lacking = len({pair.id for pair in pairs}), sum(pair.pred is None for pair in pairs)
     words = [f"{counted(count, 'case')}{claim}."]
     if skipped:

@@ -29,6 +29,7 @@ from deepml.metrics import (
 from deepml.reports.any_metrics import MetricReport
 from deepml.reports.folders import joining
 from deepml.reports.folders.protocols import Protocol
+from deepml.reports.ledger import mark_pooled
 from deepml.reports.segmentation import SegmentationReport
 
 _Options = dict[str, Any]
@@ -63,7 +64,10 @@ class Job(NamedTuple):
             raise loading.refusal(misfits)
 
     def run(self) -> Scored:
-        return self._of_objects() if self.protocol.instances else self._of_classes()
+        scored = self._of_objects() if self.protocol.instances else self._of_classes()
+        if self.paired.pooled:
+            mark_pooled(scored.report)
+        return scored
 
     def _of_objects(self) -> Scored:
         least: _Options = {"iou_threshold": self.protocol.match_iou}

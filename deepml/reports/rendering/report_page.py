@@ -1,5 +1,6 @@
 """The page of one report: its classes, then its summary."""
 
+import math
 from typing import Any
 
 from deepml.reports.rendering import formats
@@ -12,7 +13,7 @@ _ONLY_IN_THE_CSV = "low", "high", "sd", "median", "q1", "q3"
 
 
 def page(contents: Contents) -> Page:
-    """Only the first score shows its interval for each class. The CSV and the dict have all."""
+    """Only the first score that has intervals shows each class's. The CSV and dict have all."""
     interval = f"{contents['level'] * 100:g}% interval"
     summary = [["score", "value", interval]] + [
         [key, number(ends["value"]), span(ends["low"], ends["high"])]
@@ -23,7 +24,9 @@ def page(contents: Contents) -> Page:
     rows = _class_rows(contents)
     extras = {f"{key}_{name}" for key in contents["summary"] for name in _ONLY_IN_THE_CSV}
     keys = [key for key in rows[0] if key not in extras]
-    keys.insert(2, f"{keys[1]}_low")
+    ends = {key: [row.get(f"{key}_low", math.nan) for row in contents["classes"]] for key in keys}
+    first = next((key for key in keys if not all(map(math.isnan, ends[key]))), keys[1])
+    keys = ["class", first, f"{first}_low", *(key for key in keys[1:] if key != first)]
     header = [interval if at == 2 else title(key) for at, key in enumerate(keys)]
     classes = [header, *([_cell(row, key, at == 2) for at, key in enumerate(keys)] for row in rows)]
     return Page([classes, summary], contents["convention"])

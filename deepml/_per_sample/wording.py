@@ -1,0 +1,63 @@
+"""What a score means, in the words of a paper's methods."""
+
+import math
+from typing import NamedTuple
+
+from deepml._batch.options import Settings
+from deepml._engine.averaging import Averaging
+
+# A report puts its own word for a sample in.
+POOLED = ", from counts pooled over the {sample}s"
+BY_CASE = ", scored in each {sample} and averaged over the {sample}s"
+IN_SPACING = "lengths are in the unit of the given voxel spacing, and otherwise in voxels"
+EQUAL = "the classes' scores are averaged with equal weight"
+_AVERAGES = {
+    "macro": EQUAL,
+    "micro": "the classes are pooled",
+    "weighted": "each class weighs as much as its targets",
+}
+
+
+class Wording(NamedTuple):
+    """Clauses that several scores share are said once."""
+
+    meaning: str  # It follows "{key} is".
+    rules: tuple[str, ...] = ()
+    of_the_mean: tuple[str, ...] = ()  # The rules that do not bear on one class's score.
+
+    def plus(self, *rules: str, meaning: str = "") -> "Wording":
+        return Wording(self.meaning + meaning, (*self.rules, *rules), self.of_the_mean)
+
+
+def of(meaning: str, settings: Settings | None, rules: Averaging | None = None) -> Wording:
+    found, of_the_mean = [], []
+    if settings is None:
+        return Wording(meaning)
+    # Where the shapes decide the task, only a threshold that was given is sure to be used.
+    may_cut = settings.task != "multiclass" and (settings.task or settings.thresholds != (0.5,))
+    if may_cut and not settings.needs_scores:
+        cuts = ", ".join(f"{cut:g}" for cut in settings.thresholds)
+        found.append(f"a probability counts as positive above {cuts}")
+    if settings.ignore:
+        found.append(f"targets of {', '.join(map(str, settings.ignore))} are ignored")
+    if rules is not None and settings.classes != 1:
+        of_the_mean.append(_AVERAGES[rules.average or "macro"])
+        if rules.skips_background:
+            of_the_mean.append("class 0 is not averaged")
+    return Wording(meaning, tuple(found), tuple(of_the_mean))
+
+
+def fate(score: float) -> str:
+    return "is left out" if math.isnan(score) else f"scores {score:g}"
+
+
+def of_counts(
+    meaning: str, settings: Settings, rules: Averaging, by_case: bool = False, divides: bool = False
+) -> Wording:
+    """`divides`: whether the formula can be 0/0 of a class that is on one side."""
+    found = of(meaning + (BY_CASE if by_case else POOLED), settings, rules)
+    if by_case:
+        found = found.plus(f"a class in neither mask of one {{sample}} {fate(rules.absent)} there")
+    elif settings.classes != 1 and rules.average != "micro":
+        found = found.plus(f"a class in neither targets nor predictions {fate(rules.absent)}")
+    return found.plus(f"a ratio of 0/0 {fate(rules.zero_division)}") if divides else found
