@@ -18,6 +18,7 @@ from benchmarks import detectors
 from benchmarks.timing import print_table
 from deepml.metrics import (
     AUROC,
+    BalancedAccuracy,
     CalibrationError,
     DiceCoefficient,
     MeanAveragePrecision,
@@ -86,6 +87,21 @@ def recall_in_groups(rate, groups, rng):
     found = rng.random(len(group)) < rng.beta(10 * rate, 10 - 10 * rate, groups)[group]
     report = filled(ClassificationReport(), found, np.ones(len(group), int), group)
     return report.interval("recall")[1:], NO_TEXTBOOK
+
+
+def balanced_accuracy(rng):
+    """Ten positives of 200, and 90% right on both sides."""
+    target = np.arange(200) < 10
+    report = ClassificationReport(metrics={"it": BalancedAccuracy()})
+    return filled(report, target == (rng.random(200) < 0.9), target).interval("it")[1:], NO_TEXTBOOK
+
+
+def gain_in_accuracy(rng):
+    """Of 100 samples, the second model mends 3% and spoils 1%."""
+    kinds = rng.choice(3, 100, p=[0.96, 0.03, 0.01])
+    a, b = (filled(ClassificationReport(), kinds != wrong, np.ones(100, int)) for wrong in (1, 2))
+    found = compare(a, b, "accuracy")
+    return (found.low, found.high), NO_TEXTBOOK
 
 
 PRIORS = np.array([0.4, 0.3, 0.15, 0.1, 0.05])
@@ -210,6 +226,21 @@ def rmse(heavy, samples, rng):
     return found[1:], found.value * np.sqrt(samples / stats.chi2.ppf([0.975, 0.025], samples))
 
 
+def skewed_gain(rng):
+    """Each of 15 errors falls by an exponential amount, whose mean is 1."""
+    gains = rng.exponential(size=15)
+    a, b = (filled(RegressionReport(), 1 + each, np.zeros(15)) for each in (gains, 0 * gains))
+    found = compare(b, a, "mae")
+    return (found.low, found.high), stats.t.interval(0.95, 14, gains.mean(), stats.sem(gains))
+
+
+def one_run_against_three(rng):
+    """Of one recipe, whose seed moves the score twice as far as the luck of 50 samples does."""
+    errors = rng.gamma(9, 1, 50) + 3 + rng.normal(0, 0.5, (4, 50)) + rng.normal(0, 0.14, (4, 1))
+    one, *three = (filled(RegressionReport(), each, np.zeros(50)) for each in errors)
+    return compare(one, three, "mae").p_value, stats.ttest_rel(errors[0], errors[1:].mean(0)).pvalue
+
+
 # Detection
 
 
@@ -257,6 +288,10 @@ def _add_cells():
             cell(f"{name}: {count}", bind(masks, key, draw, count), bind(true_of_masks, key, draw))
     for count in (50, 200):
         cell(f"Macro F1: {count}", bind(macro_f1, count), true_macro_f1)
+    cell("Balanced accuracy, 10 positives: 200", balanced_accuracy, lambda: 0.9)
+    cell("Difference in accuracy: 100", gain_in_accuracy, lambda: 0.02)
+    cell("Difference in MAE, skewed: 15", skewed_gain, lambda: 1)
+    cell("One run against three seeds: 50", one_run_against_three)
     for count in (25, 75, 225):
         cell(f"AUROC 0.93, 25 positives: {25 + count}", bind(auroc, count), lambda: 0.93)
     for count in (100, 400):

@@ -150,7 +150,7 @@ class MeanOfCases(MaskMetric):
         return terms
 
     def _in_words(self) -> Wording:
-        absent = f"a class in neither mask of one {{sample}} {wording.fate(self._averaging.absent)} there"
+        absent = wording.absent_case(self._averaging)
         return super()._in_words().plus(absent, meaning=wording.BY_CASE)
 
     def _summable(self, terms: Tensor) -> Tensor:

@@ -51,13 +51,17 @@ def fate(score: float) -> str:
     return "is left out" if math.isnan(score) else f"scores {score:g}"
 
 
+def absent_case(rules: Averaging) -> str:
+    return f"a class in neither mask of one {{sample}} {fate(rules.absent)} there"
+
+
 def of_counts(
     meaning: str, settings: Settings, rules: Averaging, by_case: bool = False, divides: bool = False
 ) -> Wording:
     """`divides`: whether the formula can be 0/0 of a class that is on one side."""
     found = of(meaning + (BY_CASE if by_case else POOLED), settings, rules)
     if by_case:
-        found = found.plus(f"a class in neither mask of one {{sample}} {fate(rules.absent)} there")
+        found = found.plus(absent_case(rules))
     elif settings.classes != 1 and rules.average != "micro":
         found = found.plus(f"a class in neither targets nor predictions {fate(rules.absent)}")
     return found.plus(f"a ratio of 0/0 {fate(rules.zero_division)}") if divides else found
