@@ -12,7 +12,7 @@ _FEW_UNITS, _FEW_CASES, _FEW_IN_A_CLASS, _FEW_WEIGHTED = 30, 100, 5, 1000
 # Cochran's rule: a mean needs 25 times as many cases as the square of their skew.
 _MOST_SKEW = 0.2
 _APPROXIMATE = Method.ADJUSTED_WALD, Method.JACKKNIFE, Method.BOOTSTRAP, Method.UNSEEN, Method.BCA
-_WAY_OUT = 'method="conservative" allows for unseen failures in a bounded mean over cases.'
+_WAY_OUT = 'Only method="conservative" allows for unseen failures, in a bounded mean over cases.'
 
 
 def of(

@@ -1,6 +1,7 @@
 """The paragraph for a paper names what ran, and nothing else."""
 
 import dataclasses
+import inspect
 import re
 
 import numpy as np
@@ -10,7 +11,15 @@ from project import ROOT
 from registry import fed
 
 from deepml import metrics as m
-from deepml.reports import DetectionReport, MetricReport, SegmentationReport, compare, table
+from deepml._per_sample.reportable import Reportable, words_of
+from deepml.reports import (
+    DetectionReport,
+    MetricReport,
+    SegmentationReport,
+    compare,
+    score_folders,
+    table,
+)
 
 
 def cited(text):
@@ -100,3 +109,25 @@ def test_a_users_subclass_does_not_borrow_our_name():
 
     text = fed(MetricReport({"it": Tversky()}), ([1, 0, 1, 1], [1, 1, 0, 1])).methods_text()
     assert ("own metric Tversky" in text, "Dice" in text) == (True, False)
+
+
+def test_each_built_in_score_says_what_it_is():
+    for name, kind in inspect.getmembers(m, inspect.isclass):
+        if not issubclass(kind, Reportable) or inspect.isabstract(kind):
+            continue
+        required = {"SurfaceDice": {"tolerance": 2}, "DetectionAP": {"num_classes": 2}}
+        required |= {"PanopticQuality": {"things": [1], "stuffs": [2]}, "FBetaScore": {"beta": 2}}
+        required |= {
+            "SensitivityAtSpecificity": {"specificity": 0.9},
+            "Perplexity": {"num_classes": 5},
+        }
+        assert "own metric" not in words_of(kind(**required.get(name, {}))).meaning
+
+
+def test_folders_that_are_pooled_may_be_folds(tmp_path):
+    for folder, cases in (("truth", "ab"), ("fold_0", "a"), ("fold_1", "b")):
+        (tmp_path / folder).mkdir()
+        for case in cases:
+            np.save(tmp_path / folder / f"{case}.npy", [[0, 1, 1]])
+    report = score_folders([tmp_path / "fold_0", tmp_path / "fold_1"], tmp_path / "truth")
+    assert "cross-validation" in table({"it": report}, "case_dice").methods_text()

@@ -26,7 +26,7 @@ _LATEX = str.maketrans(
         "<": r"\textless{}",
         ">": r"\textgreater{}",
         "|": r"\textbar{}",
-        '"': r"\textquotedbl{}",
+        '"': r"\texttt{\char34}",  # \textquotedbl would need a font package.
         "`": r"\textasciigrave{}",
         "†": r"$\dagger$",
         "±": r"$\pm$",
