@@ -203,6 +203,7 @@ class LesionF1(MaskMetric):
 class LesionPrecision(LesionF1):
     """The share of the predicted lesions that match."""
 
+    _called = "the share of predicted lesions that match at an IoU of {0._match_iou:g} or more"
     _of_counts = staticmethod(precision)
 
     def _sample_sizes(self, terms: Tensor) -> Tensor:
@@ -212,6 +213,7 @@ class LesionPrecision(LesionF1):
 class LesionRecall(LesionF1):
     """The share of the true lesions that match."""
 
+    _called = "the share of true lesions that are matched at an IoU of {0._match_iou:g} or more"
     _of_counts = staticmethod(recall)
 
     def _sample_sizes(self, terms: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from deepml._batch.arguments import one_of
 from deepml._batch.geometry import Spacing
 from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
 from deepml._engine.averaging import Averaging
-from deepml._per_sample import wording
 from deepml._per_sample.by_mask import MeanOfCases
 from deepml._per_sample.wording import Wording
 
@@ -62,7 +61,8 @@ class VolumeError(MeanOfCases):
 
     def _in_words(self) -> Wording:
         relative = "the error is divided by the true volume, and left out where that is 0"
-        return super()._in_words().plus(relative if self._relative else wording.IN_SPACING)
+        unit = "volumes are in the cube of the spacing's unit, or in mL if from files that give mm"
+        return super()._in_words().plus(relative if self._relative else unit)
 
     def _scores(self, sample: "Sample") -> dict[int, float]:
         scores, voxel = {}, math.prod(sample.grid.spacing)
