@@ -34,8 +34,9 @@ _INTERVALS = {
 }
 # The traits that widen an interval, where a score has them.
 _WIDENINGS = {
-    "trials": "Clopper-Pearson's on the effective sample size of the weights (Kish 1965)",
-    "wald_error": "the adjusted Wald interval of Price and Bonett (2004)",
+    "trials": "to hold Clopper-Pearson's on the effective sample size of the weights (Kish 1965)",
+    "wald_error": "to hold the adjusted Wald interval of Price and Bonett (2004)",
+    "optimism": "downwards, since average precision runs high in classes with few images",
 }
 _TESTS = {
     Procedure.SAME: "no test where two models agreed on every {unit}, which gives p = 1",
@@ -124,7 +125,7 @@ def intervals(models: Mapping[str, Model], estimates: words.Estimates, asked: As
             f"The {asked.level * 100:g}% confidence intervals take each {fields['unit']} as one "
             f"independent unit, and come from {'; from '.join(used)}."
         )
-    for trait, least in _WIDENINGS.items():
+    for trait, how in _WIDENINGS.items():
         widened = [
             key
             for key, each in estimates.items()
@@ -133,7 +134,7 @@ def intervals(models: Mapping[str, Model], estimates: words.Estimates, asked: As
             )
         ]
         if widened:
-            found.append(f"Those of {_quoted(widened)} are widened to hold {least}.")
+            found.append(f"For {_some(widened, estimates)}, they are widened {how}.")
     return found + words.missing(keys, fields["unit"])
 
 

@@ -191,7 +191,7 @@ def with_an_interval(found: Estimate, key: str) -> Estimate:
     """A page leaves such an interval out, but one that is asked for by name is refused."""
     if Method.NO_GAFFKE in found.method():
         raise ValueError(
-            f'method="conservative" needs a share, or a mean over cases of a score with two '
+            f'method="conservative" needs an unweighted share, or a mean over cases with two '
             f'bounds, such as Dice by image. {key!r} is neither. Use "auto" or "bca" for it.'
         )
     return found

@@ -78,7 +78,9 @@ def test_a_detector():
         report.update([found], [{"boxes": [[0, 0, 10, 10]], "labels": [0]}])
     text = table({"it": report}, "map").methods_text()
     assert cited(text) == {"Lin", "Efron"}
-    assert re.search("0.5 to 0.95.*boxes.*300 detections.*jackknife over the images", text)
+    assert re.search(
+        "0.5 to 0.95.*boxes.*300 detections.*jackknife over the images.*downwards", text
+    )
     assert (
         '"map_75" is average precision (at 101 recalls), at an IoU of 0.75.'
         in report.methods_text()
