@@ -19,6 +19,11 @@ def part(function: Callable[..., Any]) -> Callable[..., Any]:
     return numba.njit(function, no_cpython_wrapper=True, fastmath=False, **_OPTIONS)
 
 
+def bare_part(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A part that makes and returns no array. It counts no references, which is atomic and slow."""
+    return numba.njit(function, no_cpython_wrapper=True, fastmath=False, _nrt=False, **_OPTIONS)
+
+
 def loop(function: Callable[..., Any]) -> Callable[..., Any]:
     """Python calls it. Its float sums may be reordered, which lets them vectorise.
 

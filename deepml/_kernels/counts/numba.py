@@ -1,7 +1,6 @@
 """The fused CPU kernel: picks a compiled loop for a batch and runs it on a few threads."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -123,16 +122,16 @@ def _recipe(
 ) -> _Recipe:
     settings, layout = plan.settings, plan.form.layout
     samples, channels, pixels = shape
-    # Planes want long streams. In the other loops, short blocks let reading overlap with counting.
+    # Planes want long streams. The other loops keep a block's codes in the first cache.
     block = loops.MAX_BLOCK
     if plan.binary:
         loop = loops.count_binary_scores if plan.scores else loops.count_binary_labels
-        block = 512
+        block = 2048
     elif not plan.scores:
-        loop, block = loops.count_labels, 256
+        loop, block = loops.count_labels, 2048
     elif not in_rows:
         loop = loops.count_planes if settings.top_k == 1 else loops.count_planes_top_k
-    elif contiguous and settings.top_k == 1 and channels <= loops.WINDOW <= math.prod(shape):
+    elif contiguous and settings.top_k == 1 and channels <= loops.WINDOW:
         loop, block = loops.count_short_rows, 1024
     else:
         loop, block = loops.count_rows, max(1, 2**15 // channels)

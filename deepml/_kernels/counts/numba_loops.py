@@ -12,7 +12,7 @@ All `count_*` functions take the same arguments, and add the blocks `start` to `
     options        the places named below, then the ignored labels
     tally          (1 or N, cells)
 
-numba's disk cache watches only this file, so touch it after changing a constant that it imports.
+numba's disk cache watches only this file, so touch it after changing what it imports.
 """
 
 from typing import Any
@@ -32,6 +32,7 @@ from deepml._batch.tally import (
     VOID,
 )
 from deepml._kernels import jit
+from deepml._kernels.counts.numba_intrinsics import WINDOW, argmax_in_window, prefetch
 from deepml._kernels.jit import Array
 
 MAGNITUDE, INFINITY, UNIT_LOW, UNIT_HIGH, CUTS = range(5)
@@ -40,10 +41,10 @@ MATRIX, MARGINS, TOTALS = range(3)
 
 # `add_binary_scores` packs two counts of a block into 32 bits.
 MAX_BLOCK = 8192
-WINDOW = 32
+_CACHE_LINE, _AHEAD = 64, 2048  # In bytes.
 
 
-@jit.part
+@jit.bare_part
 def _key(bits: Any, mask: Any, infinity: Any) -> Any:
     """An integer that sorts as the float does, with -0 equal to 0 and NaN above infinity."""
     narrow = type(bits)
@@ -52,14 +53,14 @@ def _key(bits: Any, mask: Any, infinity: Any) -> Any:
     return narrow(-magnitude) if bits <= narrow(infinity | ~mask) else magnitude
 
 
-@jit.part
+@jit.bare_part
 def _locate(block: int, pixels: int, size: int) -> tuple[int, int, int]:
     blocks = (pixels + size - 1) // size
     low = block % blocks * size
     return block // blocks, low, low + size if low + size < pixels else pixels
 
 
-@jit.part
+@jit.bare_part
 def _read_usual_labels(values: Array, options: Array, first_void: int, codes: Array) -> bool:
     """One pass in 32 bits, for one ignored label at most. False if the labels need more."""
     classes, ignored = options[CLASSES], options[IGNORED] if len(options) > IGNORED else BAD
@@ -79,7 +80,7 @@ def _read_usual_labels(values: Array, options: Array, first_void: int, codes: Ar
     return bool(bits >> 32 == 0)
 
 
-@jit.part
+@jit.bare_part
 def read_labels(values: Array, options: Array, first_void: int, codes: Array) -> None:
     """An ignored label is VOID if it is negative or at least `first_void`."""
     if _read_usual_labels(values, options, first_void, codes):
@@ -97,17 +98,34 @@ def read_labels(values: Array, options: Array, first_void: int, codes: Array) ->
                 codes[j] = VOID if values[j] == ignored else codes[j]
 
 
-@jit.part
-def _add_runs(cells: Array, ends: Array, tally: Array) -> None:
+@jit.bare_part
+def _note_end(ends: Array, runs: Any, at: int) -> Any:
+    is_end = ends[np.uint64(at)]
+    ends[runs] = at
+    return np.uint32(runs + is_end)
+
+
+@jit.bare_part
+def _following(values: Array) -> tuple[int, int]:
+    """The address after the last of them, and their step."""
+    return np.intp(values.ctypes.data) + len(values) * values.strides[0], values.strides[0]
+
+
+@jit.bare_part
+def _add_runs(cells: Array, ends: Array, tally: Array, coming: Any) -> None:
     """Masks send long runs to one cell, where each addition would wait for the one before."""
     last, following = len(cells) - 1, cells[1:]
     for j in range(last):
         ends[j] = cells[j] != following[j]
     runs = np.uint32(0)
-    for j in range(last):
-        is_end = ends[j]
-        ends[runs] = j
-        runs = np.uint32(runs + is_end)
+    for first in range(0, last - 7, 8):
+        if coming is not None:  # Memory would idle during this pass.
+            prefetch(coming[0][0] + first * coming[0][1])
+            prefetch(coming[1][0] + first * coming[1][1])
+        for j in range(8):
+            runs = _note_end(ends, runs, first + j)
+    for j in range(last - last % 8, last):
+        runs = _note_end(ends, runs, j)
     ends[runs], before = last, -1
     for run in range(np.int64(runs) + 1):
         end = ends[run]
@@ -115,9 +133,11 @@ def _add_runs(cells: Array, ends: Array, tally: Array) -> None:
         before = end
 
 
-@jit.part
-def add_pairs(truth: Array, guess: Array, size: int, options: Array, tally: Array) -> None:
-    """Overwrites `truth` and `guess`."""
+@jit.bare_part
+def add_pairs(
+    truth: Array, guess: Array, size: int, options: Array, tally: Array, coming: Any = None
+) -> None:
+    """Overwrites `truth` and `guess`. `coming` tells where the next block's two inputs lie."""
     classes, layout = np.int32(options[CLASSES]), options[LAYOUT]
     if layout == MATRIX:
         width = np.int32(classes + 1)
@@ -126,7 +146,7 @@ def add_pairs(truth: Array, guess: Array, size: int, options: Array, tally: Arra
             cell = np.int32(FLAGS + np.int32(row * width) + (classes if column == VOID else column))
             cell = np.int32(BAD_PREDS if column == BAD else NAN_SCORES) if column < VOID else cell
             guess[j] = np.int32(BAD_TARGETS if row == BAD else OUTSIDE_UNIT) if row < 0 else cell
-        _add_runs(guess[:size], truth, tally)
+        _add_runs(guess[:size], truth, tally, coming)
         tally[OUTSIDE_UNIT] = 0  # Void went to this flag, which a matrix has no use for.
         return
     right = counted = bad_targets = bad_preds = nan_scores = 0
@@ -161,9 +181,11 @@ def count_labels(
     truth, guess = np.empty(size, keys.dtype), np.empty(size, keys.dtype)
     for block in range(start, stop):
         n, low, high = _locate(block, target.shape[2], size)
-        read_labels(target[n, 0, low:high], options, np.int64(0), truth)
-        read_labels(preds[n, 0, low:high], options, classes, guess)
-        add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
+        labels, guessed = target[n, 0, low:high], preds[n, 0, low:high]
+        read_labels(labels, options, np.int64(0), truth)
+        read_labels(guessed, options, classes, guess)
+        coming = _following(labels), _following(guessed)
+        add_pairs(truth, guess, high - low, options, tally[n % len(tally)], coming)
 
 
 @jit.loop
@@ -203,28 +225,22 @@ def count_planes(
 def count_short_rows(
     preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
 ) -> None:
-    """For contiguous preds of at least WINDOW scores, in rows of at most that many.
-
-    A loop of constant length vectorises in full, so each row is read in a window of its neighbours.
-    """
-    size, pixels, classes = options[BLOCK], preds.shape[1], np.uint32(preds.shape[2])
-    mask, infinity, flat = keys[MAGNITUDE], keys[INFINITY], preds.reshape(preds.size)
-    lowest, last_start = type(mask)(-mask), preds.size - WINDOW
+    """For contiguous preds, in rows of at most WINDOW scores."""
+    size, (_, pixels, classes) = options[BLOCK], preds.shape
+    mask, infinity = keys[MAGNITUDE], keys[INFINITY]
     truth, guess = np.empty(size, np.int32), np.empty(size, np.int32)
     for block in range(start, stop):
         n, low, high = _locate(block, pixels, size)
         read_labels(target[n, 0, low:high], options, 0, truth)
         for j in range(high - low):
-            row = (n * pixels + low + j) * np.int64(classes)
-            window = np.uint64(row if row < last_start else last_start)
-            shift, best, first = np.uint32(row - np.int64(window)), lowest, np.uint32(WINDOW)
-            for at in range(WINDOW):
-                key = _key(flat[window + np.uint64(at)], mask, infinity)
-                best = max(best, key if np.uint32(np.uint32(at) - shift) < classes else lowest)
-            for at in range(WINDOW):
-                key = _key(flat[window + np.uint64(at)], mask, infinity)
-                first = min(first, np.uint32(np.uint32(at) - shift if key == best else classes))
-            guess[j] = NAN if best > infinity else np.int32(first)
+            first = (n * pixels + low + j) * classes
+            address = np.intp(preds.ctypes.data) + first * preds.itemsize
+            prefetch(address + _AHEAD)
+            prefetch(address + _AHEAD + _CACHE_LINE)
+            if first + WINDOW <= preds.size:
+                guess[j] = argmax_in_window(address, classes, mask, infinity)
+            else:
+                guess[j] = _argmax_of_row(preds[n, low + j], mask, infinity)
         add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
 
 
@@ -252,7 +268,7 @@ def count_planes_top_k(
         add_pairs(truth, ahead, high - low, options, tally[n % len(tally)])
 
 
-@jit.part
+@jit.bare_part
 def _argmax_of_row(row: Array, mask: Any, infinity: Any) -> int:
     # Two reductions vectorise; one loop that tracks the index does not.
     best = type(mask)(-mask)
@@ -268,7 +284,7 @@ def _argmax_of_row(row: Array, mask: Any, infinity: Any) -> int:
     return int(first)
 
 
-@jit.part
+@jit.bare_part
 def _top_k_of_row(row: Array, truth: int, top_k: int, mask: Any, infinity: Any) -> int:
     own = best = _key(row[truth], mask, infinity)
     ahead = np.int32(0)
@@ -300,7 +316,7 @@ def count_rows(
         add_pairs(truth, guess, high - low, options, tally[n % len(tally)])
 
 
-@jit.part
+@jit.bare_part
 def _read_binary(values: Array, options: Array, codes: Array) -> None:
     for j in range(len(values)):
         value = values[j]
@@ -316,7 +332,7 @@ def _read_binary(values: Array, options: Array, codes: Array) -> None:
             codes[j] = VOID if values[j] == ignored else codes[j]
 
 
-@jit.part
+@jit.bare_part
 def add_binary_scores(
     plane: Array, labels: Array, c: int, keys: Array, options: Array, truth: Array, row: Array
 ) -> None:

@@ -40,7 +40,7 @@ class Small(NamedTuple):
     corners: int  # The small rows that a band mixes.
 
 
-@jit.part
+@jit.bare_part
 def _locate(small: Small, block: int) -> tuple[int, int, int, int, int]:
     """The sample, the band's first slice and their number, and the same for its rows."""
     slabs, bands = len(small.z.starts) - 1, len(small.y.starts) - 1
@@ -50,12 +50,12 @@ def _locate(small: Small, block: int) -> tuple[int, int, int, int, int]:
     return block // (bands * slabs), z, slices, y, rows
 
 
-@jit.part
+@jit.bare_part
 def _value(score: Any, halves: Array) -> Any:
     return halves[score] if isinstance(score, np.uint16) else score
 
 
-@jit.part
+@jit.bare_part
 def _read_band(small: Small, n: int, z: int, y: int, band: Array) -> bool:
     """Fills (class, corner, w), and tells whether all of it is finite."""
     scores, halves, finite = small.scores, small.halves, True
@@ -70,12 +70,12 @@ def _read_band(small: Small, n: int, z: int, y: int, band: Array) -> bool:
     return finite
 
 
-@jit.part
+@jit.bare_part
 def _mix(low: Any, high: Any, share: Any) -> Any:
     return (type(share)(1) - share) * low + share * high
 
 
-@jit.part
+@jit.bare_part
 def _widen(band: Array, c: int, axis: Axis, first: Any, last: Any, wide: Array) -> None:
     """Resizes one class's rows along their length. Unsigned indices need no check of their sign."""
     lows, highs, shares = axis.low, axis.high, axis.share
@@ -86,13 +86,13 @@ def _widen(band: Array, c: int, axis: Axis, first: Any, last: Any, wide: Array) 
             wide[corner + 1, x] = _mix(band[c, corner + 1, low], band[c, corner + 1, high], share)
 
 
-@jit.part
+@jit.bare_part
 def _score(wide: Array, x: Any, z_share: Any, y_share: Any) -> Any:
     near = _mix(wide[0, x], wide[1, x], y_share)
     return near if len(wide) == 2 else _mix(near, _mix(wide[2, x], wide[3, x], y_share), z_share)
 
 
-@jit.part
+@jit.bare_part
 def _find_bars(band: Array, top: Array, winners: Array, bars: Array) -> None:
     """A class that is below the bars at all of a pixel's corners cannot win that pixel.
 
@@ -124,7 +124,7 @@ def _find_bars(band: Array, top: Array, winners: Array, bars: Array) -> None:
                 bars[corner, x] = min(bars[corner, x], mean)
 
 
-@jit.part
+@jit.bare_part
 def _contested(band: Array, c: int, bars: Array) -> tuple[Any, Any]:
     """The range of `low` taps whose pixels this class may win."""
     width = np.int32(band.shape[2])
@@ -137,7 +137,7 @@ def _contested(band: Array, c: int, bars: Array) -> tuple[Any, Any]:
     return max(first - 1, 0), last + 1
 
 
-@jit.part
+@jit.bare_part
 def _compete(
     wide: Array, c: int, shares: Any, first: Any, last: Any, at: Any, best: Array, guess: Array
 ) -> None:
@@ -186,7 +186,7 @@ def count_classes(
             add_pairs(truth, guess[k * pixels :], pixels, options, tally[n % len(tally)])
 
 
-@jit.part
+@jit.bare_part
 def _fill_row(wide: Array, z_share: Any, y_share: Any, row: Array) -> None:
     for x in range(wide.shape[1]):
         row[x] = _score(wide, x, z_share, y_share)
