@@ -17,6 +17,7 @@ from deepml._batch.upsampled import Upsampled
 Update = Callable[..., None]
 
 _UPDATES: weakref.WeakValueDictionary[int, Update] = weakref.WeakValueDictionary()
+_SCHEMA = "(Tensor(a!) token, Tensor[] tensors, str names, bool? align_corners) -> ()"
 # A CUDA graph would replay the launches without our Python. A torch that lacks this tag makes no
 # CUDA graph of a step that holds a CPU tensor, such as the token.
 _TAGS: dict[str, Any] = (
@@ -24,7 +25,7 @@ _TAGS: dict[str, Any] = (
 )
 
 
-@torch.library.custom_op("deepml::update", mutates_args=["token"], **_TAGS)
+@torch.library.custom_op("deepml::update", mutates_args=["token"], schema=_SCHEMA, **_TAGS)
 def _run(token: Tensor, tensors: list[Tensor], names: str, align_corners: bool | None) -> None:
     """The token names the update. It is said to change, so that no compiler drops this call."""
     update: Any = _UPDATES[int(token)]

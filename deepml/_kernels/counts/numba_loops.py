@@ -106,7 +106,7 @@ def _note_end(ends: Array, runs: Any, at: int) -> Any:
 
 
 @jit.bare_part
-def _following(values: Array) -> tuple[int, int]:
+def _following(values: Array) -> tuple[Any, int]:
     """The address after the last of them, and their step."""
     return np.intp(values.ctypes.data) + len(values) * values.strides[0], values.strides[0]
 
