@@ -66,10 +66,13 @@ def by_subgroup(models: Models, path: Path, by: str) -> dict[str, Models]:
         for each in examined(reports_of_seeds[0]).snapshot.names.ids:
             members[value_of.get(str(each), "")].append(each)
         if lacking := members.get(""):
+            fix = f"Its first column must hold the ids, and has {few(list(map(repr, value_of)), 3)}"
+            if (first := str(lacking[0])) in value_of:
+                row = sheet.rows[list(value_of).index(first)]
+                fix = f"Fill in the empty cells, as in row {row}, with 'unknown' if need be"
             raise ValueError(
                 f"{path} has no {by!r} for {counted(len(lacking), 'id')} of {name}: "
-                f"{few(list(map(repr, lacking)), 5)}. Its first column must hold the ids, and has "
-                f"{few(list(map(repr, value_of)), 3)}."
+                f"{few(list(map(repr, lacking)), 5)}. {fix}."
             )
         if len(members) > MOST_SUBGROUPS:
             raise ValueError(

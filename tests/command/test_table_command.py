@@ -114,7 +114,10 @@ def test_ids_that_are_numbers_and_a_model_that_lacks_a_subgroup(tmp_path, capsys
     ("meta", "said"),
     [
         (META.replace("c3,", "c3.npy,"), "no 'site' for 1 id of U-Net: 'c3'"),
-        (META.replace("c4,,Oslo", "c4,,"), "no 'site' for 1 id of U-Net: 'c4'"),
+        (
+            META.replace("c4,,Oslo", "c4,,"),
+            "no 'site' for 1 id of U-Net: 'c4'. Fill in the empty cells, as in row 6",
+        ),
         (META.replace("c3,", "c1,"), "row 5: the id 'c1' is also in row 3"),
         (META.replace("Site", "place"), "no column 'site', only 'case', 'age', 'place'"),
     ],

@@ -49,7 +49,10 @@ def _note(blocks: Mapping[str, Any], by: str | None) -> str:
         for line in contents["convention"].splitlines():
             values[line].append(formats.visible(value))
     lines = [
-        line if len(some) == len(blocks) else f"{line} ({', '.join(some)})"
+        line
+        if len(some) == len(blocks)
+        else f"{line} ({formats.visible(str(by))}: {', '.join(some)})"
         for line, some in values.items()
     ]
+    lines.sort(key=lambda line: not line.startswith("Caution:"))
     return "\n".join([*lines, "Each block has its own marks and tests."] if by else lines)
