@@ -68,7 +68,7 @@ class DetectionAP(Reportable):
         box_format: BoxFormat = "xyxy",
         iou_thresholds: float | Sequence[float] | None = None,
         max_detections: int = 100,
-        average: Literal["macro"] | None = "macro",
+        average: Literal["macro", "none"] | None = "macro",
         **kwargs: Any,
     ) -> None:
         require("numba", "Scoring detections belongs to the extra `fast`, and")
@@ -80,6 +80,7 @@ class DetectionAP(Reportable):
             raise ValueError(f"num_classes must be at most {MOST_CLASSES:,}, got {num_classes:,}.")
         one_of("iou_type", iou_type, ("bbox", "segm"))
         one_of("box_format", box_format, ("xyxy", "xywh", "cxcywh"))
+        average = None if average == "none" else average
         one_of("average", average, ("macro", None))
         given = np.linspace(0.5, 0.95, 10) if iou_thresholds is None else iou_thresholds
         thresholds, cap = (

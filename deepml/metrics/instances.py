@@ -215,12 +215,13 @@ class PanopticQuality(_OfLabelMaps):
         stuffs: Collection[int],
         *,
         score: Literal["pq", "sq", "rq"] = "pq",
-        average: Literal["macro"] | None = "macro",
+        average: Literal["macro", "none"] | None = "macro",
         sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(sample_weights=sample_weights, **kwargs)
         one_of("score", score, ("pq", "sq", "rq"))
+        average = None if average == "none" else average
         one_of("average", average, ("macro", None))
         things, stuffs = set(as_list(things)), set(as_list(stuffs))
         if not things | stuffs or not all(type(label) is int for label in things | stuffs):

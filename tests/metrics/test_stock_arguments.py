@@ -37,3 +37,11 @@ def test_an_average_of_none_as_a_word(kind):
     value, wanted = (kind(3, average=average)(preds, target) for average in ("none", None))
     assert value.shape == (3,)
     torch.testing.assert_close(value, wanted, equal_nan=True)
+
+
+def test_an_average_of_none_as_a_word_for_objects():
+    box = [{"boxes": [[0, 0, 5, 5]], "labels": [1], "scores": [1]}]
+    assert m.DetectionAP(2, average="none")(box, box).nan_to_num(-1).tolist() == [-1, 1]
+    ones = torch.ones(1, 2, 2, 2)
+    found = m.PanopticQuality([1], [2], average="none")(ones, ones)
+    assert found.nan_to_num(-1).tolist() == [1, -1]
