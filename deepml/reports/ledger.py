@@ -16,6 +16,7 @@ from deepml._batch.samples import weights_of
 from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote
 from deepml._engine import faults, names
 from deepml._engine import metric as ours
+from deepml._engine.collectives import Route
 from deepml._engine.flagged import FlaggedMetric
 from deepml._engine.metric import built_in
 from deepml._engine.source import AnySource, Listed, Source
@@ -207,6 +208,12 @@ class Ledger(FlaggedMetric):
     def _stream_value(self, state: State) -> Any:
         """Two processes may have given the same id."""
         return super()._stream_value(self._in_order(state, names.decode(state[1])))
+
+    def _batch_value(self, state: State, route: Route | None) -> Any:
+        """Equal scores of detections go by their images' ids. No other value has an order."""
+        if any(rows.takes_records for rows in self._layout()[1]):
+            state = self._in_order(state, names.decode(state[1]))
+        return super()._batch_value(state, route)
 
     def _snapshot(self) -> Snapshot:
         with self._reading() as (state, logits):

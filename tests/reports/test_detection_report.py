@@ -128,3 +128,10 @@ def test_the_interval_reaches_down_for_thin_classes():
         _, low, high = fed(DetectionReport(10, box_format="xywh"), batch).interval("map")
         held += low <= truth <= high
     assert held == 10
+
+
+@pytest.mark.parametrize(("ids", "wanted"), [([1, 2], 1), ([2, 1], 1 / 2)])
+def test_equal_scores_go_by_id_in_a_batchs_own_value_too(ids, wanted):
+    box, report = record([0, 0, 9, 9]), DetectionReport(1)
+    assert report([box, box], [box, record()], ids=ids)["map"] == wanted
+    assert report.compute()["map"] == wanted
