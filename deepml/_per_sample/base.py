@@ -148,6 +148,7 @@ class Scoring(NamedTuple):
     vector: bool = False  # Whether `compute` gives each class's value and not their mean.
     by_class: bool = True  # False hides the classes' values.
     ranked_by: str | None = None  # The key that stands in for one sample's score over all classes.
+    labels: tuple[int, ...] = ()  # The classes' numbers, if the metric has its own.
 
 
 class Frame(NamedTuple):

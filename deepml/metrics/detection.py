@@ -172,4 +172,4 @@ class DetectionAP(Reportable):
         if not frame.is_open:
             raise ValueError("It scores detections. Put it into a MetricReport.")
         score = functools.partial(DetectionScore, thresholds=self._rules.thresholds, cut=Cut())
-        return Scoring(self._rows(), score, self._by_class)
+        return Scoring(self._rows(), score, self._by_class, labels=tuple(range(self.num_classes)))

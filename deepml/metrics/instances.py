@@ -17,7 +17,7 @@ from deepml._extras import require
 from deepml._kernels.objects import segments
 from deepml._kernels.objects.overlaps import Array, overlaps
 from deepml._per_sample import wording
-from deepml._per_sample.base import Frame, Score, Values
+from deepml._per_sample.base import Frame, Score, Scoring, Values
 from deepml._per_sample.case_means import CaseMean, summable
 from deepml._per_sample.summing import SumMetric
 from deepml._per_sample.terms import Terms
@@ -235,10 +235,10 @@ class PanopticQuality(_OfLabelMaps):
         self._declare("flags", FLAGS)
         self._declare(self._name, 1, *self._shape, dtype=torch.float64)
 
-    def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
+    def _scoring(self, frame: Frame) -> Scoring:
         if not frame.is_open:
             raise ValueError("It has classes of its own. Put it into a MetricReport.")
-        return super()._rows_for(frame)
+        return super()._scoring(frame)._replace(labels=self._classes)
 
     def _in_words(self) -> Wording:
         rules = wording.EQUAL, "a class with no segment on either side is left out"

@@ -1,5 +1,6 @@
 """The report that has no scores of its own."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,8 +29,8 @@ class MetricReport(Report):
 
     Args:
         metrics: The scores by name. Those with a value for each class share one table, so the
-            first of them sets the number of classes.
-        class_names: One name for each of those classes.
+            first of them sets the classes.
+        class_names: One name for each of those classes, in their order or by their numbers.
         sample_weights: Whether `update` takes a `sample_weight`, which weighs every score.
 
     >>> from deepml.metrics import Perplexity
@@ -56,12 +57,16 @@ class MetricReport(Report):
         self._declare("flags", FLAGS)
         self._keep(metrics)
         self._main_key = next(iter(self._metrics))
-        classes = next(filter(None, map(_classes, self._layout()[0].values())), 0)
-        task = Settings("binary" if classes == 1 else "multiclass", classes)
-        if class_names is not None and not classes:
+        first = next(filter(_labels, self._layout()[0].values()), None)
+        if class_names is not None and first is None:
             raise ValueError("Got class_names, but no metric here has a value for each class.")
+        self._labels = _labels(first) if first else ()
+        if first and first.labels:
+            class_names = _names_of(first.labels, class_names)
+        is_binary = first and not first.labels and len(self._labels) == 1
+        task = Settings("binary" if is_binary else "multiclass", len(self._labels))
         self.class_names = parse_class_names(class_names, task)
-        self._row_names = self.class_names[1:] if classes == 1 else self.class_names
+        self._row_names = self.class_names[1:] if is_binary else self.class_names
         directions = {metric.higher_is_better for metric in self._metrics.values()}
         # torchmetrics refuses an assignment to it.
         vars(self)["higher_is_better"] = directions.pop() if len(directions) == 1 else None
@@ -71,15 +76,15 @@ class MetricReport(Report):
 
     def _scorings(self) -> dict[str, Scoring]:
         found = super()._scorings()
-        counts = {key: _classes(scoring) for key, scoring in found.items()}
-        classes = next(filter(None, counts.values()), 0)
+        labels = {key: _labels(scoring) for key, scoring in found.items()}
+        first = next(filter(None, labels.values()), ())
         return {
-            key: each if counts[key] == classes else each._replace(by_class=False, vector=False)
+            key: each if labels[key] == first else each._replace(by_class=False, vector=False)
             for key, each in found.items()
         }
 
-    def _class_numbers(self) -> range:
-        return range(1, 2) if len(self._row_names) == 1 else super()._class_numbers()
+    def _class_numbers(self) -> Sequence[int]:
+        return self._labels
 
     def _more_rows(self) -> list[Rows]:
         """Rows of objects say enough of their targets."""
@@ -97,14 +102,29 @@ class MetricReport(Report):
         return Labelling(self._unit, self._row_names, {}, words)
 
 
-def _classes(scoring: Scoring) -> int:
-    """How many classes have a value of their own, as scoring no samples shows."""
+def _names_of(labels: tuple[int, ...], class_names: ClassNames) -> ClassNames:
+    """A mapping goes by the classes' numbers, and a list by their order."""
+    if class_names is None:
+        return list(map(str, labels))
+    if not isinstance(class_names, Mapping):
+        return class_names
+    by_label = {str(label): name for label, name in class_names.items()}
+    if unnamed := [label for label in labels if str(label) not in by_label]:
+        raise ValueError(f"class_names lacks a name for the class {unnamed[0]}.")
+    return [by_label[str(label)] for label in labels]
+
+
+def _labels(scoring: Scoring) -> tuple[int, ...]:
+    """The classes that have a value of their own, as scoring no samples shows."""
+    if scoring.labels:
+        return scoring.labels
     cpu = torch.device("cpu")
     rows = [widened(part, wide_float(cpu)) for part in scoring.rows.empty.values()]
     with without_autocast(cpu):
         score = scoring.score(scoring.rows.samples(rows, False, None))
         _, by_class = score.under(torch.ones(1, 0, dtype=wide_float(cpu), device=cpu))
-    return 0 if by_class is None else by_class.shape[1]
+    count = 0 if by_class is None else by_class.shape[1]
+    return (1,) if count == 1 else tuple(range(count))
 
 
 def _marks(source: Source) -> State:

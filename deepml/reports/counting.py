@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -66,7 +66,7 @@ class CountingReport(Report, CountingMetric):
     def _frame(self, key: str) -> Frame:
         return Frame(type(self).__name__, key, self._settings)
 
-    def _class_numbers(self) -> range:
+    def _class_numbers(self) -> Sequence[int]:
         return range(1, 2) if self._settings.task == "binary" else super()._class_numbers()
 
     def _cells_of_batch(self, source: Source) -> Tensor:

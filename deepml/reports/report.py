@@ -36,7 +36,7 @@ class Report(Ledger):
     def _targets(self, snapshot: Snapshot) -> Tensor:
         """(N, K): what two reports on one data set have in common."""
 
-    def _class_numbers(self) -> range:
+    def _class_numbers(self) -> Sequence[int]:
         return range(len(self._row_names))
 
     def _higher_is_better(self, key: str) -> bool | None:
@@ -63,10 +63,11 @@ class Report(Ledger):
             return self._row_names.index(of_class)
         numbers = self._class_numbers()
         if of_class not in numbers:
-            raise ValueError(
-                f"of_class must be from {numbers[0]} to {numbers[-1]}, got {of_class}."
-            )
-        return int(of_class) - numbers[0]
+            low, high = min(numbers), max(numbers)
+            has_gaps = high - low >= len(numbers)
+            allowed = f"one of {sorted(numbers)}" if has_gaps else f"from {low} to {high}"
+            raise ValueError(f"of_class must be {allowed}, got {of_class}.")
+        return numbers.index(int(of_class))
 
     def interval(
         self,

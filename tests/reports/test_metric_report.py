@@ -110,3 +110,30 @@ def test_an_additive_metric_drops_the_terms_of_the_void():
 
     with pytest.raises(ValueError, match="terms of the target's shape"):
         BySample(ignore_index=0).update(preds, target)
+
+
+def test_panoptic_classes_go_by_their_own_numbers(tmp_path):
+    def report(**options):
+        metrics = {"pq": m.PanopticQuality([7], [0, 1]), "other": m.PanopticQuality([0], [1, 7])}
+        target = torch.tensor([7, 7, 0, 0, 0, 1]).expand(1, 2, 1, 6).movedim(1, 3)
+        return fed(MetricReport(metrics, **options), (target.where(target != 1, 0), target))
+
+    found = report()
+    assert [found.interval("pq", of_class=label).value for label in (0, 1, 7)] == [3 / 4, 0, 1]
+    rows = found.to_dict()["classes"]
+    assert [(row["class"], row["pq"]) for row in rows] == [("7", 1), ("0", 3 / 4), ("1", 0)]
+    assert "other" not in rows[0]
+    with pytest.raises(ValueError, match=r"one of \[0, 1, 7\], got 2"):
+        found.worst(1, of_class=2)
+    report(class_names={0: "sky", 1: "road", "7": "car", 255: "void"}).save(tmp_path / "it.npz")
+    loaded = MetricReport.load(tmp_path / "it.npz")
+    assert [loaded.interval("pq", of_class=each).value for each in ("car", 7, "road")] == [1, 1, 0]
+    with pytest.raises(ValueError, match="lacks a name for the class 7"):
+        report(class_names={0: "sky", 1: "road", 2: "car"})
+
+
+def test_a_detectors_only_class_is_0():
+    box = [{"boxes": [[0, 0, 5, 5]], "labels": [0], "scores": [1]}]
+    report = fed(MetricReport({"map": m.DetectionAP(1)}), (box, box))
+    assert report.class_names == ("0",)
+    assert report.interval("map", of_class=0).value == 1
