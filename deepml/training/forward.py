@@ -76,7 +76,7 @@ class Forward(nn.Module):
         if isinstance(preds, Tensor) and preds.ndim:
             return preds
         samples = count_samples(preds, None, self._inputs(batch), drawn)
-        if isinstance(preds, list | tuple) and len(preds) == samples:
+        if isinstance(preds, list | tuple) and len(preds) == samples and not _are_outputs(preds):
             return list(preds)
         raise TypeError(
             f"Predictions need a row or a list item for each sample, got a {type(preds).__name__}. "
@@ -118,6 +118,13 @@ class Forward(nn.Module):
         if output.loss_weight is not None:
             weight = _loss_weight(output.loss_weight)
         return Step(output, samples, info, loss, weight, is_sum, _logs(output.logs))
+
+
+def _are_outputs(preds: list[Any] | tuple[Any, ...]) -> bool:
+    """A model's tuple of outputs may have as many items as the batch has samples."""
+    return isinstance(preds, tuple) and all(
+        isinstance(each, Tensor) and each.shape[:1] == (len(preds),) for each in preds
+    )
 
 
 def _number(name: str, value: Any) -> Tensor:

@@ -112,6 +112,7 @@ def test_several_rows_a_sample_need_an_ordered_loader():
         ),
         (toy.loader(), lambda _, batch: ({"out": batch[0]}, None), "got a dict. Of several"),
         (toy.loader(), lambda _, batch: ((batch[0], batch[0]), None), "got a tuple. Of several"),
+        (DataLoader(INPUTS[:4], 2), lambda _, batch: ((batch, batch), None), "Of several"),
         ([(INPUTS, INPUTS, INPUTS)], None, "tuple of 3. For other batches"),
     ],
 )
