@@ -46,10 +46,12 @@ def predict_pair(model: nn.Module, batch: Any) -> tuple[Any, Any]:
     return model(batch[0]), batch[1]
 
 
-def with_target(batch: Any, drawn: int | None) -> Any:
+def with_target(batch: Any, drawn: int | None, listed: bool | None) -> Any:
     """A batch of inputs alone gets the target None. They may be a list of `drawn` samples."""
     if not isinstance(batch, list | tuple):
         return batch, None
-    if len(batch) == drawn and (drawn > 2 or length(batch[0]) not in (drawn, None)):
+    if listed is None:
+        listed = len(batch) == drawn and (drawn > 2 or length(batch[0]) not in (drawn, None))
+    if listed:
         return batch, None
     return (batch[0], None) if len(batch) == 1 else batch

@@ -1,4 +1,4 @@
-"""Whether a user's `collate_fn` keeps a batch's samples in their order."""
+"""What a user's `collate_fn` does with a batch's samples."""
 
 import dataclasses
 import numbers
@@ -13,19 +13,20 @@ Column = list[Any]
 
 
 class Watched:
-    """A `collate_fn` that gives (batch, whether its rows were seen to change places)."""
+    """A `collate_fn` that gives (batch, whether rows changed places, whether it is the samples)."""
 
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self._collate = collate
 
-    def __call__(self, samples: Any) -> tuple[Any, bool]:
+    def __call__(self, samples: Any) -> tuple[Any, bool, bool]:
         if not isinstance(samples, list):  # A data set's __getitems__ may give anything.
-            return self._collate(samples), False
+            return self._collate(samples), False, False
         # Read first, because a collate_fn may change its samples.
         marks = [[_mark(field) for field in _fields(sample)] for sample in samples]
         before = [list(column) for column in zip(*marks, strict=False)]
         batch = self._collate(samples)
-        return batch, _reordered(before, list(_columns(batch, len(marks))))
+        listed = isinstance(batch, list | tuple) and [*map(id, batch)] == [*map(id, samples)]
+        return batch, _reordered(before, list(_columns(batch, len(marks)))), listed
 
 
 def _reordered(before: list[Column], after: list[Column]) -> bool:

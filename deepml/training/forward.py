@@ -67,9 +67,9 @@ class Forward(nn.Module):
             inputs = self._inputs(batch)
             return self.step(output, count_samples(output.preds, output.target, inputs, drawn))
 
-    def preds(self, batch: Any, drawn: int | None) -> Tensor | list[Any]:
+    def preds(self, batch: Any, drawn: int | None, listed: bool | None) -> Tensor | list[Any]:
         """The predictions alone, with a row or an item for each sample."""
-        batch = with_target(batch, drawn) if self._predict is predict_pair else batch
+        batch = with_target(batch, drawn, listed) if self._predict is predict_pair else batch
         with self.precision():
             output = self._output(batch)
         preds = resized(output.preds, output.target)

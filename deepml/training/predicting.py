@@ -17,7 +17,9 @@ def predictions(shards: Shards, forward: Forward, title: str | None) -> Tensor |
     (batches, steps), own = shards.epoch(0), []
     with forward.evaluating(), contextlib.closing(Bar(title, steps, dict)) as bar:
         for done, (batch, share) in enumerate(batches, 1):
-            preds = forward.preds(batch, shards.drawn(share, done, steps))
+            preds = forward.preds(
+                batch, shards.drawn(share, done, steps), share.listed if share else None
+            )
             places = _places(share, len(preds)) or [done] * len(preds)
             real = share.real if share and share.real < len(share.indices) else None
             # A compiled model may write its next output into the same memory.

@@ -26,6 +26,7 @@ class Share(NamedTuple):
     indices: list[Any]
     real: int
     reordered: bool = False  # By the collate_fn, so that the rows do not follow `indices`.
+    listed: bool | None = None  # Whether the batch has an item a sample, if that is known.
 
 
 class _Feed:
@@ -156,8 +157,11 @@ class Shards:
                 drawn = self._feed.drawn[done - 1]
                 share = shares[done - 1] if shares else Share(drawn, len(drawn))
                 if "collate_fn" in self._overrides:
-                    batch, reordered = batch
-                    share = share._replace(reordered=reordered)
+                    batch, reordered, listed = batch
+                    share = share._replace(reordered=reordered, listed=listed or None)
+                elif not self._collates_itself():  # torch's own lists nothing but texts.
+                    texts = isinstance(batch, list | tuple) and all(map(_is_text, batch))
+                    share = share._replace(listed=texts)
             yield batch, share
         unfinished = done < len(self._feed.drawn) if self._overrides else self._length_is_exact()
         if unfinished and done < (steps or 0):
@@ -239,6 +243,10 @@ def length(loader: Any) -> int | None:
         return len(loader)
     except TypeError:
         return None
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str | bytes)
 
 
 def _plain(index: Any) -> Any:

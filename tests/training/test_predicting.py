@@ -84,6 +84,14 @@ def test_records_and_unlike_sizes_come_back_as_a_list(batch_size, with_targets):
     torch.testing.assert_close(stacked, torch.stack([image.sum() for image in images]))
 
 
+@pytest.mark.parametrize("channels", [1, 2])
+def test_listed_samples_that_are_as_long_as_their_batch(channels):
+    images, texts = list(torch.rand(3, channels, 4, 4)), ["ab"[:channels]] * 3
+    loader = DataLoader(images, 2, collate_fn=list)
+    assert torch.equal(predicted(loader, EachAlone(torch.neg)), -torch.stack(images))
+    assert predicted(DataLoader(texts, 2), EachAlone(len)) == [channels] * 3
+
+
 def test_batches_of_unlike_shapes_and_upsampled_logits():
     batches = [torch.rand(2, 1, 3, 3), torch.rand(1, 1, 4, 4)]
     torch.testing.assert_close(predicted(batches, nn.Identity()), [*batches[0], *batches[1]])
@@ -113,6 +121,7 @@ def test_several_rows_a_sample_need_an_ordered_loader():
         (toy.loader(), lambda _, batch: ({"out": batch[0]}, None), "got a dict. Of several"),
         (toy.loader(), lambda _, batch: ((batch[0], batch[0]), None), "got a tuple. Of several"),
         (DataLoader(INPUTS[:4], 2), lambda _, batch: ((batch, batch), None), "Of several"),
+        (DataLoader(TensorDataset(*[INPUTS[:6]] * 3), 3), None, "list of 3. For other batches"),
         ([(INPUTS, INPUTS, INPUTS)], None, "tuple of 3. For other batches"),
     ],
 )
