@@ -6,11 +6,13 @@ import numbers
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from deepml._batch.losses import Weight
 from deepml._batch.samples import SampleInfo, count_samples
+from deepml._batch.tensors import as_tensor
 from deepml._batch.upsampled import resized
 from deepml.training.batches import Predict, predict_pair, to_device, with_target
 from deepml.training.loss import Loss
@@ -73,8 +75,8 @@ class Forward(nn.Module):
         with self.precision():
             output = self._output(batch)
         preds = resized(output.preds, output.target)
-        if isinstance(preds, Tensor) and preds.ndim:
-            return preds
+        if isinstance(preds, Tensor | np.ndarray) and preds.ndim:
+            return preds if isinstance(preds, Tensor) else as_tensor(preds, "preds")
         samples = count_samples(preds, None, self._inputs(batch), drawn)
         if isinstance(preds, list | tuple) and len(preds) == samples and not _are_outputs(preds):
             return list(preds)

@@ -50,7 +50,9 @@ def test_one_tensor_in_the_data_sets_order(loader):
     assert not preds.requires_grad
 
 
-@pytest.mark.parametrize("form", [lambda preds: (preds, None), lambda preds: Output(preds, None)])
+@pytest.mark.parametrize(
+    "form", [lambda x: (x, None), lambda x: Output(x, None), lambda x: (x.numpy(), None)]
+)
 def test_a_users_predict_needs_no_target(form):
     preds = predicted(toy.records(shuffle=True), predict=lambda model, b: form(model(b["x"])))
     torch.testing.assert_close(preds, toy.network()(INPUTS))
