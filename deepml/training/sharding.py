@@ -59,6 +59,10 @@ class Shards:
         self._warned: set[str] = set()
         if not isinstance(loader, Iterable):
             raise TypeError(f"Expected a DataLoader, got {type(loader).__name__}.")
+        if isinstance(loader, dict) and any(
+            isinstance(x, data.DataLoader) for x in loader.values()
+        ):
+            raise TypeError("Only val_loader may be a dict of loaders. Pass them one at a time.")
         has_indices = (
             isinstance(loader, data.DataLoader)
             and not isinstance(loader.dataset, data.IterableDataset)

@@ -114,6 +114,7 @@ def test_several_rows_a_sample_need_an_ordered_loader():
 @pytest.mark.parametrize(
     ("loader", "predict", "message"),
     [
+        ({"a": toy.loader()}, None, "Only val_loader may be a dict"),
         (toy.loader(0), None, "loader is empty"),
         (
             toy.loader(collate_fn=lambda s: torch.utils.data.default_collate(s[::-1])),
