@@ -79,6 +79,17 @@ def test_each_format_and_dtype(box_format, guess, truth, dtype):
     assert DetectionAP(2, box_format=box_format)(preds, target) == pytest.approx(0.7)
 
 
+def test_a_centred_box_of_odd_width():
+    """0 to 3 on 0 to 2 has an IoU of 2/3, which passes four thresholds."""
+    metric = DetectionAP(1, box_format="cxcywh")
+    assert metric([found([1.5, 1, 3, 2])], [true([1, 1, 2, 2])]) == pytest.approx(0.4)
+
+
+def test_a_box_matches_itself_at_a_threshold_of_1():
+    box = [0.7, 0, 0.1, 1]  # 0.7 + 0.1 - 0.7 is below 0.1.
+    assert DetectionAP(1, box_format="xywh", iou_thresholds=1)([found(box)], [true(box)]) == 1
+
+
 @pytest.mark.parametrize("shape", [(0,), (0, 4), (1, 0), (0, 1, 5, 5)])
 @pytest.mark.parametrize("iou_type", ["bbox", "segm"])
 def test_empty_tensors_of_any_shape(shape, iou_type):

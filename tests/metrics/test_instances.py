@@ -104,6 +104,8 @@ def test_panoptic_void_and_crowds_by_hand():
     assert pq(row(car, car, car), row(crowd, void, [1, 2])) == 0  # A miss, and no false alarm.
     assert pq(row(car, car), row(crowd, crowd)).isnan()
     assert pq.compute() == pytest.approx(1 / (1 + (1 + 2) / 2))
+    by_class = PanopticQuality([1], [2], average=None)
+    assert by_class(row(car, car), row(void, [2, 0]))[0] == 0  # Half on void is not enough.
 
 
 def test_only_panoptic_quality_needs_a_report_without_classes():
@@ -119,6 +121,7 @@ def test_volumes_by_hand():
     preds[0], target[0, 0], preds[1, 0, 0] = 1, 1, 1  # 4 for 2 voxels, 1 for none, and none at all.
     assert VolumeError(spacing=(1, 2, 5))(preds, target) == 15
     assert VolumeError(relative=True)(preds, target) == 1
+    assert VolumeError(relative=True)(preds[1:], target[1:]).isnan()
     report = MetricReport({"off": VolumeError()})
     report.update(preds, target, spacing=[[1, 1, 1], [2, 2, 2], [1, 1, 1]])
     assert report.worst() == [(1, 8), (0, 2)]

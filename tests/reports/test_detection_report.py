@@ -41,7 +41,7 @@ def test_weights_repeat_and_drop_images():
 def test_the_worst_images_have_the_most_misses_and_false_alarms(tmp_path):
     crowd = record(BOX, FAR) | {"iscrowd": [0, 1]}
     images = {
-        "right": (record(BOX), record(BOX)),
+        "right at 0.5": (record([0, 0, 10, 5]), record(BOX)),
         "on a crowd": (record(BOX, FAR, FAR), crowd),
         "missed": (record(), record(BOX)),
         "other class": (record(BOX, label=1), record(BOX)),

@@ -117,6 +117,11 @@ def test_two_names_are_a_binary_task_whose_second_is_positive():
     assert report("ham", "ham")["recall"] == 1
 
 
+def test_a_name_that_spells_the_void_is_a_class():
+    report = ClassificationReport(class_names=["-1", "1"], ignore_index=-1)
+    assert report(["1", "1"], ["-1", "1"])["accuracy"] == 1 / 2
+
+
 @pytest.mark.parametrize(
     ("options", "classes"),
     [

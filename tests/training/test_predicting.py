@@ -102,6 +102,12 @@ def test_batches_of_unlike_shapes_and_upsampled_logits():
     torch.testing.assert_close(preds, nn.functional.interpolate(batches[0], 6, mode="bilinear"))
 
 
+def test_a_model_may_write_each_output_into_the_same_memory():
+    memory = torch.empty_like(INPUTS[:1])
+    preds = predicted(INPUTS.split(1), predict=lambda _, batch: (memory.copy_(batch), None))
+    assert torch.equal(preds, INPUTS)
+
+
 def test_several_rows_a_sample_need_an_ordered_loader():
     def twice(model, batch):
         return batch[0].repeat_interleave(2, 0), None
