@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 import deepml
 from deepml._batch.options import parse_settings
+from deepml._batch.tensors import Batch
 from deepml._engine.source import Source
 from deepml._kernels import threads
 from deepml._kernels.counts import clean, portable
@@ -30,12 +31,15 @@ def test_the_portable_kernel_counts_as_a_plain_loop_does(batch):
 
 
 def with_few_compilations(batch):
-    """All loops read targets by two shared parts, so float ones go with one loop for each part."""
+    """Parts that loops share get their rarer dtypes from some loops only, unless under stress."""
     plan, preds, target = batch
+    is_matrix = plan.form.layout == "matrix" and plan.settings.top_k == 1
     usual = preds.dtype == torch.float32 and plan.binary
     if target.is_floating_point() and not (usual or (plan.classes > 2 and not plan.scores)):
         target = target.nan_to_num(-2, -2, -2).clamp(-200, 400).long()
-    return batch._replace(raw_target=target)
+    if plan.scores and not (plan.binary or (is_matrix and plan.classes <= 32)):
+        preds = preds.float()
+    return Batch(plan, preds, target)
 
 
 @settings(max_examples=max(300, settings().max_examples))
@@ -51,7 +55,7 @@ def test_the_loops_count_as_a_plain_loop_does(batch, monkeypatch):
     ("classes", "preds_dtype", "target_dtype", "layout"),
     [
         (5, torch.bfloat16, torch.uint8, "spaced"),
-        (40, torch.float64, torch.float16, "classes last"),
+        (40, torch.float16, torch.float16, "classes last"),
         (1, torch.float16, torch.bool, "spaced"),
         (5, torch.int8, torch.uint16, "spaced"),
     ],
@@ -189,7 +193,7 @@ def test_forks_and_dataloader_workers():
     assert list(loader) == [wanted] * 2
 
 
-def test_only_a_large_batch_compiles_and_needs_no_writable_cache(tmp_path):
+def test_small_batches_need_no_numba_and_the_loops_no_writable_cache(tmp_path):
     package = shutil.copytree(
         Path(deepml.__file__).parent,
         tmp_path / "deepml",
@@ -204,7 +208,9 @@ def test_only_a_large_batch_compiles_and_needs_no_writable_cache(tmp_path):
         small = torch.ones(64, 2000), torch.zeros(64, dtype=torch.int64)
         metrics = MetricSet({"iou": IoU(2000), "nll": LogLoss(2000)})
         metrics(small[0][:8], small[1][:8]), MeanSquaredError()(small[0][:9], small[0][:9])
-        print("numba" in sys.modules, Accuracy()(*small).item(), "numba" in sys.modules)
+        print("numba" in sys.modules)
+        from deepml._kernels.counts import numba_loops
+        print(numba_loops.count_labels.stats.cache_path)
     """
     environment = {key: value for key, value in os.environ.items() if "NUMBA" not in key}
     environment |= {"HOME": str(blocked), "XDG_CACHE_HOME": str(blocked), "DEEPML_KERNEL": ""}
@@ -215,7 +221,7 @@ def test_only_a_large_batch_compiles_and_needs_no_writable_cache(tmp_path):
         capture_output=True,
         text=True,
     )
-    assert done.stdout.split() == ["False", "1.0", "True"], done.stderr
+    assert done.stdout.split() == ["False", "None"], done.stderr
 
 
 def test_seeing_and_forcing_the_kernel(monkeypatch):
@@ -226,6 +232,15 @@ def test_seeing_and_forcing_the_kernel(monkeypatch):
     monkeypatch.setenv("DEEPML_KERNEL", "fastest")
     with pytest.raises(ValueError, match="DEEPML_KERNEL must be one of"):
         IoU(2).update([0], [0])
+
+
+def test_a_large_batch_gets_the_compiled_kernel(monkeypatch):
+    monkeypatch.delenv("DEEPML_KERNEL", raising=False)
+    seen = []
+    monkeypatch.setattr(cpu, "count", lambda batch: seen.append(batch) or portable.count(batch))
+    for size in (2**16 - 1, 2**16):
+        IoU().update(torch.ones(size), torch.ones(size))
+    assert [len(batch.raw_preds) for batch in seen] == [2**16]
 
 
 def test_without_numba(monkeypatch):
