@@ -78,9 +78,12 @@ def touchstone(folder, draws, method, sizes):
             for name, dice in columns.items()
         ]
         covered, warned, silent = np.transpose(found)
-        figures = np.median(covered), covered.min(), np.mean(warned), silent.max()
+        figures = [f"{each:.1%}" for each in (np.median(covered), covered.min())]
+        figures += [
+            f"{each:.1%}" if method == "auto" else "" for each in (warned.mean(), silent.max())
+        ]
         worst, below = list(columns)[covered.argmin()], f"{(covered < 0.92).sum()} of {len(found)}"
-        yield [method, str(size), *(f"{each:.1%}" for each in figures), below, worst]
+        yield [method, str(size), *figures, below, worst]
 
 
 # Classifiers
