@@ -54,7 +54,11 @@ def cell(name, trial, truth=None):
         rng = np.random.default_rng(zlib.crc32(name.encode()))
         ours, textbook = np.array([trial(rng) for _ in range(trials)]).swapaxes(0, 1)
         if truth is None:
-            return Found(np.mean(ours < 0.05), textbook=np.mean(textbook < 0.05), is_a_test=True)
+            return Found(
+                np.mean(ours < 0.05),
+                textbook=np.mean((textbook < 0.05) + 0 * textbook),
+                is_a_test=True,
+            )
         true = truth()
         covered = [np.mean((low <= true) & (true <= high)) for low, high in (ours.T, textbook.T)]
         width = np.diff(ours).mean() / np.diff(textbook).mean()

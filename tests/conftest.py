@@ -7,6 +7,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from probes import replace_everywhere
 
+from deepml._kernels import counts
+
 matplotlib.use("Agg")
 
 common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
@@ -29,6 +31,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _isolated():
+    counts._scores_so_far = 0  # Or else a test's kernel would depend on the tests before it.
     torch.manual_seed(0)
     yield
     plt.close("all")

@@ -16,8 +16,9 @@ WORTH_COMPILING = 2**16
 def active_kernel(device: torch.device | str = "cpu") -> str:
     """Name the kernel that counts batches on a device: "numba", "triton" or "portable".
 
-    A batch of fewer than 65,536 scores goes to the portable kernel, which compiles nothing. The
-    environment variable `DEEPML_KERNEL` forces a kernel at any size, on the devices that it serves.
+    A batch of fewer than 65,536 scores goes to the portable kernel, which compiles nothing, until
+    the process has counted four million. The environment variable `DEEPML_KERNEL` forces a kernel
+    at any size, on the devices that it serves.
 
     >>> active_kernel("meta")
     'portable'

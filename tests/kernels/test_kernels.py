@@ -250,3 +250,13 @@ def test_without_numba(monkeypatch):
     monkeypatch.setenv("DEEPML_KERNEL", "numba")
     with pytest.raises(ImportError, match="pip install numba"):
         active_kernel()
+
+
+def test_a_long_stream_of_small_batches_gets_the_compiled_kernel(monkeypatch):
+    monkeypatch.delenv("DEEPML_KERNEL", raising=False)
+    asked, portable = [], counts.portable
+    monkeypatch.setattr(counts, "_imported", lambda *choice: asked.append(choice[2]) or portable)
+    metric, labels = deepml.metrics.IoU(2), torch.ones(1, 2**15, dtype=torch.int64)
+    for _ in range(200):
+        metric.update(labels, labels)
+    assert asked == [False] * 127 + [True] * 73

@@ -378,9 +378,7 @@ CASES = {
         partial(SegmentationReport, 4, **void), masks, on_labels(sk.jaccard_score, **macro)
     ),
     "metric_report": Case(
-        lambda **options: MetricReport(
-            {"iou": m.IoU(4, **void), "nll": m.LogLoss(4, **void)}, **options
-        ),
+        partial(MetricReport, {"iou": m.IoU(4, **void), "nll": m.LogLoss(4, **void)}),
         masks,
         on_labels(sk.jaccard_score, **macro),
         False,

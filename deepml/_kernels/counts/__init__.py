@@ -24,6 +24,9 @@ from deepml._kernels.counts import portable, strips, weighted
 # Each sample has a whole matrix until it is folded to margins. This bounds how many exist at once.
 _MAX_CELLS_AT_ONCE = 2**20
 _FEW_ENTRIES = 64
+# Small batches win the compilation back too, if there are enough of them.
+_LONG_STREAM = 64 * WORTH_COMPILING
+_scores_so_far = 0
 
 # The batch's tally and, if the settings ask for them, (N, cells) in the form `of_one_image`.
 Tallies = tuple[Tensor, Tensor | None]
@@ -31,8 +34,10 @@ AnyBatch = TypeVar("AnyBatch", Batch, UpsampledBatch)
 
 
 def _kernel(batch: AnyBatch) -> ModuleType:
+    global _scores_so_far
     samples, channels, pixels = batch.plan.preds_shape
-    is_large = samples * channels * pixels >= WORTH_COMPILING
+    _scores_so_far += (scores := samples * channels * pixels)
+    is_large = scores >= WORTH_COMPILING or _scores_so_far >= _LONG_STREAM
     return _imported(os.environ.get("DEEPML_KERNEL"), batch.raw_preds.device, is_large)
 
 
