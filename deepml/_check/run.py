@@ -12,7 +12,7 @@ from deepml._extras import with_version
 from deepml._kernels.choice import active_kernel
 
 
-class Check:
+class DeviceCheck:
     """`failures` fills up as `lines` is read."""
 
     def __init__(self, device: str | None) -> None:

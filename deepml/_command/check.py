@@ -15,9 +15,9 @@ def add(commands: Any) -> None:
 
 
 def _run(device: str | None) -> int:
-    from deepml._check.run import Check
+    from deepml._check.run import DeviceCheck
 
-    check = Check(device)
+    check = DeviceCheck(device)
     for line in check.lines():
         print(line, flush=True)
     return 1 if check.failures else 0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from deepml import reports
 from deepml._readers import sheets
-from deepml._readers.masks import few
+from deepml._readers.masks import few_quoted
 from deepml._warnings import warn
 from deepml.reports import storage
 from deepml.reports.report import Report, examined
@@ -21,16 +21,16 @@ MOST_SUBGROUPS = 200
 _SETTINGS = "settings.json"
 _MOST_BYTES = 2**24
 # Each kind's class, and the key that is taken if none is named.
-_KINDS = {
-    "segmentation": ("SegmentationReport", "iou"),
-    "classification": ("ClassificationReport", "f1"),
-    "regression": ("RegressionReport", "mae"),
-    "detection": ("DetectionReport", "map"),
-    "metric": ("MetricReport", None),
+_KINDS: dict[str, tuple[type[Report], str | None]] = {
+    "segmentation": (reports.SegmentationReport, "iou"),
+    "classification": (reports.ClassificationReport, "f1"),
+    "regression": (reports.RegressionReport, "mae"),
+    "detection": (reports.DetectionReport, "map"),
+    "metric": (reports.MetricReport, None),
 }
 
 
-class Run(NamedTuple):
+class SavedRun(NamedTuple):
     report: Report
     usual_key: str
     settings: dict[str, str]
@@ -42,13 +42,13 @@ def write(path: Path, report: Report, settings: Mapping[str, str]) -> None:
         archive.writestr(zipfile.ZipInfo(_SETTINGS), json.dumps(settings))
 
 
-def seeds(given: str) -> list[Run]:
+def seeds(given: str) -> list[SavedRun]:
     """Of one model: files or folders, joined by + unless that is part of a name."""
     parts = [given] if Path(given).exists() else given.split("+")
     return [_read(Path(part).expanduser()) for part in parts]
 
 
-def shared_settings(runs: Sequence[Run]) -> dict[str, str]:
+def shared_settings(runs: Sequence[SavedRun]) -> dict[str, str]:
     """Those in which the runs agree. The reports check their other options themselves."""
     stated = [run.settings for run in runs]
     if len(units := {each["unit"] for each in stated if "unit" in each}) > 1:
@@ -66,13 +66,13 @@ def by_subgroup(models: Models, path: Path, by: str) -> dict[str, Models]:
         for each in examined(reports_of_seeds[0]).snapshot.names.ids:
             members[value_of.get(str(each), "")].append(each)
         if lacking := members.get(""):
-            fix = f"Its first column must hold the ids, and has {few(list(map(repr, value_of)), 3)}"
+            fix = f"Its first column must hold the ids, and has {few_quoted(value_of, 3)}"
             if (first := str(lacking[0])) in value_of:
                 row = sheet.rows[list(value_of).index(first)]
                 fix = f"Fill in the empty cells, as in row {row}, with 'unknown' if need be"
             raise ValueError(
                 f"{path} has no {by!r} for {counted(len(lacking), 'id')} of {name}: "
-                f"{few(list(map(repr, lacking)), 5)}. {fix}."
+                f"{few_quoted(lacking)}. {fix}."
             )
         if len(members) > MOST_SUBGROUPS:
             raise ValueError(
@@ -85,14 +85,19 @@ def by_subgroup(models: Models, path: Path, by: str) -> dict[str, Models]:
     return {value: found[value] for value in sheets.in_order(found)}
 
 
-def _read(path: Path) -> Run:
+def _read(path: Path) -> SavedRun:
     path = path / "report.npz" if path.is_dir() else path
     if not path.exists():
         raise ValueError(f"{path} is not there. `deepml score` writes a report with --out.")
-    name, key = _KINDS.get(storage.kind_of(path), _KINDS["segmentation"])
-    report = getattr(reports, name).load(path)
+    if path.suffix != ".npz" and not zipfile.is_zipfile(path):
+        raise ValueError(
+            f"{path} is not a deepml report. Give what `deepml score --out DIR` writes: DIR, or "
+            "its report.npz."
+        )
+    kind, key = _KINDS.get(storage.kind_of(path), _KINDS["segmentation"])
+    report = kind.load(path)
     settings = {}
     with storage.blaming(path), zipfile.ZipFile(path) as archive:
         if _SETTINGS in archive.namelist():
             settings = dict(json.loads(archive.open(_SETTINGS).read(_MOST_BYTES)))
-    return Run(report, key or next(iter(report.compute())), settings)
+    return SavedRun(report, key or next(iter(report.compute())), settings)

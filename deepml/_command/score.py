@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,10 @@ from deepml._command.console import tell, without_collecting, without_native_out
 _USAGE = """%(prog)s PREDS [PREDS ...] TRUTH [options]          folders of masks
        %(prog)s results.json annotations.json [options]    COCO's boxes
        %(prog)s results.csv --truth COL --pred COL [options]"""
+_FIRST_FLAGS = (
+    *("--protocol", "--labels", "--classes", "--ignore", "--metrics", "--tolerance", "--help"),
+    *("--id-pattern", "--group-pattern", "--missing", "--workers", "--out", "--json"),
+)
 _OF_A_CSV = "truth_column", "pred", "scores", "id", "group", "positive", "regression"
 
 
@@ -93,9 +98,14 @@ def add(commands: Any) -> None:
     flag("--id", metavar="COL", help="the samples' names (default: their order)")
     flag("--group", metavar="COL", help="the patient or the like, for intervals")
 
-    # Before other options began alike, these were short for --classes and --missing.
-    flag("--class", dest="classes", type=int, help=argparse.SUPPRESS)
-    flag("--miss", dest="missing", help=argparse.SUPPRESS)
+
+def spelled_out(arguments: list[str]) -> Iterator[str]:
+    """An abbreviation of one of the first flags keeps its meaning, whatever flags came later."""
+    for at, argument in enumerate(arguments):
+        start, equals, value = argument.partition("=")
+        fitting = [flag for flag in _FIRST_FLAGS if flag.startswith(start)]
+        is_short = len(fitting) == 1 and start not in ("--id", "--group")
+        yield fitting[0] + equals + value if is_short and "--" not in arguments[:at] else argument
 
 
 def distances(text: str) -> list[float]:

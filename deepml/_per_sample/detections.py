@@ -32,7 +32,7 @@ class Rules(NamedTuple):
         return f"{self.iou_type}_{digest(*self)}"
 
 
-class Ranking(NamedTuple):
+class ByScore(NamedTuple):
     """The detections of all images: class by class, and by falling score."""
 
     order: Array
@@ -56,7 +56,7 @@ class Detections(Samples):
     outcomes: Tensor
 
     @functools.cached_property
-    def ranking(self) -> Ranking:
+    def ranking(self) -> ByScore:
         """Equal scores stay in the order of the images."""
         own, falling = self.marks.numpy(), -self.scores.numpy()[:, 0]
         labels = (own >> marks.LABEL).astype(np.min_scalar_type(self.classes))
@@ -66,7 +66,7 @@ class Detections(Samples):
             part = order[start:stop]
             part[:] = part[_stable_order(falling[part])]
         outcome_of = (own & marks.MATCHED > 0).cumsum() - 1
-        return Ranking(order, ends, images_of(self.counts)[order], own[order], outcome_of[order])
+        return ByScore(order, ends, images_of(self.counts)[order], own[order], outcome_of[order])
 
     def by_rank(self) -> "Detections":
         """With places in their class for scores, which two models have on one scale."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from deepml._readers.masks import Array, few
+from deepml._readers.masks import Array, few_quoted
 from deepml._readers.text import opened
 
 Record = dict[str, Array]
@@ -97,7 +97,7 @@ class _Entries(NamedTuple):
         place, ids = {name: at for at, name in enumerate(known)}, self.ids(key)
         places = np.array([place.get(name, -1) for name in ids], np.int64)
         if (places < 0).any():
-            at, theirs = int(places.argmin()), few(list(map(repr, known)), 14)
+            at, theirs = int(places.argmin()), few_quoted(known, 14)
             raise self.error(
                 at, f'has the "{key}" {ids[at]!r}, but the annotations have {theirs}. Use their ids'
             )

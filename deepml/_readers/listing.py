@@ -21,19 +21,19 @@ class Naming(NamedTuple):
     truth_ending: str = ""  # What the name of each true mask ends with.
 
 
-class Listed(NamedTuple):
+class FoundFile(NamedTuple):
     path: Path
     key: str
     suffix: str
     of_class: str = ""  # Of a class file, whose key is that of its folder.
 
 
-ById = dict[str | None, list[Listed]]
+ById = dict[str | None, list[FoundFile]]
 
 
 def masks_in(
     folder: Path, naming: Naming, ending: str, classes: Sequence[str] | None
-) -> list[Listed]:
+) -> list[FoundFile]:
     if not folder.is_dir():
         cause = (
             "is a file. Give the folder that holds the masks" if folder.exists() else "is not there"
@@ -63,7 +63,7 @@ def masks_in(
     return class_files or files
 
 
-def by_id(files: list[Listed], naming: Naming) -> ById:
+def by_id(files: list[FoundFile], naming: Naming) -> ById:
     found: ById = collections.defaultdict(list)
     for file in sorted(files, key=lambda file: (file.of_class, file.suffix in JPEG_SUFFIXES)):
         key = re.sub(naming.not_in_id, "", file.key) if naming.not_in_id else file.key
@@ -83,7 +83,7 @@ def without_seg(own: ById, others: ById) -> ById:
     return {free.get(name or "", name): files for name, files in own.items()}
 
 
-def _files(folder: Path) -> Iterator[Listed]:
+def _files(folder: Path) -> Iterator[FoundFile]:
     def refuse(error: OSError) -> None:
         raise error
 
@@ -99,7 +99,7 @@ def _files(folder: Path) -> Iterator[Listed]:
                 relative = (here / name).relative_to(folder).as_posix()[: -len(suffix)]
                 text = os.fsencode(relative).decode("utf-8", "backslashreplace")
                 # macOS stores an accent apart from its letter.
-                yield Listed(here / name, unicodedata.normalize("NFC", text), suffix)
+                yield FoundFile(here / name, unicodedata.normalize("NFC", text), suffix)
 
 
 def found_by(pattern: str, *texts: str) -> str | None:

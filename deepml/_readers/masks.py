@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,6 +77,10 @@ def spelled(label: int) -> str:
 
 def few(items: Sequence[str], most: int) -> str:
     return ", ".join([*items[:most], "..."] if len(items) > most else items)
+
+
+def few_quoted(items: Iterable[object], most: int = 5) -> str:
+    return few(list(map(repr, items)), most)
 
 
 def spelled_size(shape: Sequence[int]) -> str:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from deepml._readers import listing
 from deepml._readers.images import JPEG_FAULT, JPEG_SUFFIXES
-from deepml._readers.listing import ById, Listed, Naming
+from deepml._readers.listing import ById, FoundFile, Naming
 from deepml._readers.masks import few
 from deepml._warnings import warn
 
@@ -141,8 +141,8 @@ def warn_of_class_files(pairs: Sequence[Pair], classes: Collection[str]) -> None
 
 def _pairs(
     name: str,
-    preds: list[Listed],
-    truths: list[Listed],
+    preds: list[FoundFile],
+    truths: list[FoundFile],
     pattern: str | None,
     classes: Sequence[str],
 ) -> Iterator[Pair]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deepml._readers.masks import Array, few
+from deepml._readers.masks import Array, few_quoted
 from deepml._readers.sheets import Sheet, as_number, folded, in_order, warn_of_spellings
 from deepml._warnings import warn
 
@@ -40,7 +40,7 @@ def classified(
         names = _two_sides(names, label_of.get(positive.strip(), positive.strip()))
     elif len(scores) == 1 or len(names) == 1:
         raise ValueError(
-            f"{sheet.path} has the labels {_listed(names)}. Name the positive one of two with "
+            f"{sheet.path} has the labels {few_quoted(names)}. Name the positive one of two with "
             "--positive, or give --scores a column for each label."
         )
     number = {name: at for at, name in enumerate(names)}
@@ -49,10 +49,6 @@ def classified(
     ordered = [by_label[name] for name in names] if by_label else scores
     stacked = np.stack([sheet.numbers[name] for name in ordered], 1) if scores else None
     return Classified(names, positive is not None, target, next(iter(guessed), None), stacked)
-
-
-def _listed(labels: Sequence[str]) -> str:
-    return few(list(map(repr, labels)), 5)
 
 
 def _look(sheet: Sheet, true: set[str], guessed: set[str] | None = None) -> None:
@@ -72,8 +68,8 @@ def _look(sheet: Sheet, true: set[str], guessed: set[str] | None = None) -> None
     warn_of_spellings(labels, "classes")
     if guessed and true.isdisjoint(guessed):
         warn(
-            f"The predictions ({_listed(sorted(guessed))}) share no label with the truth "
-            f"({_listed(sorted(true))}). Write the labels alike in both columns."
+            f"The predictions ({few_quoted(sorted(guessed))}) share no label with the truth "
+            f"({few_quoted(sorted(true))}). Write the labels alike in both columns."
         )
 
 
@@ -81,7 +77,7 @@ def _two_sides(names: list[str], positive: str) -> list[str]:
     others = [name for name in names if name != positive]
     if len(others) > 1:
         raise ValueError(
-            f"--positive must name one of two labels. Got {positive!r} for {_listed(names)}."
+            f"--positive must name one of two labels. Got {positive!r} for {few_quoted(names)}."
         )
     return [*(others or ["0" if positive == "1" else f"not {positive}"]), positive]
 
@@ -104,5 +100,5 @@ def _columns_of(labels: list[str], columns: Sequence[str]) -> dict[str, str]:
     lacking = [label for label in labels if label not in found] or labels
     raise ValueError(
         f"Each label needs one of --scores whose name ends in it, as p_cat does in cat. There is "
-        f"none for {_listed(lacking)} among {_listed(columns)}."
+        f"none for {few_quoted(lacking)} among {few_quoted(columns)}."
     )

@@ -24,7 +24,7 @@ class _MeanLoss(SumMetric):
     higher_is_better = False
     plot_lower_bound = 0.0
 
-    _rule: likelihood.Rule
+    _rule: likelihood.ScoringRule
 
     def __init__(
         self,
@@ -76,8 +76,9 @@ class LogLoss(_MeanLoss):
     """The mean negative log-likelihood of the targets, in nats: the cross-entropy.
 
     Takes scores (N, C, ...) against labels (N, ...), or binary or multilabel scores against 0/1
-    targets of their shape. Log-probabilities are logits too. `ConfusionMetric` describes the
-    arguments.
+    targets of their shape. Log-probabilities are logits too. A soft target counts as its likeliest
+    class. As in scikit-learn, a probability is kept its dtype's epsilon away from 0 and 1. Logits
+    are never clipped. `ConfusionMetric` describes the arguments.
 
     >>> LogLoss(2)(torch.tensor([[0.5, 0.5], [0.0, 1.0]]), torch.tensor([0, 1]))
     tensor(0.3466)

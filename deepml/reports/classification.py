@@ -184,7 +184,7 @@ class ClassificationReport(CountingReport):
             return self.class_names[code]
         return self.class_names[label] if code else f"not {self.class_names[label]}"
 
-    def _by_sample(self) -> contents.Columns:
+    def _by_sample(self) -> contents.NamedColumns:
         snapshot, more = self._snapshot(), {}
         if self._settings.task != "multilabel":
             samples, named = (

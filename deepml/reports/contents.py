@@ -14,7 +14,7 @@ from deepml._stats.resampling import Array
 from deepml.reports import cautions, words
 from deepml.reports.snapshot import Asked, Interval, Snapshot
 
-Columns = dict[str, Array]
+NamedColumns = dict[str, Array]
 
 
 class Labelling(NamedTuple):
@@ -74,7 +74,7 @@ def by_case(
     classes: Sequence[str],
     keys: Sequence[str],
     counts: Sequence[Mapping[str, Tensor]],
-) -> Columns:
+) -> NamedColumns:
     """A row for each sample and class. `counts` has each class's columns, each (N,)."""
     each = {name: column.repeat(len(classes)) for name, column in _named(snapshot).items()}
     each["class"] = np.tile(np.array(classes, object), len(snapshot.names.ids))
@@ -89,11 +89,11 @@ def by_case(
     return each
 
 
-def by_sample(snapshot: Snapshot, keys: Sequence[str], more: Columns) -> Columns:
+def by_sample(snapshot: Snapshot, keys: Sequence[str], more: NamedColumns) -> NamedColumns:
     return _named(snapshot) | more | {key: snapshot.each(key, None) for key in keys}
 
 
-def _named(snapshot: Snapshot) -> Columns:
+def _named(snapshot: Snapshot) -> NamedColumns:
     ids, groups = snapshot.names.ids, snapshot.names.groups
     return {"id": np.array(ids, object), "group": np.full(len(ids), groups, object)}
 

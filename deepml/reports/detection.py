@@ -89,7 +89,7 @@ class DetectionReport(Report):
         tables = _tables(snapshot).items()
         return {name: torch.from_numpy(table[[label]].toarray()[0]) for name, table in tables}
 
-    def _by_sample(self) -> contents.Columns:
+    def _by_sample(self) -> contents.NamedColumns:
         snapshot = self._snapshot()
         counts = {name: table.sum(0).astype(np.int64) for name, table in _tables(snapshot).items()}
         return contents.by_sample(snapshot, (), counts)

@@ -116,7 +116,7 @@ class Report(Ledger):
         rows = zip(*(column.tolist() for column in columns.values()), strict=True)
         return [dict(zip(columns, row, strict=True)) for row in rows]
 
-    def _by_case(self) -> contents.Columns:
+    def _by_case(self) -> contents.NamedColumns:
         snapshot = self._snapshot()
         if not self._row_names:
             return self._by_sample()
@@ -125,7 +125,7 @@ class Report(Ledger):
             snapshot, self._row_names, self._keys_of(snapshot, self._case_keys), counts
         )
 
-    def _by_sample(self) -> contents.Columns:
+    def _by_sample(self) -> contents.NamedColumns:
         snapshot = self._snapshot()
         return contents.by_sample(snapshot, self._keys_of(snapshot, self._case_keys), {})
 

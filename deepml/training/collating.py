@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 # One field of the samples, such as the label, with a mark for each sample.
-Column = list[Any]
+Marks = list[Any]
 
 
 class Watched:
@@ -29,7 +29,7 @@ class Watched:
         return batch, _reordered(before, list(_columns(batch, len(marks)))), listed
 
 
-def _reordered(before: list[Column], after: list[Column]) -> bool:
+def _reordered(before: list[Marks], after: list[Marks]) -> bool:
     """Of the fields whose marks came through, the one that best tells samples apart decides."""
     verdicts = [
         (len(set(old)), old == new)
@@ -52,7 +52,7 @@ def _fields(sample: Any) -> list[Any]:
     return _items(sample) or [sample]
 
 
-def _columns(batch: Any, rows: int) -> Iterator[Column]:
+def _columns(batch: Any, rows: int) -> Iterator[Marks]:
     for field in [batch, *_fields(batch)]:
         is_array = isinstance(field, Tensor | np.ndarray) and field.ndim > 0
         if (is_array or isinstance(field, list | tuple)) and len(field) == rows:

@@ -12,7 +12,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from deepml.training.modes import awake
 
 # By module, name and shape, so that a layer that is pruned or replaced counts as a new one.
-Weights = dict[tuple[nn.Module, str, torch.Size], Tensor]
+ModelTensors = dict[tuple[nn.Module, str, torch.Size], Tensor]
 
 
 class MovingAverage:
@@ -26,8 +26,8 @@ class MovingAverage:
         if decay is not None and not (isinstance(decay, numbers.Real) and 0 <= float(decay) < 1):
             raise ValueError(f"ema_decay must be from 0 to below 1, such as 0.999, got {decay!r}.")
         self.decay = decay
-        self.means: Weights = {}
-        self._left_as: Weights = {}
+        self.means: ModelTensors = {}
+        self._left_as: ModelTensors = {}
 
     def forget(self) -> None:
         self.means, self._left_as = {}, {}
@@ -56,7 +56,7 @@ class MovingAverage:
     @contextlib.contextmanager
     def in_model(self, model: nn.Module) -> Iterator[None]:
         self._forget_if_replaced(model)
-        trained: Weights = {}
+        trained: ModelTensors = {}
         try:
             if self.means:
                 with awake(model), torch.no_grad():
@@ -88,7 +88,7 @@ class MovingAverage:
                 self.forget()
 
 
-def _sample(model: nn.Module) -> Weights:
+def _sample(model: nn.Module) -> ModelTensors:
     """Enough of each parameter to tell that other weights were loaded."""
     with awake(model):
         return {
@@ -98,7 +98,7 @@ def _sample(model: nn.Module) -> Weights:
         }
 
 
-def _weights(model: nn.Module) -> Weights:
+def _weights(model: nn.Module) -> ModelTensors:
     keys = {}  # By tensor, since layers may share one.
     for module in model.modules():
         statistics = [item for item in module.named_buffers(recurse=False) if "running" in item[0]]

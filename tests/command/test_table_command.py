@@ -145,3 +145,9 @@ def test_reports_in_other_units_are_warned_of(root, tmp_path, capsys):
     out, err = printed(capsys, "table", tmp_path, root / "Ours")
     assert "in mm and in pixels" in err
     assert "Unit" not in out
+
+
+def test_a_csv_of_predictions_is_sent_to_score_first(tmp_path, capsys):
+    (path := tmp_path / "a.csv").write_text("truth,guess\ncat,dog\n")
+    assert main(["compare", str(path), str(path)]) == 1
+    assert "what `deepml score --out DIR` writes" in capsys.readouterr().err

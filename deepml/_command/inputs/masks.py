@@ -137,10 +137,10 @@ def _settings(job: Job, placements: Mapping[str, Placement]) -> Iterator[tuple[s
     words = [f"a class in neither mask of a case {fate}", "one in just one mask has a Dice of 0"]
     if keys & {"precision", "recall"}:
         words[1] += ", and so a precision and recall of 0"
-    if keys & {*DISTANCES} and missed is None:
-        words.append("the distance of such a miss is the image's diagonal")
-    elif keys & {*DISTANCES} and missed is not None:
-        distance = "left out" if math.isnan(missed) else f"{missed:g} {unit}"
+    if keys & {*DISTANCES}:
+        distance = "the image's diagonal"
+        if missed is not None:
+            distance = "left out" if math.isnan(missed) else f"{missed:g} {unit}"
         words.append(f"the distance of such a miss is {distance}")
     yield "empty_cases", "; ".join(words)
     if keys & {*LESION_WISE}:

@@ -12,7 +12,7 @@ from deepml._kernels import decode
 from deepml._kernels.choice import suits_numba
 from deepml._kernels.rows import flags_of_scores
 
-Rule = Literal["log", "brier"]
+ScoringRule = Literal["log", "brier"]
 
 # A CPU works in pieces that stay in its cache, and another device in a few large ones.
 _PIECE = 2**20
@@ -21,7 +21,7 @@ _PIECES_ON_A_DEVICE = 32
 _MANY_CLASSES = 1024
 
 
-def by_sample(batch: Batch, rule: Rule) -> tuple[Tensor, Tensor]:
+def by_sample(batch: Batch, rule: ScoringRule) -> tuple[Tensor, Tensor]:
     """The flags, and (N, 3): the loss read as probabilities and as logits, and the entries."""
     preds, channels = batch.raw_preds, batch.plan.preds_shape[1]
     flags = preds.new_zeros(FLAGS, dtype=torch.int64)
@@ -55,7 +55,7 @@ def _suits_loop(batch: Batch) -> bool:
     )
 
 
-def _fused(scores: Tensor, target: Tensor, rule: Rule) -> tuple[Tensor, ...]:
+def _fused(scores: Tensor, target: Tensor, rule: ScoringRule) -> tuple[Tensor, ...]:
     from deepml._kernels.likelihood import numba
 
     low, high, total = numba.exponentials(scores)
@@ -67,7 +67,7 @@ def _fused(scores: Tensor, target: Tensor, rule: Rule) -> tuple[Tensor, ...]:
     return low.float(), high.float(), _surprise(own, torch.float32), as_logits
 
 
-def _binary(scores: Tensor, target: Tensor, rule: Rule) -> tuple[Tensor, ...]:
+def _binary(scores: Tensor, target: Tensor, rule: ScoringRule) -> tuple[Tensor, ...]:
     scores = decode.widen(scores)
     wide, positive = scores.to(wide_float(scores.device)), target == 1
     chance, logit = wide.where(positive, 1 - wide), wide.where(positive, -wide)
@@ -77,7 +77,7 @@ def _binary(scores: Tensor, target: Tensor, rule: Rule) -> tuple[Tensor, ...]:
     return scores, scores, _surprise(chance, scores.dtype), from_logit
 
 
-def _multiclass(scores: Tensor, target: Tensor, rule: Rule) -> tuple[Tensor, ...]:
+def _multiclass(scores: Tensor, target: Tensor, rule: ScoringRule) -> tuple[Tensor, ...]:
     """The lowest and highest score of each entry, and its loss under both readings."""
     wide, classes = wide_float(scores.device), scores.shape[1]
     given = torch.float64 if scores.dtype == torch.float64 else torch.float32

@@ -15,7 +15,7 @@ import numpy as np
 
 from deepml._stats.resampling import Array
 
-Method = TypeVar("Method", bound=Callable[..., str])
+Writer = TypeVar("Writer", bound=Callable[..., str])
 
 _NOTE_WIDTH = 100
 _LATEX = str.maketrans(
@@ -130,7 +130,7 @@ def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
     return {name: np.array([row.get(name) for row in rows], object) for name in rows[0]}
 
 
-def returned(method: Method) -> Method:
+def returned(method: Writer) -> Writer:
     """pandas' methods of these names take a path, and ours do not."""
 
     @functools.wraps(method)
@@ -143,7 +143,7 @@ def returned(method: Method) -> Method:
             )
         return method(self, **options)
 
-    return cast(Method, wrapped)
+    return cast(Writer, wrapped)
 
 
 def visible(name: str) -> str:
