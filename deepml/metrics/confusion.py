@@ -28,6 +28,8 @@ from deepml._per_sample.wording import Wording
 class ConfusionMetric(CountingMetric, Reportable):
     """The base of a metric that is one formula on each class's counts. Define `score`.
 
+    If nothing was counted, the value is NaN.
+
     Shapes:
         Multiclass: float scores (N, C, ...) or integer labels (N, ...), against labels (N, ...) or
         one-hot rows (N, C, ...). Binary: scores or 0/1, against 0/1, each (N, ...) or (N, 1, ...).
@@ -37,14 +39,19 @@ class ConfusionMetric(CountingMetric, Reportable):
         num_classes: 1 for a binary task, else the number of classes or labels.
         is_multiclass: False makes several classes independent labels.
         threshold: The probability above which an entry is positive, or one for each label.
+            It is a probability for logits too. A multiclass task has none.
         from_logits: Whether scores are logits. None decides it once, from the whole stream.
-        ignore_index: One or several target values whose entries are left out.
-        average: "macro", "micro", "weighted", or None for one value a class.
-        include_background: False leaves class 0 out of the average.
-        absent: The score of a class in neither targets nor predictions. NaN leaves it out.
+        ignore_index: One or several target values whose entries are left out. One that is a class
+            leaves the mean. Predicting it elsewhere is a miss, and no false positive.
+        average: "macro", "micro", "weighted" (by targets), or None for one value a class.
+        include_background: False leaves class 0 out of the average, unless the task is binary. Its
+            pixels still count as other classes' errors.
+        absent: The score of a class in neither targets nor predictions. NaN leaves it out. If
+            that leaves none, averaged IoU, Dice and specificity are 1, and others `zero_division`.
         zero_division: The score of any other 0/0. NaN leaves it out.
         per_image: Score each image, then average over images, then over classes.
-        sample_weights: Whether `update` takes a `sample_weight`, one for each sample.
+        sample_weights: Whether `update` takes a `sample_weight`, one for each sample. A batch
+            without it counts as ones. A sample of weight 0 is still checked, and can show logits.
         kwargs: The keyword arguments of `torchmetrics.Metric`.
 
     >>> class MissRate(ConfusionMetric):

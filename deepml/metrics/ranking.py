@@ -265,7 +265,8 @@ class MeanAveragePrecision(_RankingMetric):
 
     Args:
         bins: None keeps every score and is exact. A number keeps a histogram of that many bins
-            for each class, and needs `from_logits`; `bounds()` then brackets the exact value.
+            for each class, and needs `from_logits`; `bounds()` then brackets the exact value. Bins
+            are equally wide in log-odds from -18 to 18, and scores beyond share the end bins.
             `ConfusionMetric` describes the other arguments.
 
     >>> metric = MeanAveragePrecision()

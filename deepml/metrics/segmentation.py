@@ -81,8 +81,8 @@ class BoundaryIoU(SumMetric):
     belongs to no class in either mask, so both have an outline around it.
 
     Args:
-        ratio: d as a share of the image's diagonal; d is at least one pixel. `ConfusionMetric`
-            describes the other arguments.
+        ratio: d as a share of the image's diagonal; d is rounded, and at least one pixel.
+            `ConfusionMetric` describes the other arguments.
 
     >>> target = torch.zeros(1, 8, 8, dtype=torch.int64)
     >>> target[:, 1:5, 1:5] = 1

@@ -11,6 +11,11 @@ from torch import Tensor
 class Output:
     """A batch's predictions and target, with its loss and what is known about its samples.
 
+    Samples are counted by `preds` if that is a tensor, or else by the inputs. So a target may be a
+    list with one item an image. Target tensors that all have the batch's length are several
+    outputs. If a batch fits both readings, its `DataLoader` decides. Without one, a list of inputs
+    is one item a sample, and a tuple is several inputs.
+
     Args:
         preds: What the metrics and the criterion get, (N, ...), or an `Upsampled`.
         target: Likewise.

@@ -47,6 +47,9 @@ class Trainer:
         model: Moved to `device`. It may be compiled, or wrapped in your own DDP.
         optimizer: None if you only evaluate.
         criterion: (preds, target) -> the batch's mean loss. None if `predict` brings the loss.
+            Labels for cross-entropy or NLL become int64, without a channel of 1. A target in the
+            shape of `preds`, give or take that channel, becomes floats that do not broadcast; your
+            own criterion gets a trial call to see if it lines them up. Other integers become int64.
         device: By default where the model is if that is an accelerator, else the best one there is.
         logger: Gets each epoch's scores. It may be a list of loggers.
         progress: Whether to show a bar and a line for each epoch.
