@@ -6,6 +6,7 @@ import numpy as np
 
 from deepml._stats.intervals import FEW_FOR_GAPS, Estimate, Kind, Method
 from deepml._stats.resampling import Array
+from deepml.reports.words import listed
 from deepml.reports.snapshot import SAMPLE_WEIGHT, Snapshot
 
 _FEW_UNITS, _FEW_CASES, _FEW_IN_A_CLASS, _FEW_WEIGHTED = 30, 100, 5, 1000
@@ -16,9 +17,12 @@ _WAY_OUT = 'Only method="conservative" allows for unseen failures, in a bounded 
 
 
 def of(
-    snapshot: Snapshot, sample: str, class_sizes: Sequence[int], estimates: Iterable[Estimate]
+    snapshot: Snapshot,
+    sample: str,
+    class_sizes: Sequence[tuple[str, int]],
+    estimates: Iterable[Estimate],
 ) -> list[str]:
-    """`sample` is what a sample is called, and `class_sizes` counts those of each class."""
+    """`sample` is what a sample is called, and `class_sizes` counts those of each named class."""
     parts = [
         [each.method(), each.traits.kind, each.traits.support, each.traits.trials, each.spread.skew]
         for each in estimates
@@ -43,10 +47,12 @@ def of(
     found += unseen
     if unseen and measured.any():
         found.append(_WAY_OUT)
-    if (rare := sum(0 < size < _FEW_IN_A_CLASS for size in class_sizes)) and len(class_sizes) > 1:
+    rare = [name for name, size in class_sizes if 0 < size < _FEW_IN_A_CLASS]
+    if rare and len(class_sizes) > 1:
+        named = rare if len(rare) <= 6 else [*rare[:5], f"{len(rare) - 5:,} more"]
         found.append(
-            f"Means over classes are less sure than they look, for the {rare} of the classes with "
-            f"under {_FEW_IN_A_CLASS} {sample}s."
+            f"Means over classes are less sure than they look, for the {len(rare)} of the classes "
+            f"with under {_FEW_IN_A_CLASS} {sample}s: {listed(named)}."
         )
     if (loose & (kind == Kind.GAPS) & (support < FEW_FOR_GAPS)).any():
         found.append(

@@ -30,7 +30,9 @@ class Labelling(NamedTuple):
 
     def cautions(self, snapshot: Snapshot, estimates: Iterable[Estimate]) -> list[str]:
         sizes = self.counts.get(f"{self.sample}s", torch.ones(0)).tolist()
-        return cautions.of(snapshot, self.sample, sizes, estimates)
+        return cautions.of(
+            snapshot, self.sample, [*zip(self.classes, sizes, strict=False)], estimates
+        )
 
 
 def summarised(snapshot: Snapshot, labelling: Labelling, asked: Asked) -> dict[str, Any]:

@@ -18,7 +18,7 @@ import deepml
 from deepml._batch.options import parse_settings
 from deepml._batch.tensors import Batch
 from deepml._engine.source import Source
-from deepml._kernels import threads
+from deepml._kernels import counts, threads
 from deepml._kernels.counts import clean, portable
 from deepml._kernels.counts import numba as cpu
 from deepml.metrics import F1Score, IoU, TopKAccuracy, active_kernel
@@ -254,9 +254,9 @@ def test_without_numba(monkeypatch):
 
 def test_a_long_stream_of_small_batches_gets_the_compiled_kernel(monkeypatch):
     monkeypatch.delenv("DEEPML_KERNEL", raising=False)
-    asked, portable = [], counts.portable
+    asked = []
     monkeypatch.setattr(counts, "_imported", lambda *choice: asked.append(choice[2]) or portable)
-    metric, labels = deepml.metrics.IoU(2), torch.ones(1, 2**15, dtype=torch.int64)
+    metric, labels = IoU(2), torch.ones(1, 2**15, dtype=torch.int64)
     for _ in range(200):
         metric.update(labels, labels)
     assert asked == [False] * 127 + [True] * 73
