@@ -6,8 +6,8 @@ import numpy as np
 
 from deepml._stats.intervals import FEW_FOR_GAPS, Estimate, Kind, Method
 from deepml._stats.resampling import Array
-from deepml.reports.words import listed
 from deepml.reports.snapshot import SAMPLE_WEIGHT, Snapshot
+from deepml.reports.words import listed
 
 _FEW_UNITS, _FEW_CASES, _FEW_IN_A_CLASS, _FEW_WEIGHTED = 30, 100, 5, 1000
 # Cochran's rule: a mean needs 25 times as many cases as the square of their skew.

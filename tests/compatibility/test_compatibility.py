@@ -9,10 +9,17 @@ import torch
 import toy
 from own_metrics import MeanRelativeError, Tversky
 from project import STORED
-from registry import CASES, assert_right, fed, repeated
+from registry import CASES, OBJECTS, assert_right, data, fed, headline, repeated
 
+from deepml.__main__ import main
 from deepml.metrics import IoU, MeanSquaredError
-from deepml.reports import ClassificationReport, RegressionReport, SegmentationReport
+from deepml.reports import (
+    ClassificationReport,
+    DetectionReport,
+    MetricReport,
+    RegressionReport,
+    SegmentationReport,
+)
 
 
 @pytest.mark.parametrize(("path", "signature"), public_api.pinned())
@@ -202,3 +209,34 @@ def test_stored_reports_with_surface_and_weighted_members(stored_as):
         assert {key: reports[name].compute()[key] for key in scores} == pytest.approx(scores)
     assert pickled["multilabel_hd"].compute() == 3
     assert str(pickled["results"]["comparison"]).endswith("b is better")
+
+
+def test_stored_states_and_pickles_of_objects():
+    """Beside each is the value that its oracle gave."""
+    stored = torch.load(STORED / "pickled_objects_3.pt", weights_only=False)
+    for name, (pickled, state, wanted) in stored.items():
+        loaded = (CASES | OBJECTS)[name].make()
+        loaded.load_state_dict(state)
+        for metric in (pickled, loaded):
+            assert headline(metric.compute()).tolist() == pytest.approx(wanted, nan_ok=True)
+            metric.reset()
+            assert_right(name, fed(metric, data(name)).compute(), *data(name))
+
+
+def test_stored_reports_of_objects():
+    """One of two dogs is found, at an IoU of 0.8. In two folds, 1 of 2 and 2 of 2 cells are."""
+    boxes = DetectionReport.load(STORED / "detection_report_2.npz")
+    assert boxes.interval("map", of_class="dog").value == pytest.approx(0.7 * 51 / 101)
+    assert boxes.worst(1) == [("b", 1)]
+    cells = MetricReport.load(STORED / "metric_report_2.npz")
+    assert cells.compute() == pytest.approx({"f1": 6 / 7, "pq": (2 / 3 + 1) / 2})
+    assert "pooled" in cells.to_dict()["convention"]
+
+
+def test_stored_report_of_the_command(capsys):
+    """One of two lesions of two pixels is found."""
+    path, keys = STORED / "command_report_2.npz", "lesion_recall,lesion_precision,volume_error"
+    scores = SegmentationReport.load(path).compute()
+    assert [scores[key] for key in keys.split(",")] == [0.5, 1, 2]
+    assert not main(["table", f"it={path}", "--keys", keys])
+    assert "Version: deepml 0.1.0" in " ".join(capsys.readouterr().out.split())
