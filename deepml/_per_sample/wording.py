@@ -44,6 +44,8 @@ def of(meaning: str, settings: Settings | None, rules: Averaging | None = None) 
         of_the_mean.append(_AVERAGES[rules.average or "macro"])
         if rules.skips_background:
             of_the_mean.append("class 0 is not averaged")
+        elif settings.per_image and rules.multiclass and 0 not in rules.ignored:
+            of_the_mean.append("class 0 is averaged too")
     return Wording(meaning, tuple(found), tuple(of_the_mean))
 
 

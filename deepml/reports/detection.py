@@ -20,6 +20,7 @@ from deepml.metrics import DetectionAP
 from deepml.reports import contents, members
 from deepml.reports.report import Report
 from deepml.reports.snapshot import Snapshot
+from deepml.reports.words import counted
 
 _BY_CLASS = "map", "map_50", "map_75", "mar_100"
 
@@ -99,7 +100,7 @@ class DetectionReport(Report):
         counts = {"objects": objects.sum(1), "images": (objects > 0).sum(1)}
         words = [
             f"{'Boxes' if options['iou_type'] == 'bbox' else 'Masks'} of "
-            f"{len(snapshot.names.ids):,} images are scored by COCO's rules, with at most "
+            f"{counted(len(snapshot.names.ids), 'image')} are scored by COCO's rules, with at most "
             f"{options['max_detections']:,} detections for each image and class.",
             "A class without objects leaves the mean.",
         ]

@@ -49,11 +49,11 @@ _TESTS = {
         "and Smyth 2010)"
     ),
     Procedure.SEEDS: (
-        "the p-value that the interval of the paired difference implies, where a model has several "
-        "seeds"
+        "a paired t-test over {unit}s and seeds, which inverts the interval of the difference, "
+        "where a model has several seeds"
     ),
     Procedure.UNPAIRED: (
-        "the p-value that the two models' own intervals imply (Zou and Donner 2008), where their "
+        "inverting an interval made of the two models' own (Zou and Donner 2008), where their "
         "samples differ and are taken to be independent"
     ),
 }

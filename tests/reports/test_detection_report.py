@@ -61,7 +61,7 @@ def test_the_worst_images_have_the_most_misses_and_false_alarms(tmp_path):
     counts = {"objects": 1, "misses": 0, "false_alarms": 3}
     assert report.cases()[0] == {"id": "four times", "group": None, "class": "cat"} | counts
     assert '"other class","",1,1,1' in report.to_csv(per="sample")
-    assert "under 5 images: cat." in report.subset(["missed"]).to_dict()["convention"]
+    assert "under 5 images: cat." in report.subset(["missed", "four times"]).to_dict()["convention"]
     assert [row["objects"] for row in report.to_dict()["classes"]] == [5, 0]
 
 
