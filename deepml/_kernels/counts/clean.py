@@ -20,7 +20,7 @@ from deepml._kernels import decode
 Array = NDArray[Any]
 
 # NumPy has one thread and makes more passes, so larger batches are left to torch.
-_MAX_SCORES_IN_ROWS = 2**22
+_MAX_SCORES = 2**22
 _MAX_ENTRIES = 2**12
 
 
@@ -29,7 +29,7 @@ def count(batch: Batch) -> Tensor | None:
     plan, preds, target = batch
     samples, channels, pixels = plan.preds_shape
     in_rows = plan.scores and not plan.binary and pixels == 1
-    if plan.settings.per_image or samples * channels > _MAX_SCORES_IN_ROWS:
+    if plan.settings.per_image or samples * channels * pixels > _MAX_SCORES:
         return None
     if not in_rows and samples * plan.target_shape[1] * pixels > _MAX_ENTRIES:
         return None
