@@ -8,7 +8,8 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["tests", "lint", "types", "docs", "peers", "triton", "recipes", "installed"]
+nox.options.sessions = ["tests", "slow", "lint", "types", "docs", "peers", "triton", "recipes"]
+nox.options.sessions += ["installed"]
 nox.options.reuse_venv = "yes"
 
 ROOT = Path(__file__).parent
@@ -67,6 +68,14 @@ def tests(session):
     """Run the suite, with the examples in the docs. Further arguments go to pytest."""
     install(session, "lightning")
     run(session, "pytest", *ON_TWO_CORES, *session.posargs)
+
+
+@shared
+def slow(session):
+    """Run the demo, and a sample of the simulation of error bars."""
+    install(session)
+    files = "tests/manual/test_docs.py", "tests/reports/test_comparison.py"
+    run(session, "pytest", "-m", "slow", *files, OMP_NUM_THREADS="1")
 
 
 @shared

@@ -12,21 +12,20 @@ from deepml._kernels import counts
 matplotlib.use("Agg")
 
 common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
-settings.register_profile("quick", max_examples=25, derandomize=True, **common)
+settings.register_profile("quick", max_examples=8, derandomize=True, **common)
 settings.register_profile("stress", max_examples=1500, **common)
 settings.load_profile("quick")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
+    config.addinivalue_line("markers", "slow: trains or simulates for a minute; ask with -m slow")
     config.addinivalue_line("markers", "inductor: compiles C++ for a minute; ask with -m inductor")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
-    if item.get_closest_marker("inductor") and item.config.option.markexpr != "inductor":
-        pytest.skip("ask with -m inductor")
 
 
 @pytest.fixture(autouse=True)

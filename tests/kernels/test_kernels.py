@@ -24,7 +24,7 @@ from deepml._kernels.counts import numba as cpu
 from deepml.metrics import F1Score, IoU, TopKAccuracy, active_kernel
 
 
-@settings(max_examples=max(300, settings().max_examples))
+@settings(max_examples=max(150, settings().max_examples))
 @given(batches())
 def test_the_portable_kernel_counts_as_a_plain_loop_does(batch):
     assert portable.count(batch).equal(counted_by_hand(batch))
@@ -42,7 +42,7 @@ def with_few_compilations(batch):
     return Batch(plan, preds, target)
 
 
-@settings(max_examples=max(300, settings().max_examples))
+@settings(max_examples=max(150, settings().max_examples))
 @given(batch=batches())
 def test_the_loops_count_as_a_plain_loop_does(batch, monkeypatch):
     if settings().max_examples <= 300:

@@ -40,12 +40,12 @@ def boundary_iou(guess, truth, chance):
     return (a & b).sum() / (a | b).sum()
 
 
-def lesion_f1(guess, truth, chance):
-    counts = [
-        by_definition.lesion_counts(*pair, 0.5).pop() for pair in zip(guess, truth, strict=True)
-    ]
-    tp, fp, fn = np.sum(counts, 0)
-    return 2 * tp / (2 * tp + fp + fn)
+def of_lesions(score):
+    def oracle(guess, truth, chance):
+        pairs = zip(guess, truth, strict=True)
+        return score(*np.sum([by_definition.lesion_counts(*x, 0.5).pop() for x in pairs], 0))
+
+    return oracle
 
 
 OF_SHAPES = {
@@ -53,7 +53,9 @@ OF_SHAPES = {
     m.AverageSurfaceDistance: surfaces(lambda both: both.average()),
     m.SurfaceDice: surfaces(lambda both: both.dice(1)),
     m.LesionWise: by_case(lambda *pair: by_definition.lesion_wise(*pair, (1, 1), 3, 50)[0]),
-    m.LesionF1: lesion_f1,
+    m.LesionF1: of_lesions(lambda tp, fp, fn: 2 * tp / (2 * tp + fp + fn)),
+    m.LesionPrecision: of_lesions(lambda tp, fp, fn: tp / (tp + fp)),
+    m.LesionRecall: of_lesions(lambda tp, fp, fn: tp / (tp + fn)),
     m.VolumeError: by_case(lambda guess, truth: abs(guess.sum() - truth.sum())),
 }
 BY_CLASS = OF_SHAPES | {

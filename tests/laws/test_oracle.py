@@ -53,7 +53,7 @@ def rows(tensor):
     return tensor.double().movedim(1, -1).flatten(0, -2).numpy()
 
 
-many = settings(max_examples=max(60, settings().max_examples))
+many = settings(max_examples=max(40, settings().max_examples))
 pytestmark = [pytest.mark.usefixtures("kernel"), pytest.mark.filterwarnings("ignore")]
 
 

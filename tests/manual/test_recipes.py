@@ -57,7 +57,7 @@ def test_lightning(run):
 
 
 def test_a_converted_lightning_module_logs_the_same_on_two_processes(tmp_path):
-    codes, output = torchrun(tmp_path, 1, 2, script=ROOT / "tests/support/lightning_job.py")
+    codes, output = torchrun(tmp_path, [2], script=ROOT / "tests/support/lightning_job.py")
     assert codes == [0], output
     for rank in range(2):
         (before, wanted), (after, logged) = torch.load(tmp_path / f"rank{rank}.pt")
@@ -80,7 +80,7 @@ def test_transformers(run):
 def test_accelerate_and_its_traps_on_two_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     (tmp_path / "recipe.py").write_text(ACCELERATE + COUNTING)
-    codes, output = torchrun(tmp_path, 1, 2, script=tmp_path / "recipe.py")
+    codes, output = torchrun(tmp_path, [2], script=tmp_path / "recipe.py")
     assert codes == [0], output
     for rank in range(2):
         found = json.loads((tmp_path / f"rank{rank}.json").read_text())

@@ -14,28 +14,27 @@ pytestmark = pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
 
 
 class Job:
-    def __init__(self, folder, nodes, each, *parts):
-        codes, self.output = torchrun(folder, nodes, each, *parts)
+    def __init__(self, folder, nodes, *parts):
+        codes, self.output = torchrun(folder, nodes, *parts)
         assert not any(codes), self.output
         self.folder = folder
-        self.ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(nodes * each)]
+        self.ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(sum(nodes))]
 
 
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     parts = "metrics fit frozen outputs scans tokens refusals own_wrapper own_loss sorting resume"
     parts += " upsampled unfreezing predictions"
-    return Job(tmp_path_factory.mktemp("two"), 1, 2, *parts.split())
+    return Job(tmp_path_factory.mktemp("two"), [2], *parts.split())
 
 
-@pytest.fixture(scope="module", params=["2 processes", "3 processes", "2 nodes"])
+@pytest.fixture(scope="module", params=["2 processes", "3 processes on 2 nodes"])
 def job(request, tmp_path_factory):
     if request.param == "2 processes":
         return request.getfixturevalue("two")
-    shape = (1, 3) if request.param == "3 processes" else (2, 1)
     return Job(
         tmp_path_factory.mktemp("job"),
-        *shape,
+        [2, 1],
         "fit",
         "frozen",
         "outputs",
@@ -212,6 +211,6 @@ def test_padding_an_empty_process_and_the_vote_by_hand(two):
 
 
 def test_an_error_on_one_process_ends_the_job(tmp_path):
-    codes, output = torchrun(tmp_path, 1, 2, "fail")
+    codes, output = torchrun(tmp_path, [2], "fail")
     assert codes != [0]
     assert "OSError: cannot read image 17" in output

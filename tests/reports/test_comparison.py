@@ -33,6 +33,7 @@ def delong(target, *models):
     return pairs.mean((1, 2)), spread
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", coverage.QUICK)
 def test_a_sample_of_the_simulation(name):
     """With 200 trials, a share has a standard error of about 0.015."""
