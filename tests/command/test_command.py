@@ -182,7 +182,7 @@ def test_compare(tmp_path, capsys):
         assert out == f"{compare(*map(SegmentationReport.load, (a, b)), key)}\n"
         assert f"p = {2 / 2**8:.2g}: b is better" in out
     assert "'case_dice'" in refusal(capsys, "compare", a, b, "--key", "typo")
-    assert "cases.csv is damaged or" in refusal(capsys, "compare", a, a.with_name("cases.csv"))
+    assert "cases.csv is not a" in refusal(capsys, "compare", a, a.with_name("cases.csv"))
     assert "gone.npz" in refusal(capsys, "compare", a, tmp_path / "gone.npz")
 
 
