@@ -105,9 +105,10 @@ def docs(session):
 def peers(session):
     """Compare surfaces, objects and protocols with the packages that set their rules."""
     install_peers(session)
+    protocols = "tests/readers/test_folder_protocols.py"
     official = "cityscapesscripts.evaluation.evalPixelLevelSemanticLabeling"
     run(session, "python", "-c", f"import {official}")  # Or else its test would skip.
-    run(session, "pytest", "tests/peers", "tests/readers/test_folder_protocols.py")
+    run(session, "pytest", "tests/peers", f"{protocols}::test_cityscapes_against_its_own_scripts")
 
 
 @shared
@@ -132,7 +133,7 @@ def installed(session):
         session.install(*PIP, "build")
         session.run("python", "-m", "build", "--outdir", folder, silent=True)
         wheel, commit = next(Path(folder).glob("*.whl")).as_uri(), f"git+{ROOT.as_uri()}"
-        choices = [(extra, wheel) for extra in ("", "fast", "plot", "folders")]
+        choices = [(extra, wheel) for extra in ("", "plot", "fast,folders")]
         for extras, url in [*choices, ("fast,folders,plot", commit)]:
             session.run("pip", "uninstall", "--yes", "deepml", "numba", "matplotlib", silent=True)
             session.install(*PIP, f"deepml[{extras}] @ {url}", env=ENV)

@@ -17,7 +17,7 @@ __all__ = ["VolumeError"]
 
 
 class VolumeError(MeanOfCases):
-    """The mean of |predicted - true| volume over the cases, and then over the classes.
+    """The mean gap between the predicted and the true volume, over the cases and then classes.
 
     It is in the cube of the spacing's unit, or for 2D masks in its square. A class that is in
     neither mask is left out.

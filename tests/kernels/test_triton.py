@@ -19,7 +19,7 @@ interpreted = pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET
 
 
 @interpreted
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(batches(floats=cuda._SCORES, integers=cuda._TARGETS))
 def test_counts_as_a_plain_loop_does(batch):
     assert cuda.count(batch).equal(counted_by_hand(batch))

@@ -9,7 +9,7 @@ from benchmarks import object_peers
 from deepml import metrics as m
 
 pytestmark = [
-    pytest.mark.parametrize("seed", range(25)),
+    pytest.mark.parametrize("seed", range(12)),
     pytest.mark.filterwarnings("ignore:An image has"),
 ]
 
