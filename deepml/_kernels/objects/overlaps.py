@@ -27,21 +27,23 @@ def overlaps(maps: Sequence[Array]) -> tuple[list[Array], Array]:
 
 def _of_runs(maps: list[Array]) -> tuple[list[Array], Array]:
     """Only the places where some map changes are sorted, and they are few."""
+    starts = _run_starts(maps)
+    return pooled([each[starts] for each in maps], np.diff(starts, append=len(maps[0])))
+
+
+def _run_starts(maps: Sequence[Array]) -> Array:
     changes = np.zeros(len(maps[0]), bool)
     changes[:1] = True
     for each in maps:
         changes[1:] |= each[1:] != each[:-1]
-    starts = np.flatnonzero(changes)
-    return pooled([each[starts] for each in maps], np.diff(starts, append=len(changes)))
+    return np.flatnonzero(changes)
 
 
 def pooled(values: Sequence[Array], pixels: Array) -> tuple[list[Array], Array]:
     """Each combination once, in ascending order."""
     order = np.lexsort(values[::-1])
-    values, changes = [each[order] for each in values], np.arange(len(order)) == 0
-    for each in values:
-        changes[1:] |= each[1:] != each[:-1]
-    starts = np.flatnonzero(changes)
+    values = [each[order] for each in values]
+    starts = _run_starts(values)
     return [each[starts] for each in values], np.add.reduceat(pixels[order], starts)
 
 
