@@ -18,6 +18,8 @@ from deepml._per_sample.sums import Weights
 from deepml._stats.intervals import Kind
 from deepml._stats.resampling import Array
 
+COCO_THRESHOLDS = tuple(np.linspace(0.5, 0.95, 10).tolist())
+
 
 class Cut(NamedTuple):
     """Which of COCO's numbers."""
@@ -34,7 +36,7 @@ class Cut(NamedTuple):
             if len(each) == 1
             else f"averaged over IoUs of {', '.join(each)}"
         )
-        if np.array_equal(thresholds, np.linspace(0.5, 0.95, 10)) and len(each) > 1:
+        if np.array_equal(thresholds, COCO_THRESHOLDS) and len(each) > 1:
             at = "averaged over IoUs from 0.5 to 0.95 in steps of 0.05"
         sizes = {marks.SMALL: "up to 32²", marks.MEDIUM: "32² to 96²", marks.LARGE: "at least 96²"}
         ranks = {marks.BEST_1: "best detection", marks.BEST_10: "10 best detections"}

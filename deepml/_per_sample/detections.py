@@ -1,4 +1,4 @@
-"""What is kept of a detector's images, and COCO's scores of that."""
+"""What is kept of a detector's images."""
 
 import dataclasses
 import functools

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchmetrics import Metric
@@ -21,7 +20,7 @@ from deepml._extras import require
 from deepml._kernels.objects.marks import MOST_CLASSES
 from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Scoring, Values, taken
-from deepml._per_sample.detection_scores import SUMMARY, Cut, DetectionScore
+from deepml._per_sample.detection_scores import COCO_THRESHOLDS, SUMMARY, Cut, DetectionScore
 from deepml._per_sample.detections import DetectionRows, Detections, Rules
 from deepml._per_sample.reportable import Reportable
 from deepml._per_sample.wording import Wording
@@ -82,7 +81,7 @@ class DetectionAP(Reportable):
         one_of("box_format", box_format, ("xyxy", "xywh", "cxcywh"))
         average = None if average == "none" else average
         one_of("average", average, ("macro", None))
-        given = np.linspace(0.5, 0.95, 10) if iou_thresholds is None else iou_thresholds
+        given = COCO_THRESHOLDS if iou_thresholds is None else iou_thresholds
         thresholds, cap = (
             shares("iou_thresholds", given),
             positive_int("max_detections", max_detections),

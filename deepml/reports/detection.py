@@ -13,7 +13,7 @@ from deepml._batch.records import BoxFormat, IouType, check_lists
 from deepml._batch.tally import FLAGS
 from deepml._engine.source import AnySource
 from deepml._per_sample.base import Scoring
-from deepml._per_sample.detection_scores import SUMMARY, DetectionScore
+from deepml._per_sample.detection_scores import COCO_THRESHOLDS, SUMMARY, DetectionScore
 from deepml._per_sample.reportable import words_of
 from deepml._per_sample.wording import Wording
 from deepml.metrics import DetectionAP
@@ -77,7 +77,7 @@ class DetectionReport(Report):
 
     def _wording(self, key: str) -> Wording:
         found = words_of(DetectionAP(self.num_classes, **self._of_the_metric))
-        return found._replace(meaning=SUMMARY[key].in_words(np.linspace(0.5, 0.95, 10).tolist()))
+        return found._replace(meaning=SUMMARY[key].in_words(COCO_THRESHOLDS))
 
     def _source(self, preds: Any, target: Any, *args: Any, **kwargs: Any) -> AnySource:
         check_lists(preds, target)
