@@ -1,3 +1,4 @@
+import gc
 import os
 
 import matplotlib
@@ -21,6 +22,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
     config.addinivalue_line("markers", "slow: trains or simulates for a minute; ask with -m slow")
     config.addinivalue_line("markers", "inductor: compiles C++ for a minute; ask with -m inductor")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The imports' objects stay for good, and searching them for garbage is slow.
 
 
 def pytest_runtest_setup(item):

@@ -1,10 +1,13 @@
-"""Real torchrun jobs on 127.0.0.1, checked against one process."""
+"""Real torchrun jobs on 127.0.0.1, checked against one process, and runs that are killed."""
+
+import os
 
 import pytest
+import resumable
 import torch
 import torchrun_job
 import toy
-from launching import torchrun
+from launching import FORKS, torchrun
 from registry import CASES, OBJECTS, assert_right, data, fed, repeated, unlike_sizes, whole_weights
 from torch.nn import functional
 
@@ -16,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:No (positive|negative) samples")
 class Job:
     def __init__(self, folder, nodes, *parts):
         codes, self.output = torchrun(folder, nodes, *parts)
-        assert not any(codes), self.output
+        assert set(codes) == {0}, self.output
         self.folder = folder
         self.ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(sum(nodes))]
 
@@ -210,7 +213,47 @@ def test_padding_an_empty_process_and_the_vote_by_hand(two):
         assert "Duplicate id 'same'" in rank["metrics"]["duplicate"]
 
 
+ONE_EPOCH = """
+import os, sys, toy
+
+def predict(model, batch):
+    if os.environ["RANK"] in sys.argv[2:]:
+        raise OSError("cannot read image 17")
+    return model(batch[0]), batch[1]
+
+toy.trainer(predict=predict).fit(toy.loader())
+"""
+
+
+def one_epoch(folder, *failing_ranks):
+    """In new interpreters, because a forked process skips what Python does at its exit."""
+    (folder / "train.py").write_text(ONE_EPOCH)
+    return torchrun(folder, [2], *failing_ranks, script=folder / "train.py", forked=False)
+
+
+def test_a_job_leaves_its_group_quietly(tmp_path):
+    assert one_epoch(tmp_path) == ([0], "")
+
+
 def test_an_error_on_one_process_ends_the_job(tmp_path):
-    codes, output = torchrun(tmp_path, [2], "fail")
-    assert codes != [0]
+    codes, output = one_epoch(tmp_path, 1)
+    assert codes == [1]
     assert "OSError: cannot read image 17" in output
+
+
+@pytest.mark.parametrize(("point", "at"), [("step", 23), ("save", 2), ("save", 3)])
+def test_a_run_refuses_a_rival_and_once_killed_resumes_bit_for_bit(tmp_path, point, at):
+    killed, whole, (here, there) = tmp_path / "killed", tmp_path / "whole", FORKS.Pipe()
+    first = FORKS.Process(target=resumable.run_until_paused, args=(killed, point, at, there))
+    first.start()
+    try:
+        assert here.poll(120)
+        files = sorted(os.listdir(killed))
+        with pytest.raises(FileExistsError, match="another run that is still going"):
+            resumable.run(killed)
+        assert sorted(os.listdir(killed)) == files
+    finally:
+        first.kill()
+        first.join()
+    assert resumable.run(killed).history == resumable.run(whole).history
+    resumable.assert_same_run(killed, whole)

@@ -1,10 +1,8 @@
-"""A run that uses every kind of state. As a script: resumable.py FOLDER step|save N."""
+"""A run that uses every kind of state."""
 
 import itertools
 import os
 import random
-import signal
-import sys
 from functools import partial
 
 import numpy as np
@@ -59,25 +57,30 @@ def run(folder, epochs=4, on_step=lambda: None, count=23, ema_decay=0.7, **loadi
     return trainer
 
 
-def dying(function, at):
+def assert_same_run(folder, reference):
+    for name in ("last.pt", "best.pt"):
+        got, wanted = (torch.load(each / name, weights_only=True) for each in (folder, reference))
+        for key in ("model", "trained", "callbacks"):
+            torch.testing.assert_close(got[key], wanted[key], rtol=0, atol=0)
+        assert (got["history"], got["best"]) == (wanted["history"], wanted["best"])
+    assert sorted(os.listdir(folder)) == ["best.pt", "last.pt"]
+
+
+def run_until_paused(folder, point, at, pipe):
+    """At that "step" or "save", it says so through the pipe, and waits to be killed."""
     calls = itertools.count(1)
 
-    def wrapped(*args):
-        if next(calls) == at:
-            print("paused", flush=True)
-            sys.stdin.read()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return function(*args)
+    def pausing(function):
+        def wrapped(*args):
+            if next(calls) == at:
+                pipe.send("paused")
+                pipe.recv()
+            return function(*args)
 
-    return wrapped
+        return wrapped
 
-
-def run_until_killed(folder, point, at):
     if point == "step":
-        run(folder, on_step=dying(lambda: None, at))
-    os.replace = dying(os.replace, at)
-    run(folder)
-
-
-if __name__ == "__main__":
-    run_until_killed(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+        run(folder, on_step=pausing(lambda: None))
+    else:
+        os.replace = pausing(os.replace)
+        run(folder)

@@ -272,15 +272,6 @@ def metrics(folder):
     return values | {"by hand": [metric.compute().item() for metric in (padded, ranked, vote)]}
 
 
-def fail(folder):
-    def predict(model, batch):
-        if RANK == 1:
-            raise OSError("cannot read image 17")
-        return model(batch[0]), batch[1]
-
-    toy.trainer(predict=predict).fit(toy.loader())
-
-
 if __name__ == "__main__":
     folder, parts = Path(sys.argv[1]), sys.argv[2:]
     if parts[0] == "metrics":

@@ -1,9 +1,6 @@
 import errno
 import os
 import shutil
-import signal
-import subprocess
-import sys
 from functools import partial
 
 import numpy as np
@@ -11,7 +8,6 @@ import pytest
 import resumable
 import torch
 import toy
-from project import ROOT
 from toy import Scripted
 
 from deepml import _files
@@ -19,30 +15,6 @@ from deepml import _files
 
 def load(path):
     return torch.load(path, weights_only=True)
-
-
-def assert_same_run(folder, reference):
-    for name in ("last.pt", "best.pt"):
-        got, wanted = load(folder / name), load(reference / name)
-        for key in ("model", "trained", "callbacks"):
-            torch.testing.assert_close(got[key], wanted[key], rtol=0, atol=0)
-        assert (got["history"], got["best"]) == (wanted["history"], wanted["best"])
-    assert sorted(os.listdir(folder)) == ["best.pt", "last.pt"]
-
-
-@pytest.mark.parametrize(("point", "at"), [("step", 23), ("save", 2), ("save", 3)])
-def test_a_run_refuses_a_rival_and_once_killed_resumes_bit_for_bit(tmp_path, point, at):
-    command = [sys.executable, resumable.__file__, tmp_path / "killed", point, str(at)]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, **pipes) as first:
-        assert first.stdout.readline().strip() == b"paused"
-        files = sorted(os.listdir(tmp_path / "killed"))
-        with pytest.raises(FileExistsError, match="another run that is still going"):
-            resumable.run(tmp_path / "killed")
-        assert sorted(os.listdir(tmp_path / "killed")) == files
-    assert first.returncode == -signal.SIGKILL
-    assert resumable.run(tmp_path / "killed").history == resumable.run(tmp_path / "whole").history
-    assert_same_run(tmp_path / "killed", tmp_path / "whole")
 
 
 @pytest.mark.parametrize("workers", [False, True])
@@ -55,7 +27,7 @@ def test_loaders_with_their_own_random_state(tmp_path, workers):
     run("parts", 2)
     run("parts", 4)
     run("whole", 4)
-    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+    resumable.assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
 def test_best_is_kept_and_a_stopped_run_stays_stopped(tmp_path):
