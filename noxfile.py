@@ -15,8 +15,9 @@ nox.options.reuse_venv = "yes"
 ROOT = Path(__file__).parent
 SHARED = ROOT / ".nox/shared"
 TESTING = "pytest", "pytest-xdist", "hypothesis", "scikit-learn"
-# Tests of one file share their fixtures, which launch whole jobs.
-ON_TWO_CORES = "--numprocesses=2", "--dist=loadfile"
+# Tests of one file share their fixtures, which launch whole jobs. In their own order, the quick
+# files come last, so both workers end together.
+ON_TWO_CORES = "--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"
 # Most of torch is never imported, so Python compiles what it needs. Idle threads would hold up the
 # other worker.
 PIP = "--quiet", "--no-compile", "--constraint", str(ROOT / "constraints.txt")

@@ -36,7 +36,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _isolated():
     counts._scores_so_far = 0  # Or else a test's kernel would depend on the tests before it.
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)  # Seeding the GPUs too takes milliseconds.
     yield
     plt.close("all")
 

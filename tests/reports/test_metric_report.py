@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from own_metrics import MeanRelativeError
-from registry import BESIDE_OWN_SCORES, CASES, MEMBERS, assert_right, data, fed, holding
+from registry import CASES, MEMBERS, assert_right, data, fed, holding
 from scipy import special, stats
 
 from deepml import metrics as m
@@ -20,9 +20,8 @@ def test_any_metric_has_its_value_its_interval_and_its_file(name, tmp_path):
     loaded = MetricReport.load(tmp_path / "it.npz", own)
     assert_right(name, loaded.compute()["it"], preds, target)
     assert_right(name, loaded.subset(range(8)).compute()["it"], preds[:8], target[:8])
-    if name in BESIDE_OWN_SCORES:
-        wanted = fed(holding(name), (preds, target)).interval("it", resamples=50)
-        assert loaded.interval("it", resamples=50) == pytest.approx(wanted)
+    wanted = fed(holding(name), (preds, target)).interval("it", resamples=50)
+    assert loaded.interval("it", resamples=50) == pytest.approx(wanted)
     assert "it" in loaded.to_csv(resamples=20) + loaded.to_latex(resamples=20)
     assert {row["id"] for row in loaded.cases()} == set(range(14))
     assert compare(report, loaded, "it", resamples=20).difference == 0

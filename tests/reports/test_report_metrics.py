@@ -13,9 +13,9 @@ import sklearn.metrics as sk
 import torch
 import torchmetrics
 from own_metrics import Cropped, MeanRelativeError, Tversky
-from registry import BESIDE_OWN_SCORES as MEMBERS
 from registry import (
     CASES,
+    MEMBERS,
     assert_right,
     data,
     expected,

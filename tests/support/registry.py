@@ -4,6 +4,7 @@ The laws, the contract and the tests on several processes all run over CASES. OB
 records or label maps, and have laws of their own.
 """
 
+import pickle
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +17,7 @@ import sklearn.metrics as sk
 import torch
 from own_metrics import MeanRelativeError
 from scipy import ndimage, special
+from torch.utils._pytree import tree_map_only
 
 from deepml import metrics as m
 from deepml.reports import (
@@ -414,7 +416,6 @@ OBJECTS = {
 }
 
 MEMBERS = [name for name in CASES if not name.endswith(("report", "confusion_matrix"))]
-BESIDE_OWN_SCORES = MEMBERS
 
 
 def holding(name, **options):
@@ -453,12 +454,21 @@ def repeated(batch, weights):
     return [part.repeat_interleave(weights, 0) for part in batch]
 
 
+_EXPECTED = {}
+
+
 def expected(name, preds, target):
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        if name in OBJECTS:
-            return np.asarray(OBJECTS[name].oracle(preds, target), dtype=float)
-        return np.asarray(CASES[name].oracle(preds.numpy(), target.numpy()), dtype=float)
+    """Many tests ask about the same batch, and the oracles are slow."""
+    key = name, pickle.dumps(tree_map_only(torch.Tensor, torch.Tensor.numpy, (preds, target)))
+    if key not in _EXPECTED:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if name in OBJECTS:
+                found = OBJECTS[name].oracle(preds, target)
+            else:
+                found = CASES[name].oracle(preds.numpy(), target.numpy())
+        _EXPECTED[key] = np.asarray(found, dtype=float)
+    return _EXPECTED[key].copy()
 
 
 def headline(value):
