@@ -23,8 +23,6 @@ from deepml.metrics.confusion import ConfusionMetric
 from deepml.metrics.detection import DetectionAP
 from deepml.metrics.instances import InstanceMatching, PanopticQuality
 from deepml.metrics.lesions import LesionF1, LesionWise
-from deepml.metrics.lesions import LesionPrecision as LesionPrecision
-from deepml.metrics.lesions import LesionRecall as LesionRecall
 from deepml.metrics.likelihood import BrierScore, LogLoss, Perplexity
 from deepml.metrics.metric_set import MetricSet
 from deepml.metrics.ranking import AUROC, MeanAveragePrecision, SensitivityAtSpecificity

@@ -17,6 +17,7 @@ from deepml._per_sample.reportable import (
     scoring_of,
     task_of,
 )
+from deepml.metrics.lesions import LesionPrecision, LesionRecall
 
 Metrics = Mapping[str, Any]
 Description = dict[str, Any]
@@ -26,6 +27,7 @@ _FREE_TO_DIFFER = "threshold", "from_logits", "box_format"
 _ENDINGS = "_low", "_high", "_sd", "_median", "_q1", "_q3", "_one_sided"
 # By their names in a file. Each library has a BinaryAccuracy.
 _CONVERTED = {f"torchmetrics.{name}": kind for name, kind in BY_NAME.items()}
+_OF_THE_SHELL = {"LesionPrecision": LesionPrecision, "LesionRecall": LesionRecall}
 
 
 def checked(metrics: Metrics | None, taken: Collection[str]) -> dict[str, Reportable]:
@@ -96,7 +98,7 @@ def described(metric: Reportable) -> Description:
 
 
 def _built_in(name: str) -> Any:
-    return _CONVERTED.get(name) or vars(deepml.metrics).get(name)
+    return _CONVERTED.get(name) or _OF_THE_SHELL.get(name) or vars(deepml.metrics).get(name)
 
 
 def threshold_of(metric: Reportable) -> Any:

@@ -54,8 +54,8 @@ OF_SHAPES = {
     m.SurfaceDice: surfaces(lambda both: both.dice(1)),
     m.LesionWise: by_case(lambda *pair: by_definition.lesion_wise(*pair, (1, 1), 3, 50)[0]),
     m.LesionF1: of_lesions(lambda tp, fp, fn: 2 * tp / (2 * tp + fp + fn)),
-    m.LesionPrecision: of_lesions(lambda tp, fp, fn: tp / (tp + fp)),
-    m.LesionRecall: of_lesions(lambda tp, fp, fn: tp / (tp + fn)),
+    m.lesions.LesionPrecision: of_lesions(lambda tp, fp, fn: tp / (tp + fp)),
+    m.lesions.LesionRecall: of_lesions(lambda tp, fp, fn: tp / (tp + fn)),
     m.VolumeError: by_case(lambda guess, truth: abs(guess.sum() - truth.sum())),
 }
 BY_CLASS = OF_SHAPES | {
@@ -140,7 +140,7 @@ def test_no_metric_of_classes_is_left_untried():
     kinds = (kind for kind in vars(m).values() if isinstance(kind, type))
     of_classes = {k for k in kinds if "is_multiclass" in inspect.signature(k.__init__).parameters}
     without_a_mean = {m.ConfusionMetric, m.ConfusionMatrix, m.Perplexity}
-    assert of_classes - without_a_mean == {*BY_CLASS, *AS_A_WHOLE}
+    assert of_classes - {*BY_CLASS, *AS_A_WHOLE} == without_a_mean
 
 
 def test_a_missed_first_region_counts_unless_it_is_called_background():

@@ -18,14 +18,13 @@ from deepml.metrics import (
     HausdorffDistance,
     InstanceMatching,
     LesionF1,
-    LesionPrecision,
-    LesionRecall,
     LesionWise,
     Precision,
     Recall,
     SurfaceDice,
     VolumeError,
 )
+from deepml.metrics.lesions import LesionPrecision, LesionRecall
 from deepml.reports.any_metrics import MetricReport
 from deepml.reports.folders import joining
 from deepml.reports.folders.protocols import Protocol
