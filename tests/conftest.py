@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 from probes import replace_everywhere
 
-from deepml._kernels import counts
+from deepml._kernels import choice
 
 matplotlib.use("Agg")
 
@@ -35,7 +35,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _isolated():
-    counts._scores_so_far = 0  # Or else a test's kernel would depend on the tests before it.
+    choice._scores_so_far = 0  # Or else a test's kernel would depend on the tests before it.
     torch.default_generator.manual_seed(0)  # Seeding the GPUs too takes milliseconds.
     yield
     plt.close("all")

@@ -10,7 +10,10 @@ from deepml._batch.devices import on_host
 from deepml._extras import require
 
 # Importing numba and compiling a loop take seconds, which fewer scores than this do not win back.
-WORTH_COMPILING = 2**16
+_WORTH_COMPILING = 2**16
+# Small batches win it back too, if there are enough of them.
+_LONG_STREAM = 64 * _WORTH_COMPILING
+_scores_so_far = 0
 
 
 def active_kernel(device: torch.device | str = "cpu") -> str:
@@ -26,8 +29,16 @@ def active_kernel(device: torch.device | str = "cpu") -> str:
     return choose(os.environ.get("DEEPML_KERNEL"), torch.device(device), is_large=True)
 
 
+def is_worth_compiling(scores: int) -> bool:
+    """Of a batch that is about to be counted, together with those before it."""
+    global _scores_so_far
+    _scores_so_far += scores
+    return scores >= _WORTH_COMPILING or _scores_so_far >= _LONG_STREAM
+
+
 def suits_numba(scores: Tensor) -> bool:
-    forced, is_large = os.environ.get("DEEPML_KERNEL"), scores.numel() >= WORTH_COMPILING
+    """For sums of floats, whose last digits must not depend on what ran before."""
+    forced, is_large = os.environ.get("DEEPML_KERNEL"), scores.numel() >= _WORTH_COMPILING
     return on_host(scores) and choose(forced, scores.device, is_large) == "numba"
 
 

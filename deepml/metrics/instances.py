@@ -193,6 +193,7 @@ class PanopticQuality(_OfLabelMaps):
     Takes two maps (N, H, W, 2) or (N, D, H, W, 2), with each pixel's class and instance. Any class
     outside `things` and `stuffs` is void. In the target, a thing's instance -1 is a crowd. A class
     with no segment on either side is NaN, and leaves the mean. It works on the host.
+    (N, P, 2) is read as N clouds of P points, so keep the batch axis of a single image.
 
     Args:
         things: The classes whose instances are told apart.

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deepml._batch.arguments import positive_int
 from deepml._batch.options import ClassNames, Settings, parse_class_names
 from deepml._batch.records import BoxFormat, IouType, check_lists
 from deepml._batch.tally import FLAGS
@@ -55,9 +56,9 @@ class DetectionReport(Report):
     ) -> None:
         super().__init__(**kwargs)
         self._of_the_metric: dict[str, Any] = {"iou_type": iou_type, "box_format": box_format}
-        metric = DetectionAP(num_classes, **self._of_the_metric, max_detections=max_detections)
-        self.num_classes = metric.num_classes
-        self._of_the_metric["max_detections"] = int(max_detections)
+        self._of_the_metric["max_detections"] = positive_int("max_detections", max_detections)
+        self.num_classes = positive_int("num_classes", num_classes)
+        self._metric()  # It refuses bad options, before a name is made for each class.
         names = parse_class_names(class_names, Settings("multiclass", self.num_classes))
         self.class_names = self._row_names = names
         self._declare("flags", FLAGS)
@@ -67,17 +68,18 @@ class DetectionReport(Report):
         own = {"num_classes": self.num_classes, "class_names": list(self.class_names)}
         return own | self._of_the_metric
 
+    def _metric(self) -> DetectionAP:
+        return DetectionAP(self.num_classes, **self._of_the_metric)
+
     def _own_scorings(self) -> dict[str, Scoring]:
-        metric = DetectionAP(self.num_classes, **self._of_the_metric)
-        rows, score, *_ = members.scoring(metric, self._frame("map"))
+        rows, score, *_ = members.scoring(self._metric(), self._frame("map"))
         return {
             key: Scoring(rows, functools.partial(score, cut=cut), by_class=key in _BY_CLASS)
             for key, cut in SUMMARY.items()
         }
 
     def _wording(self, key: str) -> Wording:
-        found = words_of(DetectionAP(self.num_classes, **self._of_the_metric))
-        return found._replace(meaning=SUMMARY[key].in_words(COCO_THRESHOLDS))
+        return words_of(self._metric())._replace(meaning=SUMMARY[key].in_words(COCO_THRESHOLDS))
 
     def _source(self, preds: Any, target: Any, *args: Any, **kwargs: Any) -> AnySource:
         check_lists(preds, target)

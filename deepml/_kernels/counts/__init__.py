@@ -7,6 +7,7 @@ also have `count_upsampled`. Otherwise it gets such a batch resized, strip by st
 
 import functools
 import importlib
+import math
 import os
 from collections.abc import Callable
 from types import ModuleType
@@ -18,15 +19,12 @@ from torch import Tensor
 from deepml._batch.tally import FLAGS, NAN_MARK, NAN_SCORES
 from deepml._batch.tensors import Batch
 from deepml._batch.upsampled import UpsampledBatch
-from deepml._kernels.choice import WORTH_COMPILING, choose
+from deepml._kernels.choice import choose, is_worth_compiling
 from deepml._kernels.counts import portable, strips, weighted
 
 # Each sample has a whole matrix until it is folded to margins. This bounds how many exist at once.
 _MAX_CELLS_AT_ONCE = 2**20
 _FEW_ENTRIES = 64
-# Small batches win the compilation back too, if there are enough of them.
-_LONG_STREAM = 64 * WORTH_COMPILING
-_scores_so_far = 0
 
 # The batch's tally and, if the settings ask for them, (N, cells) in the form `of_one_image`.
 Tallies = tuple[Tensor, Tensor | None]
@@ -34,10 +32,7 @@ AnyBatch = TypeVar("AnyBatch", Batch, UpsampledBatch)
 
 
 def _kernel(batch: AnyBatch) -> ModuleType:
-    global _scores_so_far
-    samples, channels, pixels = batch.plan.preds_shape
-    _scores_so_far += (scores := samples * channels * pixels)
-    is_large = scores >= WORTH_COMPILING or _scores_so_far >= _LONG_STREAM
+    is_large = is_worth_compiling(math.prod(batch.plan.preds_shape))
     return _imported(os.environ.get("DEEPML_KERNEL"), batch.raw_preds.device, is_large)
 
 

@@ -38,7 +38,7 @@ _POOR_IOU = 0.5  # What is left where half of the classes have other numbers.
 
 class Scored(NamedTuple):
     report: Any
-    placements: dict[str, Placement]  # By id.
+    placements: dict[str, Placement]  # By id. Objects have none.
 
 
 class Job(NamedTuple):
@@ -72,19 +72,17 @@ class Job(NamedTuple):
         least: _Options = {"iou_threshold": self.protocol.match_iou}
         metrics = {key: InstanceMatching(**least, score=key) for key in _OF_OBJECTS}
         report, are_binary = MetricReport(metrics, sync_on_compute=False), {"truth", "pred"}
-        doubts, placements = Doubts({}), {}
+        doubts = Doubts({})
         for loaded in self.loaded(self.paired.pairs, "Scoring"):
             doubts.look(loaded._replace(segments={}))
-            pair, placements[loaded.pair.id] = loaded.pair, loaded.placement
-            groups = None if pair.group is None else [pair.group]
-            report.update(loaded.pred, loaded.truth, [pair.id], groups)
+            report.update(loaded.pred, loaded.truth, *_id_and_group(loaded.pair))
             are_binary = {side for side in are_binary if _is_binary(getattr(loaded, side))}
         if are_binary:
             warn(
                 f"No {'truth' if 'truth' in are_binary else 'prediction'} has several objects. "
                 "If the masks are binary, number their parts, or use --metrics lesion_f1."
             )
-        return Scored(report, placements)
+        return Scored(report, {})
 
     def _of_classes(self) -> Scored:
         decoders = [loader.decoder for loader in self.loaders]
@@ -96,12 +94,10 @@ class Job(NamedTuple):
             doubts.look(loaded)
             pair, placement = loaded.pair, loaded.placement
             placements[pair.id] = placement
-            groups = None if pair.group is None else [pair.group]
             parts[pair.of_class].update(
                 loaded.pred[None],
                 loaded.truth[None],
-                [pair.id],
-                groups,
+                *_id_and_group(pair),
                 spacing=[placement.spacing],
             )
         if len(parts) > 1:
@@ -119,6 +115,10 @@ class Job(NamedTuple):
         for loader, tolerance in zip(self.loaders, tolerances, strict=False):
             rules = self.protocol._replace(labels=loader.decoder.labels, tolerance=(tolerance,))
             yield _empty_report(rules, loader.decoder.void)
+
+
+def _id_and_group(pair: Pair) -> tuple[list[str], list[str] | None]:
+    return [pair.id], None if pair.group is None else [pair.group]
 
 
 def _is_binary(mask: Array) -> bool:
