@@ -78,7 +78,8 @@ class BoundaryIoU(SumMetric):
 
     Takes scores (N, C, H, W) or labels (N, H, W) against labels (N, H, W). A band is a mask minus
     d erosions by a 3x3 square, with nothing beyond the image's edge. A pixel whose target is void
-    belongs to no class in either mask, so both have an outline around it.
+    belongs to no class in either mask, so both have an outline around it. A wide void therefore
+    counts in the model's favour.
 
     Args:
         ratio: d as a share of the image's diagonal; d is rounded, and at least one pixel.

@@ -75,6 +75,8 @@ class HausdorffDistance(_SurfaceMetric):
             in `update`, which has one such row a sample, takes its place.
         missed: What a class scores that is in one mask only. None is the image's diagonal, and NaN
             leaves it out.
+        from_logits: With None, a binary or multilabel task's probabilities are measured twice, in
+            case a later batch shows them to be logits. False spares that.
         average: "macro", or None for one value a class.
         include_background: None leaves class 0 of a multiclass task unmeasured, and so NaN, and
             averages every channel of a multilabel task. False leaves out channel 0 there too.

@@ -225,7 +225,10 @@ class Ledger(FlaggedMetric):
     # Other reports from this one
 
     def subset(self: R, ids: Any) -> R:
-        """A new report on these samples alone, such as those of one site."""
+        """A new report on these samples alone, such as those of one site.
+
+        A subset of multiclass masks has no confusion matrix.
+        """
         tally, named, rows = self._whole_state()
         chosen = names.places(named, ids)
         groups = None if named.groups is None else [named.groups[row] for row in chosen]

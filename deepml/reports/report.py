@@ -96,7 +96,11 @@ class Report(Ledger):
     def worst(
         self, count: int = 10, of_class: int | str | None = None, *, key: str | None = None
     ) -> list[tuple[Id, float]]:
-        """(id, score) of the samples that fare worst by a key, overall or for one class."""
+        """(id, score) of the samples that fare worst by a key, overall or for one class.
+
+        For AUROC and AP, a sample's score is the share of the other side that it is rightly ranked
+        against.
+        """
         snapshot, key = self._snapshot(), self._main_key if key is None else key
         scores = snapshot.each(key, self._label(of_class))
         rising = -scores if self._higher_is_better(key) is False else scores

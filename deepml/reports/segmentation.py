@@ -85,7 +85,8 @@ class SegmentationReport(CountingReport):
     def by_group(self) -> "SegmentationReport":
         """A new report with one case for each group, which has the sum of its images' counts.
 
-        Slices thus become patients, each named by its group.
+        Slices thus become patients, each named by its group. Surface and lesion metrics need the
+        whole volume, and are refused.
         """
         for key, scoring in self._layout()[0].items():
             if not scoring.rows.adds_up:

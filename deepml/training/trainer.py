@@ -41,23 +41,31 @@ _NARROW_DTYPES = {"32": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.fl
 class Trainer:
     """Trains and evaluates a model with exact scores, alone or under `torchrun`.
 
-    A loader gives batches of (inputs, target), each (N, ...).
+    A loader gives batches of (inputs, target), each (N, ...). Its `set_epoch` is called before each
+    epoch, or that of its sampler or iterable data set.
 
     Args:
         model: Moved to `device`. It may be compiled, or wrapped in your own DDP.
-        optimizer: None if you only evaluate.
+        optimizer: None if you only evaluate. One that has `train()` and `eval()`, as schedule-free
+            ones do, is switched with the model.
         criterion: (preds, target) -> the batch's mean loss. None if `predict` brings the loss.
             Labels for cross-entropy or NLL become int64, without a channel of 1. A target in the
             shape of `preds`, give or take that channel, becomes floats that do not broadcast; your
             own criterion gets a trial call to see if it lines them up. Other integers become int64.
+            Metrics get the target as it is. Parts of a criterion that are in eval mode stay so.
         device: By default where the model is if that is an accelerator, else the best one there is.
         logger: Gets each epoch's scores. It may be a list of loggers.
         progress: Whether to show a bar and a line for each epoch.
-        precision: "32", "bf16-mixed" or "16-mixed".
-        lr_scheduler: `ReduceLROnPlateau` follows the monitored value.
-        lr_scheduler_step_policy: Whether it steps after each "epoch" or each optimizer "step".
-        gradient_accumulation_steps: The batches in one optimizer step.
-        gradient_clip_max_norm: The largest norm of all gradients together.
+        precision: "32", "bf16-mixed" or "16-mixed". The last has a gradient scaler, which makes a
+            GPU wait on each step, and needs torch 2.8 on MPS. A step that it skips does not count
+            for the schedule, the average or the callbacks.
+        lr_scheduler: `ReduceLROnPlateau` follows the monitored value. Any other whose `step` needs
+            an argument, as timm's do, belongs in a callback.
+        lr_scheduler_step_policy: Whether it steps after each "epoch" or each optimizer "step", as
+            `OneCycleLR` usually needs.
+        gradient_accumulation_steps: The batches in one optimizer step, weighted as if they were
+            one. An epoch's last group may be shorter.
+        gradient_clip_max_norm: The largest norm of all gradients together, after unscaling.
         predict: (model, batch) -> (preds, target) or an `Output`, for batches of another form.
         ema_decay: Keeps a moving average of the weights, which validation and `evaluate` use.
 
