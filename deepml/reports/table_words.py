@@ -2,9 +2,11 @@
 
 import math
 
+from deepml._per_sample.wording import POOLED
 from deepml._stats.differences import Procedure, significant
 from deepml.reports import methods, words
 from deepml.reports.rendering.formats import visible
+from deepml.reports.rendering.numbers import title
 from deepml.reports.standings import Standings
 
 _TESTS = {
@@ -29,6 +31,7 @@ def note(found: Standings, cell: str) -> str:
             ", and † each row that a test cannot tell from it" if any(found.tied.values()) else ""
         )
         facts[0] += f" The best {'mean ' if cell == 'median' else ''}is marked{tied}."
+    facts += _pooled_over_images(found)
     if cell == "interval":
         pooled = any(runs.names.pooled for runs in rows.values())
         facts += words.intervals(_by_key(found), unit, pooled)
@@ -53,6 +56,15 @@ def note(found: Standings, cell: str) -> str:
             "are taken to be independent of the baseline's."
         )
     return words.note(_cautions(found), facts)
+
+
+def _pooled_over_images(found: Standings) -> list[str]:
+    """A reader would take a column of Dice for the mean over the cases."""
+    wordings = found.field.first.described(_by_key(found)).wordings
+    keys = [title(key) for key, each in wordings.items() if POOLED in each.meaning]
+    if not keys or found.field.first.sample != "image":
+        return []
+    return [f"For {words.listed(keys)}, the counts of all images are pooled."]
 
 
 def _cautions(found: Standings) -> list[str]:

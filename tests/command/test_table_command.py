@@ -56,6 +56,13 @@ def test_three_methods_of_five_folds_by_class(root, capsys):
     assert re.search(r"Unit: pixels\..*Version: deepml", out, re.S)
 
 
+@pytest.mark.parametrize("keys", ["dice,case_dice,iou", "case_dice"])
+def test_a_table_names_the_scores_that_are_no_mean_over_cases(keys, root, capsys):
+    out = printed(capsys, "table", root / "Ours", "--keys", keys).out
+    pooled = re.findall("For (.*), the counts of all images are pooled", out)
+    assert pooled == (["Dice and IoU"] if "iou" in keys else [])
+
+
 def test_each_subgroup_has_its_own_baseline(root, capsys):
     found = json.loads(printed(capsys, *arguments(root, *by_site(root), "--format", "json")).out)
     assert len(found["rows"]) == 6

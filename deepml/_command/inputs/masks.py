@@ -142,7 +142,7 @@ def _settings(job: Job, placements: Mapping[str, Placement]) -> Iterator[tuple[s
         if missed is not None:
             distance = "left out" if math.isnan(missed) else f"{missed:g} {unit}"
         words.append(f"the distance of such a miss is {distance}")
-    yield "empty_cases", "; ".join(words)
+    yield "empty_cases", "in a score by case, " + "; ".join(words)
     if keys & {*LESION_WISE}:
         yield (
             "lesion_rule",
