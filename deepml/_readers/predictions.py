@@ -38,6 +38,8 @@ def classified(
         positive = "1"
     if positive is not None:
         names = _two_sides(names, label_of.get(positive.strip(), positive.strip()))
+        if len(scores) == 1:
+            _look_at_the_side(scores[0], *names)
     elif len(scores) == 1 or len(names) == 1:
         raise ValueError(
             f"{sheet.path} has the labels {few_quoted(names)}. Name the positive one of two with "
@@ -80,6 +82,15 @@ def _two_sides(names: list[str], positive: str) -> list[str]:
             f"--positive must name one of two labels. Got {positive!r} for {few_quoted(names)}."
         )
     return [*(others or ["0" if positive == "1" else f"not {positive}"]), positive]
+
+
+def _look_at_the_side(column: str, negative: str, positive: str) -> None:
+    last_words = rf"(^|[\W_]){re.escape(negative)}$"
+    if re.search(last_words, column, re.I) and not folded(column).endswith(folded(positive)):
+        warn(
+            f"{column!r} is read as the score of {positive!r}, but is named after {negative!r}. "
+            "Check --positive and --scores."
+        )
 
 
 def _columns_of(labels: list[str], columns: Sequence[str]) -> dict[str, str]:

@@ -205,6 +205,23 @@ def test_cells_that_may_be_meant_otherwise(content, given, said, sheet, capsys):
     assert said in printed(capsys, "score", path, "--truth", "y", "--pred", "guess", *given).err
 
 
+@pytest.mark.filterwarnings("always::deepml._warnings.DeepmlWarning")
+@pytest.mark.parametrize(
+    ("column", "scores", "said"),
+    [
+        ("p", [3, 97.5], "reach 97.5.* percentages"),
+        ("p", [-3, 97.5], "^$"),
+        ("P Ill", [0.1, 0.9], "score of 'not ill', but is named after 'ill'"),
+        ("p_not_ill", [0.1, 0.9], "^$"),
+        ("skill", [0.1, 0.9], "^$"),
+    ],
+)
+def test_scores_that_may_be_meant_otherwise(column, scores, said, sheet, capsys):
+    path = sheet(y=["ill", "not ill"], **{column: scores})
+    given = "--truth", "y", "--scores", column, "--positive", "not ill"
+    assert re.search(said, printed(capsys, "score", path, *given).err)
+
+
 def test_the_page_names_the_surest_mistakes_and_cells_stay_text(sheet, capsys, tmp_path):
     bad, ids = "=1+1<script>\x1b[2J", ["@a", "<u>", "c"]
     path = sheet(**{"<s>": ids}, y=[bad, "well", "well"], p=[0.4, 0.9, 0.1])

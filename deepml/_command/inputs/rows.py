@@ -80,6 +80,11 @@ def _of_labels(
     if scores is not None:
         are_logits = bool(outside_unit(torch.from_numpy(scores)).any())
         settings["scores"] += ", read as " + ("logits" if are_logits else "probabilities")
+        if are_logits and scores.min() >= 0:
+            warn(
+                f"The scores reach {scores.max():g}, so they are read as logits, but none is "
+                "negative. If they are percentages or votes, scale them to lie from 0 to 1."
+            )
         if found.is_binary and scores.shape[1] == 2:
             pred = scores.argmax(1) if pred is None else pred
             scores = np.diff(scores) if are_logits else scores[:, 1:]
