@@ -24,7 +24,7 @@ def _run(a: str, b: str, key: str | None) -> int:
         from deepml._command import saved
         from deepml.reports import compare
 
-    first, second = saved.seeds(a), saved.seeds(b)
+    first, second = saved.models(a, b)
     before, after = ([run.report for run in runs] for runs in (first, second))
     found = compare(before, after, key or first[0].usual_key)
     saved.shared_settings(first + second)

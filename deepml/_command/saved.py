@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from deepml import reports
+from deepml._command.stray_labels import shared_classes, with_classes
 from deepml._readers import sheets
 from deepml._readers.masks import few_quoted
 from deepml._warnings import warn
@@ -42,10 +43,15 @@ def write(path: Path, report: Report, settings: Mapping[str, str]) -> None:
         archive.writestr(zipfile.ZipInfo(_SETTINGS), json.dumps(settings))
 
 
-def seeds(given: str) -> list[SavedRun]:
-    """Of one model: files or folders, joined by + unless that is part of a name."""
-    parts = [given] if Path(given).exists() else given.split("+")
-    return [_read(Path(part).expanduser()) for part in parts]
+def models(*places: str) -> list[list[SavedRun]]:
+    """Each one's seeds: files or folders, joined by + unless that is part of a name."""
+    parts = ([given] if Path(given).exists() else given.split("+") for given in places)
+    found = [[_read(Path(part).expanduser()) for part in each] for each in parts]
+    every = [run for seeds in found for run in seeds]
+    names = _may_have_stray_labels(every) and shared_classes([run.report for run in every])
+    if not names:
+        return found
+    return [[run._replace(report=with_classes(run.report, names)) for run in of] for of in found]
 
 
 def shared_settings(runs: Sequence[SavedRun]) -> dict[str, str]:
@@ -83,6 +89,16 @@ def by_subgroup(models: Models, path: Path, by: str) -> dict[str, Models]:
             found[value][name] = [report.subset(ids) for report in reports_of_seeds]
     sheets.warn_of_spellings(found, "subgroups")
     return {value: found[value] for value in sheets.in_order(found)}
+
+
+def _may_have_stray_labels(runs: Sequence[SavedRun]) -> bool:
+    """All come from CSV files of several classes, and one has no scores that name the classes."""
+    return any("scores" not in run.settings for run in runs) and all(
+        isinstance(report, reports.ClassificationReport)
+        and "truth" in settings
+        and "positive_label" not in settings
+        for report, _, settings in runs
+    )
 
 
 def _read(path: Path) -> SavedRun:

@@ -52,12 +52,13 @@ def _run(
         from deepml._command.output import blocks
         from deepml.reports import table
 
-    runs = {}
+    places = {}
     for model in models:
         name, _, place = (model, "", model) if Path(model).exists() else model.partition("=")
-        if name in runs:
+        if name in places:
             raise ValueError(f"Two models are named {name!r}. Give each a name of its own.")
-        runs[name] = saved.seeds(place or name)
+        places[name] = place or name
+    runs = dict(zip(places, saved.models(*places.values()), strict=True))
     every = [run for seeds in runs.values() for run in seeds]
     chosen = [key.strip() for key in (keys or every[0].usual_key).split(",") if key.strip()]
     reports = {name: [run.report for run in seeds] for name, seeds in runs.items()}

@@ -10,6 +10,7 @@ import torch
 
 from deepml._batch.arguments import one_of
 from deepml._engine.names import Id, Names, places
+from deepml._readers.masks import few_quoted
 from deepml._stats.intervals import Estimate, Traits
 from deepml._stats.resampling import Array, Scorer
 from deepml._stats.seeds import averaged, measure_runs
@@ -138,7 +139,14 @@ def _check_options(a: Examined, b: Examined, same_cuts: bool) -> None:
     free = ["from_logits", "box_format", *([] if same_cuts else ["threshold"])]
     for name, value in a.options.items():
         if name not in free and repr(value) != repr(b.options[name]):  # As text, NaN equals NaN.
-            raise ValueError(f"The reports differ in {name}: {value} and {b.options[name]}.")
+            raise ValueError(
+                f"The reports differ in {name}: {value} and {b.options[name]}.{_odd_classes(a, b)}"
+            )
+
+
+def _odd_classes(a: Examined, b: Examined) -> str:
+    ours, theirs = (set(each.options.get("class_names") or ()) for each in (a, b))
+    return f" Only one has {few_quoted(sorted(ours ^ theirs))}." if ours != theirs else ""
 
 
 def _other_samples(left: Examined, right: Examined, sides: tuple[str, str]) -> str | None:

@@ -1,6 +1,7 @@
 """`deepml score results.csv`, against scikit-learn."""
 
 import csv
+import json
 import re
 
 import numpy as np
@@ -127,6 +128,33 @@ def test_the_report_is_the_one_that_python_gives(sheet, capsys, tmp_path):
         compare(by_hand, ClassificationReport.load(tmp_path / "report.npz"), "f1").difference == 0
     )
     assert (tmp_path / "cases.csv").read_text() == by_hand.to_csv(per="sample")
+
+
+@pytest.mark.parametrize("naming", [[], ["--id", "file", "--group", "patient"]])
+def test_labels_that_only_one_model_predicts(naming, sheet, capsys, tmp_path):
+    true, guess = np.array(["cat", "dog", "fox"])[[TRUE, OTHER]]
+    preds = {"a": ["?", *guess[1:]], "b": guess, "c": [*true[:-2], "zebu", "eel"]}
+    named = {"y": true, "file": np.arange(40)[::-1], "patient": np.arange(40) // 4}
+    named |= zip(["cat", "dog", "fox"], CHANCES.T, strict=True)
+    for model, pred in preds.items():
+        given = "--truth", "y", "--pred", "guess", *naming, "--out", tmp_path / model
+        scores = ["--scores", "cat,dog,fox"] if model == "b" else []
+        said = as_json(capsys, "score", sheet(guess=pred, **named), *given, *scores)["settings"]
+        assert ("'eel', 'zebu'" in said.get("only_predicted", "")) == (model == "c")
+        assert ("order of the rows" in said["ids"]) == (not naming)
+    models = [f"{model}={tmp_path / model}" for model in preds]
+    found = printed(capsys, "table", *models, "--baseline", "b", "--format", "json").out
+    f1 = {model: metrics.f1_score(true, pred, average="macro") for model, pred in preds.items()}
+    rows = json.loads(found)["rows"]
+    assert {row["model"]: row["value"] for row in rows} == pytest.approx(f1)
+    assert rows[0]["paired"]
+    assert rows[2]["paired"]
+    compared = printed(capsys, "compare", tmp_path / "a", tmp_path / "c").out
+    assert f"{f1['c'] - f1['a']:+.4f}" in compared
+
+    other = sheet(y=["cat", "dog"], guess=["cat", "dog"])
+    printed(capsys, "score", other, "--truth", "y", "--pred", "guess", "--out", tmp_path / "d")
+    assert "Only one has 'fox'" in refusal(capsys, "compare", tmp_path / "b", tmp_path / "d")
 
 
 FORMS = {

@@ -12,6 +12,7 @@ from deepml._command.output import page
 from deepml._command.output.page import Study
 from deepml._kernels.decode import outside_unit
 from deepml._readers import predictions, sheets
+from deepml._readers.masks import few_quoted
 from deepml._readers.predictions import Classified
 from deepml._readers.sheets import Sheet
 from deepml._warnings import warn
@@ -44,7 +45,8 @@ def study(
     sheet = sheets.read(path, *((naming, sides) if regression else (naming + sides, columns)))
     ids, groups = sheet.ids(id) if id else None, sheet.filled(group) if group else None
     given = {"truth": truth_column, "predictions": pred, "scores": ", ".join(columns)}
-    settings = {name: said for name, said in (given | {"ids": id, "groups": group}).items() if said}
+    given |= {"ids": id or "none, so two models pair by the order of the rows", "groups": group}
+    settings = {name: said for name, said in given.items() if said}
     if regression:
         return _of_quantities(sheet, sides, ids, groups, settings)
     found = predictions.classified(sheet, truth_column, pred, columns, positive)
@@ -76,7 +78,7 @@ def _of_labels(
 ) -> Study:
     classes, pred, scores = 1 if found.is_binary else len(found.names), found.pred, found.scores
     options: dict[str, Any] = {"class_names": found.names}
-    headline = {"f1": "F1", "accuracy": "Accuracy"}
+    headline = {"f1": "F1" if found.is_binary else "Macro F1", "accuracy": "Accuracy"}
     if scores is not None:
         are_logits = bool(outside_unit(torch.from_numpy(scores)).any())
         settings["scores"] += ", read as " + ("logits" if are_logits else "probabilities")
@@ -93,6 +95,10 @@ def _of_labels(
         headline["auroc"] = "AUROC"
     if found.is_binary:
         settings["positive_label"] = found.names[1]
+    elif pred is not None and (stray := [found.names[n] for n in np.setdiff1d(pred, found.target)]):
+        settings["only_predicted"] = (
+            f"{few_quoted(stray)}, which lowers the means over classes and widens their intervals"
+        )
 
     report = ClassificationReport(classes, **options)
     if pred is None or scores is None:
