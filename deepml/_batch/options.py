@@ -171,10 +171,11 @@ def _in_order(id2label: Mapping[Any, Any], settings: Settings) -> list[Any]:
     labels = list(map(str, range(len(by_label))))
     if settings.task == "binary" and list(by_label) == ["1"]:
         return [by_label["1"]]
-    if odd := by_label.keys() - set(labels):
+    if lacking := [label for label in labels if label not in by_label]:
         raise ValueError(
-            f"class_names must map each label from 0 to its name, as id2label does; got the key "
-            f"{min(odd)!r}."
+            f"class_names must map each label from 0 to its name, as id2label does, but lacks "
+            f"{lacking[0]} and has {min(by_label.keys() - set(labels))!r}. If the labels have "
+            "gaps, as COCO's do, give a list with some name in each gap."
         )
     return [by_label[label] for label in labels]
 

@@ -217,7 +217,7 @@ def test_class_names_as_a_mapping():
         assert ConfusionMatrix(2, class_names=id2label, ignore_index=255).class_names == ("a", "b")
     assert ConfusionMatrix(class_names={1: "spam"}).class_names == ("not spam", "spam")
     for wrong in ({"a": 0, "b": 1}, {1: "a", 2: "b"}):
-        with pytest.raises(ValueError, match="as id2label does"):
+        with pytest.raises(ValueError, match="as id2label does, but lacks 0"):
             ConfusionMatrix(2, class_names=wrong)
 
 

@@ -190,7 +190,7 @@ def _with_metrics(rules: Protocol, metrics: Any, tolerance: Any) -> Protocol:
     given = metrics.split(",") if isinstance(metrics, str) else as_list(metrics or ())
     keys = [key for key in (str(each).strip().lower() for each in given) if key]
     for key in keys:
-        one_of("Each of --metrics", key, METRICS)
+        one_of("IoU and Dice are always scored. Each of --metrics", key, METRICS)
     rules = rules._replace(metrics=tuple(dict.fromkeys(["case_dice", *rules.metrics, *keys])))
     if tolerance is not None:
         if "nsd" not in rules.metrics:
