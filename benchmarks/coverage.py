@@ -56,7 +56,7 @@ def cell(name, trial, truth=None):
         if truth is None:
             return Found(
                 np.mean(ours < 0.05),
-                textbook=np.mean((textbook < 0.05) + 0 * textbook),
+                textbook=math.nan if np.isnan(textbook).all() else np.mean(textbook < 0.05),
                 is_a_test=True,
             )
         true = truth()
@@ -329,15 +329,25 @@ QUICK = [
     "Equal models' IoU: 10",
 ]
 
+
+def trials_of(name):
+    """The slow cells have fewer."""
+    if name == "Equal detectors, mAP of 80 classes: 500":
+        return 1000
+    if "mAP" in name or name.startswith("ECE"):
+        return 300
+    return 500 if name.startswith(("Balanced", "Difference", "One run")) else 2000
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Print the table of docs/error-bars.md.")
     parser.add_argument("words", nargs="*", default=[""])
-    parser.add_argument("--trials", type=int, default=2000)
+    parser.add_argument("--trials", type=int, help="default: as in that table")
     options = parser.parse_args()
     rows = []
     for name, run in CELLS.items():
         if any(word in name for word in options.words):
-            found = run(options.trials)
+            found = run(options.trials or trials_of(name))
             figures = f"{found.share:.1%}", f"{found.textbook:.1%}", f"{found.width:.2f}"
             rows.append([name, *("" if "nan" in figure else figure for figure in figures)])
     print_table("Simulation", ["Cell: units", "Ours", "Textbook", "Width"], rows)
