@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from deepml import reports
-from deepml._command.stray_labels import shared_classes, with_classes
+from deepml._command.stray_labels import with_shared_classes
 from deepml._readers import sheets
 from deepml._readers.masks import few_quoted
 from deepml._warnings import warn
@@ -48,10 +48,10 @@ def models(*places: str) -> list[list[SavedRun]]:
     parts = ([given] if Path(given).exists() else given.split("+") for given in places)
     found = [[_read(Path(part).expanduser()) for part in each] for each in parts]
     every = [run for seeds in found for run in seeds]
-    names = _may_have_stray_labels(every) and shared_classes([run.report for run in every])
-    if not names:
+    if not _may_have_stray_labels(every):
         return found
-    return [[run._replace(report=with_classes(run.report, names)) for run in of] for of in found]
+    alike = iter(with_shared_classes([run.report for run in every]))
+    return [[run._replace(report=next(alike)) for run in seeds] for seeds in found]
 
 
 def shared_settings(runs: Sequence[SavedRun]) -> dict[str, str]:

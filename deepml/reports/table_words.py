@@ -60,11 +60,11 @@ def note(found: Standings, cell: str) -> str:
 
 def _pooled_over_images(found: Standings) -> list[str]:
     """A reader would take a column of Dice for the mean over the cases."""
+    if found.field.first.sample != "image":
+        return []
     wordings = found.field.first.described(_by_key(found)).wordings
     keys = [title(key) for key, each in wordings.items() if POOLED in each.meaning]
-    if not keys or found.field.first.sample != "image":
-        return []
-    return [f"For {words.listed(keys)}, the counts of all images are pooled."]
+    return [f"For {words.listed(keys)}, the counts of all images are pooled."] if keys else []
 
 
 def _cautions(found: Standings) -> list[str]:
