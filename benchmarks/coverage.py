@@ -47,10 +47,10 @@ class Found(NamedTuple):
 CELLS = {}
 
 
-def cell(name, trial, truth=None):
+def cell(name, trial, truth=None, trials=2000):
     """`trial` takes a generator. It gives our interval and the textbook's, or two p-values."""
 
-    def run(trials):
+    def run(trials=trials):
         rng = np.random.default_rng(zlib.crc32(name.encode()))
         ours, textbook = np.array([trial(rng) for _ in range(trials)]).swapaxes(0, 1)
         if truth is None:
@@ -272,8 +272,11 @@ def two_detectors(classes, count, rng):
 def _add_cells():
     for classes, count in itertools.product((5, 20, 80), (50, 500)):
         name, truth = f"mAP of {classes} classes: {count}", functools.partial(true_box_map, classes)
-        cell(name, functools.partial(box_map, classes, count), truth)
-        cell(f"Equal detectors, {name}", functools.partial(two_detectors, classes, count))
+        cell(name, functools.partial(box_map, classes, count), truth, trials=300)
+        equal = functools.partial(two_detectors, classes, count)
+        cell(
+            f"Equal detectors, {name}", equal, trials=1000 if (classes, count) == (80, 500) else 300
+        )
     bind = functools.partial
     for rate in (0.9, 0.98):
         for count in (20, 50, 200):
@@ -292,17 +295,17 @@ def _add_cells():
             cell(f"{name}: {count}", bind(masks, key, draw, count), bind(true_of_masks, key, draw))
     for count in (50, 200):
         cell(f"Macro F1: {count}", bind(macro_f1, count), true_macro_f1)
-    cell("Balanced accuracy, 10 positives: 200", balanced_accuracy, lambda: 0.9)
-    cell("Difference in accuracy: 100", gain_in_accuracy, lambda: 0.02)
-    cell("Difference in MAE, skewed: 15", skewed_gain, lambda: 1)
-    cell("One run against three seeds: 50", one_run_against_three)
+    cell("Balanced accuracy, 10 positives: 200", balanced_accuracy, lambda: 0.9, trials=500)
+    cell("Difference in accuracy: 100", gain_in_accuracy, lambda: 0.02, trials=500)
+    cell("Difference in MAE, skewed: 15", skewed_gain, lambda: 1, trials=500)
+    cell("One run against three seeds: 50", one_run_against_three, trials=500)
     for count in (25, 75, 225):
         cell(f"AUROC 0.93, 25 positives: {25 + count}", bind(auroc, count), lambda: 0.93)
     for count in (100, 400):
         cell(f"AP: {count}", bind(average_precision, count), true_average_precision)
     cell("Sensitivity at 0.9: 200", sensitivity, lambda: stats.norm.sf(stats.norm.ppf(0.9) - SHIFT))
-    cell("ECE of 0: 300", bind(calibration, 1), lambda: 0)
-    cell("ECE of 0.17: 300", bind(calibration, 2), lambda: 1 / 6)
+    cell("ECE of 0: 300", bind(calibration, 1), lambda: 0, trials=300)
+    cell("ECE of 0.17: 300", bind(calibration, 2), lambda: 1 / 6, trials=300)
     for name, heavy in (("RMSE", False), ("RMSE with heavy tails", True)):
         for count in (5, 10, 30, 200):
             cell(f"{name}: {count}", bind(rmse, heavy, count), lambda: 1)
@@ -330,15 +333,6 @@ QUICK = [
 ]
 
 
-def trials_of(name):
-    """The slow cells have fewer."""
-    if name == "Equal detectors, mAP of 80 classes: 500":
-        return 1000
-    if "mAP" in name or name.startswith("ECE"):
-        return 300
-    return 500 if name.startswith(("Balanced", "Difference", "One run")) else 2000
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Print the table of docs/error-bars.md.")
     parser.add_argument("words", nargs="*", default=[""])
@@ -347,7 +341,7 @@ if __name__ == "__main__":
     rows = []
     for name, run in CELLS.items():
         if any(word in name for word in options.words):
-            found = run(options.trials or trials_of(name))
+            found = run(options.trials) if options.trials else run()
             figures = f"{found.share:.1%}", f"{found.textbook:.1%}", f"{found.width:.2f}"
             rows.append([name, *("" if "nan" in figure else figure for figure in figures)])
     print_table("Simulation", ["Cell: units", "Ours", "Textbook", "Width"], rows)
