@@ -114,10 +114,11 @@ def peers(session):
 
 @shared
 def triton(session):
-    """Compile the Triton kernel for a GPU and run it in the interpreter, and on a GPU if any."""
+    """Compile the fused kernels for GPUs and run them in the interpreter, and on a GPU if any."""
     install(session, "triton")
-    run(session, "pytest", "tests/kernels/test_triton.py", "tests/kernels/test_cuda.py")
-    run(session, "pytest", "tests/kernels/test_triton.py", TRITON_INTERPRET="1")
+    fused, *others = (f"tests/kernels/test_{name}.py" for name in ("fused", "gpu_code", "cuda"))
+    run(session, "pytest", fused, *others)
+    run(session, "pytest", "--numprocesses=2", fused, TRITON_INTERPRET="1")
 
 
 @shared
@@ -154,7 +155,10 @@ def oldest(session):
 @shared
 def benchmarks(session):
     """Print the tables of docs/performance.md. Try `-- --help`."""
-    install_peers(session)
-    install(session, "lightning", "torcheval", "pytorch-ignite", "hotcoco", "ultrafast-pycocotools")
-    install(session, *["triton"] * ("cuda" in session.posargs))
+    install(session, "torcheval", "pytorch-ignite")
+    if "cuda" in session.posargs:
+        install(session, "triton")
+    else:
+        install_peers(session)
+        install(session, "lightning", "hotcoco", "ultrafast-pycocotools")
     run(session, "python", "-m", "benchmarks", *session.posargs)

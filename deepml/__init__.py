@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from deepml import _released
+from deepml import _old_pickles
 
 __all__ = ["Output", "Trainer", "Upsampled", "convert"]
 
@@ -39,4 +39,4 @@ else:
         return sorted({*globals(), *__all__, *_SUBMODULES})
 
 
-_released.stand_in_for_gone_modules()
+_old_pickles.stand_in_for_gone_modules()

@@ -3,6 +3,8 @@
 import importlib.metadata
 from types import ModuleType
 
+from deepml._warnings import is_remaking
+
 
 def require(module: str, purpose: str, package: str | None = None) -> ModuleType:
     try:
@@ -10,6 +12,12 @@ def require(module: str, purpose: str, package: str | None = None) -> ModuleType
     except ImportError as error:
         package = package or module.partition(".")[0]
         raise ImportError(f"{purpose} needs {package}: pip install {package}") from error
+
+
+def require_early(module: str, purpose: str) -> None:
+    """Fail in a constructor, and not after an epoch of training. A stored metric still opens."""
+    if not is_remaking():
+        require(module, purpose)
 
 
 def with_version(package: str) -> str:

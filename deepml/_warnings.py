@@ -1,4 +1,4 @@
-"""Warnings about input that has a valid reading, but looks like a slip."""
+"""Warnings about input that has a valid reading, but looks like a mistake."""
 
 import contextlib
 import inspect
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 _LIBRARIES = "deepml", "torch", "torchmetrics", "contextlib"
-_SILENT = ContextVar("silent", default=False)
+_REMAKING = ContextVar("remaking", default=False)
 
 
 class DeepmlWarning(UserWarning):
@@ -15,18 +15,22 @@ class DeepmlWarning(UserWarning):
 
 
 @contextlib.contextmanager
-def already_told() -> Iterator[None]:
-    """For making again what the user has made, and was warned of, before."""
-    token = _SILENT.set(True)
+def remaking() -> Iterator[None]:
+    """Make again what the user has made before, without its warnings and early checks."""
+    token = _REMAKING.set(True)
     try:
         yield
     finally:
-        _SILENT.reset(token)
+        _REMAKING.reset(token)
+
+
+def is_remaking() -> bool:
+    return _REMAKING.get()
 
 
 def warn(message: str) -> None:
     """Names the user's own line, however deep in the libraries the cause was found."""
-    if _SILENT.get():
+    if _REMAKING.get():
         return
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:

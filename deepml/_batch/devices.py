@@ -15,6 +15,11 @@ def on_host(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is recording this thread's launches, to replay them without Python."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def wide_float(device: torch.device) -> torch.dtype:
     """The dtype in which scores are worked out. MPS has no float64."""
     return torch.float32 if device.type == "mps" else torch.float64
@@ -23,6 +28,11 @@ def wide_float(device: torch.device) -> torch.dtype:
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.dtype == torch.float64:
         tensor = tensor.to(wide_float(device))
+    if tensor.device != device and is_capturing():
+        raise RuntimeError(
+            f"A CUDA graph cannot replay this copy from {tensor.device} to {device}. Move the "
+            "metric and all of the batch to the GPU before the capture."
+        )
     # Only CUDA keeps a temporary alive until an asynchronous copy has read it.
     return tensor.to(device, non_blocking=device.type == "cuda")
 

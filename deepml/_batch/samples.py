@@ -1,8 +1,10 @@
 """What is known about the samples of a batch, beyond their values."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -59,6 +61,23 @@ class SampleInfo:
 
 
 NO_INFO = SampleInfo()
+
+# A set's sample info, on its way past wrappers and overrides to the metrics that it is meant for.
+_FORWARDED: ContextVar[tuple[list[Any], SampleInfo] | None] = ContextVar("forwarded", default=None)
+
+
+@contextlib.contextmanager
+def forward_sample_info(info: SampleInfo, receivers: list[Any]) -> Iterator[None]:
+    token = _FORWARDED.set((receivers, info))
+    try:
+        yield
+    finally:
+        _FORWARDED.reset(token)
+
+
+def forwarded_info(receiver: Any) -> SampleInfo | None:
+    forwarded = _FORWARDED.get()
+    return forwarded[1] if forwarded and any(receiver is each for each in forwarded[0]) else None
 
 
 def _names(what: str, given: Any, samples: int) -> Any:

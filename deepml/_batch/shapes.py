@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from deepml._batch.options import Settings
-from deepml._batch.tally import TOTALS, Form
+from deepml._batch.tally import FLAGS, TOTALS, Form
 
 Shape = tuple[int, ...]
 
@@ -23,7 +23,8 @@ class Plan(NamedTuple):
     scores: bool
     one_hot: bool
     classes: int  # Labels lie below it. 0 if nothing bounds them.
-    suspect: bool = False  # Whether any of the slips can have these shapes and dtypes.
+    tally_size: int = 0  # With the flags.
+    needs_checks: bool = False  # Whether any input check applies to these shapes and dtypes.
 
 
 @functools.lru_cache(maxsize=512)
@@ -37,8 +38,8 @@ def make_plan(
     plan = _plan(settings, tuple(preds), preds_dtype, tuple(target), target_dtype)
     usual = plan.scores and not target_dtype.is_floating_point and 0 not in settings.thresholds
     usual &= plan.binary or settings.thresholds == (0.5,)
-    suspect = not usual or settings.needs_chances or (settings.per_image and len(preds) == 2)
-    return plan._replace(suspect=suspect and 0 not in preds)
+    is_odd = not usual or settings.needs_chances or (settings.per_image and len(preds) == 2)
+    return plan._replace(needs_checks=is_odd and 0 not in preds, tally_size=FLAGS + plan.form.size)
 
 
 def _plan(

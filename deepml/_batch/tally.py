@@ -106,6 +106,11 @@ class Form(NamedTuple):
         return linear(_as_totals, tally, self)
 
 
+def zeros(form: Form, rows: tuple[int, ...], device: torch.device) -> Tensor:
+    """Return an empty tally, or rows of them."""
+    return torch.zeros(*rows, FLAGS + form.size, dtype=torch.int64, device=device)
+
+
 def _as_totals(tally: Tensor, form: Form) -> Tensor:
     cells = []
     for logits in (False, True) if form.layout == "binary" else (False,):

@@ -33,6 +33,15 @@ def _scores(classes: int, samples: int, *size: int, region: int = 1) -> PredsAnd
     return logits, target.masked_fill(void, VOID)[:, 0]
 
 
+def masks(classes: int, samples: int) -> PredsAndTarget:
+    return _scores(classes, samples, 32, 40, region=8)
+
+
+def _tokens() -> PredsAndTarget:
+    logits, target = _scores(5000, 2, 9)
+    return logits.bfloat16().mT.contiguous().mT, target
+
+
 def _faulty(classes: int, *shape: int, dtype: torch.dtype = torch.float32) -> PredsAndTarget:
     logits, target = _scores(classes, *shape)
     for at, score in enumerate((math.nan, math.inf, -math.inf, -0.0)):
@@ -95,8 +104,8 @@ class Trial(NamedTuple):
     reads_on_host: bool = False  # Then it waits by design, and needs numba.
 
 
-_ROWS, _MASKS = partial(_scores, 40, 500), partial(_scores, 5, 3, 32, 40, region=8)
-_BINARY = partial(_scores, 1, 3, 32, 40, region=8)
+_ROWS, _MASKS = partial(_scores, 40, 500), partial(masks, 5, 3)
+_BINARY = partial(masks, 1, 3)
 
 
 def _with_void(kind: Callable[..., Any], *args: Any, **options: Any) -> Callable[[], Any]:
@@ -125,6 +134,9 @@ VALUES = {
     ),
     "CalibrationError": Trial(_with_void(metrics.CalibrationError, 40), _ROWS),
     "LogLoss": Trial(_with_void(metrics.LogLoss, 40), _ROWS),
+    "LogLoss, binary": Trial(_with_void(metrics.LogLoss), _BINARY),
+    "CalibrationError, binary": Trial(_with_void(metrics.CalibrationError), _BINARY),
+    "Perplexity, bfloat16 tokens": Trial(_with_void(metrics.Perplexity, 5000), _tokens),
     "MeanSquaredError": Trial(metrics.MeanSquaredError, _values),
     "R2Score": Trial(partial(metrics.R2Score, 3), _values),
     "ClassificationReport": Trial(_with_void(reports.ClassificationReport, 40), _ROWS),

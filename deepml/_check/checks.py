@@ -15,6 +15,7 @@ from deepml._batch.upsampled import Upsampled, resized
 from deepml._check.cases import Peer, PredsAndTarget, Trial
 from deepml._engine.source import Source
 from deepml._kernels import counts
+from deepml._kernels.choice import active_kernel
 
 CPU = torch.device("cpu")
 _ROUNDS, _SHORTEST_ROUND = 5, 0.02
@@ -30,11 +31,21 @@ def forcing(kernel: str) -> Iterator[None]:
         os.environ["DEEPML_KERNEL"] = before
 
 
+def default_kernel(device: torch.device) -> str:
+    with forcing(""):
+        return active_kernel(device)
+
+
+def on_the_cpu() -> contextlib.AbstractContextManager[None]:
+    """Count with the CPU's best kernel, whatever the size of the batch."""
+    return forcing(default_kernel(CPU))
+
+
 def same_counts(settings: Settings, batch: PredsAndTarget, device: torch.device) -> None:
     def tally(where: torch.device) -> Any:
-        return counts.count(Source(batch[0].to(where), batch[1].to(where)).batch(settings))
+        return counts.count(Source(batch[0].to(where), batch[1].to(where)).batch(settings))[:2]
 
-    with forcing(""):
+    with on_the_cpu():
         wanted = tally(CPU)
     torch.testing.assert_close(tally(device), wanted, rtol=0, atol=0, check_device=False)
 
@@ -45,27 +56,28 @@ def same_values(trial: Trial, batch: PredsAndTarget, device: torch.device) -> No
         metric.update(*arguments, **info)
         return metric(*arguments, **info), metric.compute()
 
-    with forcing(""):
+    with on_the_cpu():
         wanted = values(CPU)
-    _assert_close(values(device), wanted)
+    assert_close(values(device), wanted)
 
 
 def never_waits(trial: Trial, batch: PredsAndTarget, device: torch.device) -> None:
     """CUDA can report a wait. For others, a meta tensor stands in, whose values cannot be read."""
     device = device if device.type == "cuda" else torch.device("meta")
     metric, (arguments, info) = trial.metric().to(device), _placed(trial, batch, device)
-    metric(*arguments, **info)  # The first call may compile, and copy tables.
+    metric(*arguments, **info)  # The first call may compile a kernel, and check it.
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
             stack.callback(torch.cuda.set_sync_debug_mode, torch.cuda.get_sync_debug_mode())
             torch.cuda.set_sync_debug_mode("error")
         metric(*arguments, **info)
+        metric.update(*arguments, **info)
 
 
 def time_ours(trial: Trial, peer: Peer, batch: PredsAndTarget, device: torch.device) -> float:
     """The seconds of an update, if it gives the peer's value."""
     metric, ((preds, target), _) = trial.metric().to(device), _placed(trial, batch, device)
-    _assert_close(metric(preds, target), peer().to(device)(resized(preds, target), target))
+    assert_close(metric(preds, target), peer().to(device)(resized(preds, target), target))
     return _seconds(lambda: metric.update(preds, target), device)
 
 
@@ -79,7 +91,7 @@ def time_read(batch: PredsAndTarget, device: torch.device) -> float:
     return _seconds(lambda: [part.sum() for part in placed], device)
 
 
-def _assert_close(got: Any, wanted: Any) -> None:
+def assert_close(got: Any, wanted: Any) -> None:
     # MPS works in float32.
     torch.testing.assert_close(
         got, wanted, rtol=1e-4, atol=1e-6, equal_nan=True, check_device=False

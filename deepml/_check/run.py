@@ -2,14 +2,16 @@
 
 import importlib.util
 import platform
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import torch
 
-from deepml._check import cases, checks
+from deepml._check import cases, checks, situations
 from deepml._extras import with_version
 from deepml._kernels.choice import active_kernel
+from deepml._warnings import DeepmlWarning
 
 
 class DeviceCheck:
@@ -18,12 +20,11 @@ class DeviceCheck:
     def __init__(self, device: str | None) -> None:
         self.failures: list[str] = []
         self._device = _usable(device)
-        fast = {"cpu": "numba", "cuda": "triton"}.get(self._device.type)
-        self._kernels = [fast, "portable"] if fast and _has(fast) else ["portable"]
+        self._kernels = list(dict.fromkeys([checks.default_kernel(self._device), "portable"]))
 
     def lines(self) -> Iterator[str]:
         yield self._heading()
-        for table in (self._counts(), self._values(), self._times()):
+        for table in (self._counts(), self._values(), self._situations(), self._times()):
             header = next(table)
             yield from ("", _row(header), _row("---" for _ in header))
             yield from map(_row, table)
@@ -60,6 +61,12 @@ class DeviceCheck:
                 row.append("by design" if trial.reads_on_host else self._one(about, kernel, check))
             yield row
 
+    def _situations(self) -> Iterator[list[str]]:
+        yield ["Right in a situation", *self._kernels]
+        is_cuda = self._device.type == "cuda"
+        for name, check in (situations.ON_CUDA if is_cuda else situations.ON_ANY_DEVICE).items():
+            yield [name, *self._each(name, check)]
+
     def _times(self) -> Iterator[list[str]]:
         yield ["Milliseconds an update", *self._kernels, "torchmetrics", "one read"]
         for name, (trial, peer) in cases.TIMES.items():
@@ -73,8 +80,13 @@ class DeviceCheck:
 
     def _one(self, name: str, kernel: str, check: Callable[[torch.device], float | None]) -> str:
         try:
-            with checks.forcing(kernel):
+            current = torch.cuda.device(self._device if self._device.type == "cuda" else -1)
+            with checks.forcing(kernel), current, warnings.catch_warnings():
+                # A fused kernel that gives way to the portable one says so in a warning.
+                warnings.filterwarnings("error", category=DeepmlWarning)
                 seconds = check(self._device)
+        except situations.SkippedError:
+            return "skipped"
         except Exception as error:  # Whatever a device does wrong belongs on the page.
             reason = " ".join(str(error).split())[:300]
             self.failures.append(f"{name} ({kernel or 'peer'}): {type(error).__name__}: {reason}")

@@ -8,7 +8,8 @@ def add(commands: Any) -> None:
         "check",
         help="test and time the metrics on a device",
         description="Compare a device's counts and values with the CPU's, check that the host "
-        "never waits for it, and time it. Exits with 1 if a check fails.",
+        "never waits for it, try CUDA graphs and the like, and time it. "
+        "Exits with 1 if a check fails.",
     )
     parser.set_defaults(run=_run)
     parser.add_argument("--device", help="such as cuda:1, mps or cpu (default: a GPU, if any)")

@@ -1,4 +1,4 @@
-"""torchmetrics' rules for the classes in an average. Pickles name these."""
+"""torchmetrics' rules for the classes in an average. Old pickles name these."""
 
 import torch
 from torch import Tensor

@@ -1,11 +1,13 @@
 """For each stock class that we can match: our metric, with that class's conventions.
 
 A counterpart has the stock class's name, from which collections and wrappers make their keys.
-Pickles name it in this module, and saved reports hold its options.
+Pickles name the stock class and `deepml.convert`, and saved reports hold its options.
 """
 
+import functools
+import importlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -19,15 +21,25 @@ from deepml._engine import averaging
 from deepml._engine.averaging import Averaging, Counts
 from deepml._engine.metric import StreamingMetric
 from deepml._engine.source import Source
-from deepml._engine.state import State
+from deepml._engine.states import State
+from deepml._kernels import fused
 from deepml._kernels.ranks.levels import Levels
 from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Scoring
-from deepml._per_sample.reportable import Arguments, arguments_of, scoring_of
 from deepml._per_sample.wording import Wording
 
 # The stock options that we match at these values only.
 _FIXED = {"multidim_average": ("global",), "thresholds": (None,), "max_fpr": (None, 1)}
+
+
+class _Call:
+    """Stands for a function's result in a pickle or a deep copy."""
+
+    def __init__(self, function: Callable[[], Any]) -> None:
+        self.function = function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, ()
 
 
 class Counterpart(StreamingMetric):
@@ -44,27 +56,49 @@ class Counterpart(StreamingMetric):
         super().__init__(num_classes=num_classes, **options)
 
     def _in_words(self) -> Wording:
-        own: Any = self
-        given = (arguments_of(own) or Arguments([], {})).named
+        given = self._arguments
         options = ", ".join(f"{name}={given[name]!r}" for name in self._options if name in given)
         return wording.of(
             f"torchmetrics' {type(self).__name__}({options})", vars(self)["_settings"]
         )
 
+    def __copy__(self) -> "Counterpart":
+        copied = object.__new__(type(self))
+        copied.__setstate__(self.__getstate__())
+        return copied
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickle by converting a stock metric, which then gets all arguments and the state."""
+        options = {k: v for k, v in self._arguments.items() if k in self._options}
+        if (classes := self._settings.classes) != 1:
+            options["num_labels" if self._task == "Multilabel" else "num_classes"] = classes
+        stock = _Call(functools.partial(getattr(classification, type(self).__name__), **options))
+        return importlib.import_module("deepml").convert, (stock,), self.__getstate__()
+
     def _measure(self, source: Source) -> State:
+        return super()._measure(self._as_stock_reads(source))  # type: ignore[safe-super]
+
+    def _fused_launch(self, source: Source) -> fused.Launch | None:
+        return super()._fused_launch(self._as_stock_reads(source))
+
+    def _reads_otherwise(self, preds: Tensor, target: Tensor) -> bool:
         """torchmetrics reads tensors of one shape entry by entry, where we might ask or refuse."""
-        shape = source.target.shape
-        if source.given.shape == shape:
-            if self._task == "Multiclass" and not self._settings.needs_scores:
-                source = Source(source.preds.long()[:, None], source.target[:, None])
-            elif self._task == "Binary" and shape[1:2] == (2,):
-                source = Source(source.preds[:, None], source.target[:, None])
-        return super()._measure(source)  # type: ignore[safe-super]
+        if preds.shape != target.shape or self._task == "Multilabel":
+            return False
+        return (
+            target.shape[1:2] == (2,) if self._task == "Binary" else not self._settings.needs_scores
+        )
+
+    def _as_stock_reads(self, source: Source) -> Source:
+        if not self._reads_otherwise(source.given, source.target):
+            return source
+        preds = source.preds if self._task == "Binary" else source.preds.long()
+        return Source(preds[:, None], source.target[:, None])
 
 
 class _Averaged(Counterpart, metrics.ConfusionMetric):
     _options: ClassVar[tuple[str, ...]] = "average", "top_k", "zero_division"
-    _blank: float | None = 0.0
+    _all_absent_value: float | None = 0.0
     _averaging_of_top_k: type[StockAveraging] = StockAveraging
 
     def __init__(self, *, top_k: int = 1, **options: Any) -> None:
@@ -80,6 +114,10 @@ class _Averaged(Counterpart, metrics.ConfusionMetric):
     def _declare(self, name: str, *shape: int, **options: Any) -> None:
         ending = "" if self._top_k == 1 else f"_best{self._top_k}"
         super()._declare(name + ending, *shape, **options)
+
+    def _constructed(self, given: dict[str, Any], attributes: Collection[str]) -> None:
+        super()._constructed(given, attributes)
+        self._is_one_tally &= self._top_k == 1
 
     def _measure(self, source: Source) -> State:
         """With `top_k`, the prediction is the target if that is among the best, else the best."""
@@ -130,11 +168,9 @@ class _Accuracy(_Averaged):
             return super()._scoring(frame)
         settings, multiclass = frame.agreed(self._settings), self._task == "Multiclass"
         if self._top_k != 1:
-            return scoring_of(
-                metrics.TopKAccuracy(self._top_k, ignore_index=settings.ignore), frame
-            )
+            return metrics.TopKAccuracy(self._top_k, ignore_index=settings.ignore)._scoring(frame)
         options: Any = {"threshold": settings.thresholds, "ignore_index": settings.ignore}
-        return scoring_of(metrics.Accuracy(settings.classes, multiclass, **options), frame)
+        return metrics.Accuracy(settings.classes, multiclass, **options)._scoring(frame)
 
 
 class _Precision(_Averaged, metrics.Precision):
@@ -150,7 +186,7 @@ class _F1Score(_Averaged, metrics.F1Score):
 
 
 class _FBetaScore(_Averaged, metrics.FBetaScore):
-    _options = *_Averaged._options, "beta"  # noqa: SLF001
+    _options = *_Averaged._options, "beta"
 
 
 class _Specificity(_Averaged, metrics.Specificity):
@@ -159,7 +195,7 @@ class _Specificity(_Averaged, metrics.Specificity):
 
 class _JaccardIndex(_Averaged, metrics.IoU):
     _options = "average", "zero_division"
-    _blank = math.nan
+    _all_absent_value = math.nan
 
     def _left_out(self) -> tuple[int, ...]:
         return self._averaging.ignored
@@ -238,7 +274,7 @@ BY_NAME: dict[str, type[Counterpart]] = {
     for task in ("Binary", "Multiclass", "Multilabel")
     if hasattr(classification, name := task + family.__name__[1:])
 }
-globals().update(BY_NAME)
+globals().update(BY_NAME)  # Old pickles name them here.
 
 
 def counterpart(stock: Metric, **sync: Any) -> Counterpart:
@@ -253,7 +289,7 @@ def counterpart(stock: Metric, **sync: Any) -> Counterpart:
             raise ValueError(f"We match it only with {option}={matched[0]!r}.")
     kind = BY_NAME[name]
     options = {"num_classes": given.get("num_labels", given.get("num_classes", 1))}
-    for option in {"threshold", "ignore_index", *kind._options} & given.keys():  # noqa: SLF001
+    for option in {"threshold", "ignore_index", *kind._options} & given.keys():
         options[option] = None if given[option] == "none" else given[option]
     if options.get("threshold") == 0.5:
         del options["threshold"]  # So that a report with another one warns of it.

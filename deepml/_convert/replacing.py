@@ -11,7 +11,7 @@ from torchmetrics.wrappers.abstract import WrapperMetric
 
 from deepml._convert.counterparts import counterpart
 from deepml._engine import stock
-from deepml._engine.adapter import SlotMetric
+from deepml._engine.metric import StreamingMetric
 
 T = TypeVar("T")
 
@@ -57,7 +57,9 @@ def convert(metrics: T, *, strict: bool = False) -> T:
     # By id, because == makes a new metric of two.
     places_of: dict[int, list[_Place]] = {}
     for place in places:
-        if isinstance(place.item, Metric) and not isinstance(place.item, (SlotMetric, *_WRAPPERS)):
+        if isinstance(place.item, Metric) and not isinstance(
+            place.item, (StreamingMetric, *_WRAPPERS)
+        ):
             places_of.setdefault(id(place.item), []).append(place)
     new, staying = {}, []
     for key, own in places_of.items():
@@ -79,11 +81,15 @@ def convert(metrics: T, *, strict: bool = False) -> T:
     return root[0]
 
 
+# Pickles name it by its public path, which would hide its example from doctest.
+convert.__module__, __test__ = "deepml", {"convert": convert}
+
+
 def _places(place: _Place, seen: set[tuple[int, str | None]]) -> Iterator[_Place]:
     """This one and all within it. A module's plain lists and dicts may hold metrics too."""
     yield place
     item, owner, obstacle = place.item, place.owner, place.obstacle
-    if (id(item), obstacle) in seen or isinstance(item, SlotMetric):
+    if (id(item), obstacle) in seen or isinstance(item, StreamingMetric):
         return
     seen.add((id(item), obstacle))
     if isinstance(item, Running) or (isinstance(item, Metric) and not isinstance(item, _WRAPPERS)):
@@ -107,6 +113,6 @@ def _replacement(places: list[_Place]) -> Metric:
             # A collection may now feed it through another's state, and would not clear its cache.
             new.compute_with_cache = False
     # Its options stay readable, and a collection has noted its prefix on it.
-    known = {*vars(new), *metric.metric_state}
+    known = {*vars(new), *metric.metric_state, "update", "compute"}
     vars(new).update({name: value for name, value in vars(metric).items() if name not in known})
     return new.train(metric.training).to(metric.device)

@@ -11,7 +11,7 @@ from deepml._batch import losses
 from deepml._batch.devices import wide_float
 from deepml._batch.samples import count_samples
 from deepml._engine.collectives import gather_objects
-from deepml._engine.commits import LOCK
+from deepml._engine.states import LOCK
 
 
 def scalars(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:

@@ -1,71 +1,123 @@
-"""An update inside `torch.compile`: one operation in the graph, which runs the usual code.
+"""The custom operations that stand for an update inside `torch.compile`.
 
-The state stays out of the graph. So nothing recompiles as it changes, and a compiled step has the
-checks, the vote and the values of an eager one.
+Both run the usual code, so a compiled step has the checks and the values of an eager one. `count`
+only launches kernels on the buffers that it is given, and may be part of a CUDA graph. `update` is
+for all else, such as states that grow, and stays outside CUDA graphs.
 """
 
-import functools
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deepml._batch.upsampled import Upsampled
+from deepml._engine.states import LOCK
 
-Update = Callable[..., None]
+# By the id of their token's storage.
+HANDLES: weakref.WeakValueDictionary[int, "Handle"] = weakref.WeakValueDictionary()
 
-_UPDATES: weakref.WeakValueDictionary[int, Update] = weakref.WeakValueDictionary()
-_SCHEMA = "(Tensor(a!) token, Tensor[] tensors, str names, bool? align_corners) -> ()"
-# A CUDA graph would replay the launches without our Python. A torch that lacks this tag makes no
-# CUDA graph of a step that holds a CPU tensor, such as the token.
-_TAGS: dict[str, Any] = (
+
+class Handle:
+    """Leads an operation back to its metric or set.
+
+    The token is a tensor, so that metrics of one kind share a compiled step. Metrics of equal `key`
+    give values of one shape.
+    """
+
+    def __init__(self, owner: Any, device: torch.device, key: str = "") -> None:
+        self.owner, self.key = weakref.ref(owner), key
+        with torch.inference_mode(False):
+            # `update` is said to change it, so that no compiler drops or reorders that call.
+            self.order = self.token = torch.empty(1, device="cpu")
+        self._place_token(device)
+
+    def follow(self, device: torch.device) -> None:
+        """Move the token to the owner's device. One on the CPU would rule out CUDA graphs."""
+        if device != self.token.device:
+            self._place_token(device)
+
+    def _place_token(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.token = torch.empty(1, device=device)
+        if self.token.is_cuda:  # Or else a CUDA graph would be given a copy of it.
+            torch._dynamo.mark_static_address(self.token, guard=False)
+        self._storage = self.token.untyped_storage()
+        HANDLES[id(self._storage)] = self
+
+
+def _run(
+    token: Tensor,
+    buffers: list[Tensor],
+    values: list[Tensor],
+    tensors: list[Tensor],
+    names: str,
+    align_corners: bool | None,
+) -> None:
+    """Feed the named tensors to the token's owner, and copy the batch's values into `values`."""
+    owner: Any = HANDLES[id(token.untyped_storage())].owner()
+    metrics, has_others = owner._graph_members()
+    if has_others:
+        tensors = [part.clone() for part in tensors]  # They may keep what a graph will overwrite.
+    info: dict[str, Any] = dict(zip(names.split(), tensors, strict=True))
+    preds, target = info.pop("preds"), info.pop("target")
+    preds = preds if align_corners is None else Upsampled(preds, align_corners)
+    with _standing_in(metrics, buffers):
+        scores = owner._feed(preds, target, info, bool(values))
+    owner._handle.follow(metrics[0].device if metrics else token.device)
+    for metric, value, score in zip(metrics, values, scores or (), strict=False):
+        # A matrix of counts cannot turn into floats here, so it shows a fault as on a GPU.
+        value.copy_(score if value.is_floating_point() else score.nan_to_num(-1))
+        vars(metric)["_forward_cache"] = None  # No tensor that was made here may outlive the call.
+
+
+@contextlib.contextmanager
+def _standing_in(metrics: Sequence[Any], buffers: list[Tensor]) -> Iterator[None]:
+    """Let the metrics add to these buffers: a compiler may pass copies, and write them back."""
+    places = [(vars(m), name) for m in metrics for name, s in m._specs.items() if not s.grows]
+    copies = [
+        (attributes, name, attributes[name], given)
+        for (attributes, name), given in zip(places, buffers, strict=False)
+        if given is not attributes[name]
+    ]
+    with LOCK if copies else contextlib.nullcontext():
+        try:
+            for attributes, name, _, given in copies:
+                attributes[name] = given
+            yield
+        finally:
+            for attributes, name, own, _ in copies:
+                attributes[name] = own
+
+
+_ARGUMENTS = (
+    "Tensor token, Tensor(a!)[] buffers, Tensor(b!)[] values, Tensor[] tensors, str names, "
+    "bool? align_corners"
+)
+# A torch that lacks this tag makes no CUDA graph of a step that holds a CPU tensor, as `order` is.
+_NO_CUDA_GRAPHS: dict[str, Any] = (
     {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 )
 
-
-@torch.library.custom_op("deepml::update", mutates_args=["token"], schema=_SCHEMA, **_TAGS)
-def _run(token: Tensor, tensors: list[Tensor], names: str, align_corners: bool | None) -> None:
-    """The token names the update. It is said to change, so that no compiler drops this call."""
-    update: Any = _UPDATES[int(token)]
-    tensors = [part.clone() for part in tensors] if update.keeps_inputs else tensors
-    given: dict[str, Any] = dict(zip(names.split(), tensors, strict=True))
-    preds = given.pop("preds")
-    preds = preds if align_corners is None else Upsampled(preds, align_corners)
-    update(preds, given.pop("target"), **given)
-
-
-_run.register_fake(lambda *arguments: None)
-
-
-def compilable(update: Update, keeps_inputs: bool = False) -> Update:
-    """Of `update(preds, target, **info)`. A graph reuses its memory, so what is kept is copied."""
-
-    @functools.wraps(update)
-    def wrapped(*args: Any, **kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
-            return update(*args, **kwargs)
-        given = dict(zip(("preds", "target"), args, strict=False))
-        given.update({name: part for name, part in kwargs.items() if part is not None})
-        align_corners = None
-        if isinstance(preds := given.get("preds"), Upsampled):
-            given["preds"], align_corners = preds.logits, preds.align_corners
-        tensors = [part.detach() for part in given.values() if isinstance(part, Tensor)]
-        if len(args) > 2 or len(tensors) < len(given) or preds is None or "target" not in given:
-            return torch.compiler.disable(update)(*args, **kwargs)
-        return _run(token, tensors, " ".join(given), align_corners)
-
-    with torch.inference_mode(False):
-        token = torch.tensor(id(wrapped), device="cpu")
-    vars(wrapped)["keeps_inputs"] = keeps_inputs
-    _UPDATES[id(wrapped)] = wrapped
-    return wrapped
+count = torch.library.custom_op(
+    "deepml::count", _run, mutates_args=["buffers", "values"], schema=f"({_ARGUMENTS}) -> ()"
+)
+update = torch.library.custom_op(
+    "deepml::update",
+    lambda order, *arguments: _run(*arguments),
+    mutates_args=["order", "buffers", "values"],
+    schema=f"(Tensor(c!) order, {_ARGUMENTS}) -> ()",
+    **_NO_CUDA_GRAPHS,
+)
+count.register_fake(lambda *arguments: None)
+update.register_fake(lambda *arguments: None)
 
 
 def after_pending_updates() -> None:
-    """Ends a graph that is about to read a state, because its updates have yet to run."""
-    if torch.compiler.is_compiling():
+    """End a graph that is about to read a state, because its updates have yet to run."""
+    if torch.compiler.is_dynamo_compiling():
         torch.compiler.disable(_nothing)()
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from deepml._batch.devices import on_host
 from deepml._batch.tally import BAD_PREDS, BAD_TARGETS, NAN_SCORES, OUTSIDE_UNIT, read_flags
 from deepml._batch.tensors import Batch
+from deepml._batch.upsampled import UpsampledBatch
 from deepml._engine import advice
 from deepml._warnings import warn
 
@@ -62,15 +63,15 @@ def warn_of_logits(name: str) -> None:
     warn(f"{name} has from_logits=False, but saw scores outside [0, 1]. Logits?")
 
 
-def refuse_bad_values(batch: Batch, tally: Tensor) -> None:
+def refuse_bad_values(batch: Batch | UpsampledBatch, tally: Tensor) -> None:
     """Only a CPU can look without waiting. Elsewhere the flags stay for `compute` to find."""
     if not on_host(tally):
         return
-    flags = read_flags(tally)
+    flags = tally.numpy()
     if flags[BAD_TARGETS]:
-        raise ValueError(advice.on_targets(batch))
+        raise ValueError(advice.on_targets(Batch(*batch[:3])))
     if flags[BAD_PREDS]:
-        raise ValueError(advice.on_preds(batch))
+        raise ValueError(advice.on_preds(Batch(*batch[:3])))
 
 
 def flag_numbers(flags: Tensor, preds: Tensor, target: Tensor, counted: Tensor | None) -> None:

@@ -14,12 +14,22 @@ from torchmetrics import Metric
 from torchmetrics.wrappers import BootStrapper, MinMaxMetric
 from torchmetrics.wrappers.abstract import WrapperMetric
 
-from deepml._batch.samples import SampleInfo
+from deepml._batch.devices import is_capturing
+from deepml._batch.listed import is_listed
+from deepml._batch.named_labels import as_names
+from deepml._batch.samples import (
+    NO_INFO,
+    SampleInfo,
+    count_samples,
+    forward_sample_info,
+    forwarded_info,
+)
 from deepml._batch.upsampled import Upsampled, resized
-from deepml._engine import metric as ours
 from deepml._engine.batch_mean import BatchMean, scalars
-from deepml._engine.metric import StreamingMetric
-from deepml._engine.slips import Watch
+from deepml._engine.compiled import Handle
+from deepml._engine.input_checks import InputChecker
+from deepml._engine.metric import StreamingMetric, add_together
+from deepml._engine.overrides import is_built_in
 from deepml._engine.source import AnySource, Source, source_of
 from deepml._engine.stock import computing, grows
 
@@ -37,7 +47,7 @@ class Members(nn.ModuleList):
         if not hasattr(metrics, "items"):
             raise TypeError(f"Expected a dict of names and metrics, got {type(metrics).__name__}.")
         self.given = dict(metrics.items())
-        self._watch = Watch()
+        self._checker = InputChecker()
         self._first_keys: list[str] = []
         places: dict[int, int] = {}
         for key, metric in self.given.items():
@@ -52,6 +62,20 @@ class Members(nn.ModuleList):
                 self.append(metric if streams else BatchMean(metric))
                 self._first_keys.append(key)
         self._places = {key: places[id(metric)] for key, metric in self.given.items()}
+        self._handle = Handle(self, self._first_device())
+
+    def _first_device(self) -> torch.device:
+        return next((metric.device for metric in self._graph_members()[0]), torch.device("cpu"))
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "Members":
+        super()._apply(*args, **kwargs)
+        self._handle.follow(self._first_device())
+        return self
+
+    def _graph_members(self) -> tuple[list[Any], bool]:
+        """Return the members that are all ours, and whether there are others."""
+        metrics = [metric for metric in self._modules.values() if is_all_ours(metric)]
+        return metrics, len(metrics) < len(self._modules)
 
     def _distinct(self) -> list[tuple[str, Any]]:
         """A set within this one stands for its members."""
@@ -59,58 +83,74 @@ class Members(nn.ModuleList):
 
     @property
     def wants_positions(self) -> bool:
-        return any(map(ours.names_samples, self.modules()))
-
-    @property
-    def reads_lists(self) -> bool:
-        return any(map(ours.takes_source, self.modules()))
-
-    @property
-    def may_keep_inputs(self) -> bool:
-        return not all(map(ours.takes_source, self))
+        return any(metric._names_samples for metric in _our_metrics(self))
 
     @property
     def takes_weights(self) -> bool:
         return any(_takes_weights(metric) for _, metric in self._distinct())
 
-    def add(self, preds: Any, target: Any, info: SampleInfo, may_wait: bool = False) -> None:
-        """If one of our metrics refuses the batch, none takes it.
+    def _feed(self, preds: Any, target: Any, given: dict[str, Any], scored: bool = False) -> Any:
+        """Add a batch with the sample info that a user gave, as `add` does."""
+        if torch.compiler.is_dynamo_compiling():
+            from deepml._engine import tracing
 
-        `may_wait` allows a look at its values off the CPU, to warn of slips.
-        """
-        self._feed(preds, target, info, may_wait, scored=False)
+            return tracing.feed(self, preds, target, given, scored)
+        if not given:
+            return self.add(preds, target, forwarded_info(self) or NO_INFO, scored=scored)
+        if unknown := given.keys() - {"ids", "groups", "spacing", "sample_weight"}:
+            raise TypeError(
+                f"Sample info is ids, groups, spacing or sample_weight, got {min(unknown)!r}."
+            )
+        # To a plain module, two lists may be the several outputs of one model.
+        by_sample = is_listed(preds, target) and any(map(_takes_source, self.modules()))
+        info = SampleInfo.of(len(target) if by_sample else count_samples(preds, target), **given)
+        return self.add(preds, target, info, scored=scored)
 
-    def add_and_score(self, preds: Any, target: Any, info: SampleInfo) -> dict[str, Tensor]:
-        """Gives the batch's own values."""
-        return self._flat(self._feed(preds, target, info, may_wait=False, scored=True))
-
-    def _feed(
-        self, preds: Any, target: Any, info: SampleInfo, may_wait: bool, scored: bool
+    def add(
+        self,
+        preds: Any,
+        target: Any,
+        info: SampleInfo,
+        may_wait: bool = False,
+        scored: bool = False,
     ) -> list[Any]:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._feed)(preds, target, info, may_wait, scored)
+        """Add a batch. If one of our metrics refuses it, none takes it.
+
+        Args:
+            may_wait: Allows the input checks to look at values off the CPU.
+            scored: Return the batch's own value for each distinct member.
+        """
         if info.sample_weight is not None and not self.takes_weights:
             raise ValueError(
                 "Got sample_weight, but none of these metrics takes it. Make those that should "
                 "with sample_weights=True."
             )
         sharing, others = self._sorted(preds, target, scored)
+        if (is_recorded := is_capturing()) and others:
+            raise RuntimeError(
+                f"A CUDA graph cannot replay the update of {next(iter(others))!r}, which runs "
+                "Python that is not ours. Update it outside the graph."
+            )
         source, measured, naming = None, [], _Naming("")
         with naming:
             for naming.key, metric in sharing.items():
                 source = source or source_of(preds, target, info)
-                measured.append((metric, ours.measure(metric, source)))
-        if source and source.suspects:
-            self._watch.look(source.suspects, info, may_wait)
+                if is_recorded:
+                    metric._refuse_capture(source)
+                measure = metric._measure if isinstance(source, Source) else metric._measure_list
+                measured.append((metric, measure(source)))
+        if source and source.to_check:
+            self._checker.look(source.to_check, info, may_wait)
 
         values = (
             _feed_others(others, source, preds, target, info, may_wait, scored) if others else {}
         )
-        ours.commit_together(measured)
+        if measured:
+            add_together(measured)
         if not scored:
             return []
-        for key, pair in zip(sharing, measured, strict=True):
-            values[key] = ours.value_of_batch(*pair)
+        for key, (metric, batch) in zip(sharing, measured, strict=True):
+            values[key] = metric._batch_result(batch)
         return [values.get(key) for key in self._first_keys]
 
     def _sorted(self, preds: Any, target: Any, scored: bool) -> tuple[ByKey, ByKey]:
@@ -118,26 +158,34 @@ class Members(nn.ModuleList):
         are_tensors = isinstance(preds, Tensor) and isinstance(target, Tensor)
         known = vars(self).setdefault("_known", {}) if are_tensors else {}
         held = list(map(id, self))
+
+        def has_names() -> bool:
+            return not (as_names(preds) is None and as_names(target) is None)
+
         if scored not in known or known[scored][0] != held:
             sharing: ByKey = {}
             others: ByKey = {}
             for key, metric in self._distinct():
-                shares = ours.is_all_ours(metric) if scored else ours.takes_source(metric)
-                shares = shares and not ours.needs_own_source(metric, preds, target)
+                shares = is_all_ours(metric) if scored else _takes_source(metric)
+                shares = shares and not (metric._reads_names and has_names())
                 (sharing if shares else others)[key] = metric
-            order = sorted(sharing, key=lambda key: ours.detail(sharing[key]), reverse=True)
+            order = sorted(sharing, key=lambda key: _detail(sharing[key]), reverse=True)
             known[scored] = held, ({key: sharing[key] for key in order}, others)
         return known[scored][1]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: part for name, part in super().__getstate__().items() if name != "_known"}
+        return {k: v for k, v in super().__getstate__().items() if k not in ("_known", "_handle")}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        self._handle = Handle(self, self._first_device())
 
     def compute(self) -> dict[str, Tensor]:
         values = []
         for key, metric in self._distinct():
             with _Naming(key), computing(metric, sync=True):
                 values.append(metric.compute())
-        return self._flat(values)
+        return self.flat(values)
 
     def running(self) -> dict[str, Tensor]:
         """This process's values so far, of the members that are cheap to compute."""
@@ -145,15 +193,16 @@ class Members(nn.ModuleList):
         for key, metric in self._distinct():
             values.append(None)
             # A stock metric may refuse to compute early on, such as R2Score on one sample.
-            tolerated = () if ours.is_all_ours(metric) else (ValueError, RuntimeError)
+            tolerated = () if is_all_ours(metric) else (ValueError, RuntimeError)
             # A MinMaxMetric would take each running value for a final one.
             if not grows(metric) and not isinstance(metric, MinMaxMetric):
                 with _Naming(key), warnings.catch_warnings(), contextlib.suppress(*tolerated):
                     warnings.simplefilter("ignore")
                     values[-1] = _local_value(metric)
-        return self._flat(values)
+        return self.flat(values)
 
-    def _flat(self, values: list[Any]) -> dict[str, Tensor]:
+    def flat(self, values: list[Any]) -> dict[str, Tensor]:
+        """Name the scalars in the value of each distinct member."""
         flat = [item for key, at in self._places.items() for item in scalars(key, values[at])]
         names = [name for name, _ in flat]
         if len(set(names)) < len(names):
@@ -164,7 +213,7 @@ class Members(nn.ModuleList):
     def known_keys(self, key: str) -> list[str] | None:
         """The names of a member's values, if they can be told before it has seen data."""
         metric: Any = self.given[key]
-        if not ours.is_all_ours(metric):
+        if not is_all_ours(metric):
             return None
         metric.reset()
         return [name for name, _ in scalars(key, _local_value(metric))]
@@ -178,17 +227,36 @@ class Members(nn.ModuleList):
                 metric.sync(metric.dist_sync_fn, should_sync=metric.sync_on_compute)
 
     def reset(self) -> None:
-        self._watch.restart()
+        self._checker.restart()
         for _, metric in self._distinct():
             metric.reset()
+
+
+def is_all_ours(metric: Any) -> bool:
+    """Whether it is a metric of ours with no override of `update`, `compute` or `forward`."""
+    return isinstance(metric, StreamingMetric) and metric._built_in
+
+
+def _takes_source(metric: Any) -> bool:
+    """Whether `_measure` does all that this metric's `update` would."""
+    is_ours = isinstance(metric, StreamingMetric)
+    return is_ours and is_built_in(metric.update) and is_built_in(metric.forward)
+
+
+def _our_metrics(module: nn.Module) -> list[StreamingMetric]:
+    return [each for each in module.modules() if isinstance(each, StreamingMetric)]
+
+
+def _detail(metric: StreamingMetric) -> tuple[bool, bool]:
+    """Rank a metric's counts. The most detailed go first, because others follow from them."""
+    settings = vars(metric).get("_settings")
+    return (settings.per_image, settings.classes is not None) if settings else (False, False)
 
 
 def _unwrapped(metric: Any) -> Any:
     members = None if isinstance(metric, StreamingMetric) else next(metric.children(), None)
     is_a_set = isinstance(members, Members)
-    is_plain = is_a_set and all(
-        map(ours.is_built_in, (metric.update, metric.compute, metric.reset))
-    )
+    is_plain = is_a_set and all(map(is_built_in, (metric.update, metric.compute, metric.reset)))
     return members if is_plain else metric
 
 
@@ -225,12 +293,11 @@ def _feed_one(
     """For a member that reads the batch by itself."""
     if isinstance(metric, Members):
         info = info if metric.takes_weights else info.without_weights()
-        if scored:
-            return metric.add_and_score(preds, target, info)
-        return metric.add(preds, target, info, may_wait)
+        values = metric.add(preds, target, info, may_wait, scored)
+        return metric.flat(values) if scored else None
 
     asked = {name: value for name, value in info.given().items() if name in _asked_for(metric)}
-    with ours.lending(info, list(metric.modules())):
+    with forward_sample_info(info, list(metric.modules())):
         if _works_in_forward(metric) or (scored and _has_sound_forward(metric)):
             return metric(preds, target, **asked)
         metric.update(preds, target, **asked)
@@ -243,7 +310,7 @@ def _feed_one(
 
 
 def _works_in_forward(metric: Any) -> bool:
-    return isinstance(metric, StreamingMetric) and not ours.is_built_in(metric.forward)
+    return isinstance(metric, StreamingMetric) and not is_built_in(metric.forward)
 
 
 def _has_sound_forward(metric: Any) -> bool:
@@ -252,7 +319,7 @@ def _has_sound_forward(metric: Any) -> bool:
 
 
 def _asked_for(metric: Any) -> frozenset[str]:
-    """The arguments that the member's own code names. Our code is lent what it needs."""
+    """The arguments that the member's own code names. Ours are forwarded what they need."""
     if isinstance(metric, BootStrapper):
         # It draws other rows than the batch's, and has to draw these along with them.
         inner: Any = metric.metrics[0]
@@ -262,8 +329,9 @@ def _asked_for(metric: Any) -> frozenset[str]:
         method = metric.module.forward
     else:
         method = metric.forward if _works_in_forward(metric) else metric.update
-    function = getattr(inspect.unwrap(method), "__func__", None)  # A scripted module has none.
-    return frozenset() if function is None or ours.is_built_in(function) else _parameters(function)
+    method = inspect.unwrap(method, stop=inspect.ismethod)
+    function = getattr(method, "__func__", None)  # A scripted module has none.
+    return frozenset() if function is None or is_built_in(function) else _parameters(function)
 
 
 @functools.lru_cache(maxsize=256)
@@ -275,7 +343,9 @@ def _parameters(method: Callable[..., Any]) -> frozenset[str]:
 def _takes_weights(metric: Any) -> bool:
     if isinstance(metric, Members):
         return metric.takes_weights
-    return "sample_weight" in _asked_for(metric) or any(map(ours.is_weighted, metric.modules()))
+    return "sample_weight" in _asked_for(metric) or any(
+        each._weighted for each in _our_metrics(metric)
+    )
 
 
 def _local_value(metric: Any) -> Any:

@@ -22,8 +22,8 @@ from deepml._batch.upsampled import (
     resized_shape,
 )
 from deepml._engine.faults import refuse_bad_values, with_weights
-from deepml._kernels import counts
-from deepml._kernels.counts import Tallies
+from deepml._kernels import counts, fused
+from deepml._kernels.counts import AnyBatch, Tallies
 from deepml._kernels.rows import Entries, read_rows, room
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ T = TypeVar("T")
 class Source:
     """`given` are the scores at the size that they came in, and `preds` those that are meant."""
 
-    __slots__ = ("_counted", "given", "info", "memo", "suspects", "target")
+    __slots__ = ("_counted", "given", "info", "memo", "target", "to_check")
 
     def __init__(self, preds: Any, target: Any, info: SampleInfo = NO_INFO) -> None:
         self.given = preds = as_tensor(preds, "preds")
@@ -43,8 +43,8 @@ class Source:
             self.target = moved(target, device)
         self.info = info
         self.memo: dict[Any, Any] = {}  # What metrics have worked out and may share.
-        self.suspects: list[Batch] = []  # Those readings that may be slips, as they were given.
-        self._counted: dict[tuple[Settings, bool], tuple[Plan, Tallies]] = {}  # True if weighted.
+        self.to_check: list[Batch] = []  # For the input checks, as they were given.
+        self._counted: list[tuple[Plan, bool, Tallies]] = []  # True if weighted.
 
     @property
     def preds(self) -> Tensor:
@@ -56,12 +56,15 @@ class Source:
     def _plan(self, settings: Settings) -> Plan:
         preds, target = self.given, self.target
         plan = make_plan(settings, preds.shape, preds.dtype, target.shape, target.dtype)
-        if plan.suspect:
-            self.suspects.append(Batch(plan, preds, target))
+        if plan.needs_checks:
+            self.to_check.append(Batch(plan, preds, target))
         return plan
 
     def batch(self, settings: Settings) -> Batch:
         return canonical(self._plan(settings), self.preds, self.target)
+
+    def _to_count(self, plan: Plan) -> AnyBatch:
+        return canonical(plan, self.given, self.target)
 
     def rows(self, settings: Settings, weights: Tensor | None = None) -> tuple[Tensor, Entries]:
         """The flags, and the scores as rows."""
@@ -75,29 +78,34 @@ class Source:
             for piece in pieces:
                 yield _checked_rows(piece, None if weights is None else weights[samples])
 
-    def count(self, settings: Settings, weights: Tensor | None = None) -> Tallies:
-        """The tally in the form that the settings store. `weights` are this source's own."""
-        key = settings, weights is not None
-        if (found := self._counted.get(key)) is None:
-            found = self._counted[key] = self._first_count(self._plan(settings), weights)
-        plan, tally = found
+    def count(
+        self, settings: Settings, weights: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the tally in the form that the settings store, and each image's if they ask.
+
+        `weights` are this source's own. A count that another metric has made is used again.
+        """
+        wanted, is_weighted = self._plan(settings), weights is not None
+        for plan, was_weighted, tallies in self._counted:  # noqa: B007
+            if was_weighted == is_weighted and covers(plan, wanted):
+                break
+        else:
+            plan, batch = wanted, self._to_count(wanted)
+            tallies = counts.count(batch, weights)
+            if is_weighted:
+                tallies = tallies._replace(pooled=with_weights(tallies.pooled, weights))
+            refuse_bad_values(batch, tallies.pooled)
+            self._counted.append((plan, is_weighted, tallies))
+        pooled, images, totals = tallies
         if settings.classes is None and plan.form.layout != "totals":
-            return plan.form.to_totals(tally[0]), None
-        return tally
+            return plan.form.to_totals(pooled) if totals is None else totals, None
+        return pooled, images
 
-    def _first_count(self, wanted: Plan, weights: Tensor | None) -> tuple[Plan, Tallies]:
-        for (_, weighted), (plan, tally) in self._counted.items():
-            if weighted == (weights is not None) and covers(plan, wanted):
-                return plan, tally
-        batch = canonical(wanted, self.given, self.target)
-        tally = self._count(batch, weights)
-        if weights is not None:
-            tally = with_weights(tally[0], weights), tally[1]
-        refuse_bad_values(batch, tally[0])
-        return wanted, tally
-
-    def _count(self, batch: Batch, weights: Tensor | None) -> Tallies:
-        return counts.count(batch) if weights is None else counts.count_weighted(batch, weights)
+    def fused_count(self, settings: Settings) -> fused.Launch | None:
+        """Return a call that adds the batch straight to a tally, if a fused kernel can."""
+        if not fused.is_chosen(self.given.device):
+            return None
+        return counts.direct_launch(self._to_count(self._plan(settings)))
 
 
 class _UpsampledSource(Source):
@@ -115,17 +123,16 @@ class _UpsampledSource(Source):
     def _plan(self, settings: Settings) -> Plan:
         dtype, target = resized_dtype(self.given), self.target
         plan = make_plan(settings, self._shape, dtype, target.shape, target.dtype)
-        if plan.suspect:
-            self.suspects.append(Batch(plan, self.given, target))
+        if plan.needs_checks:
+            self.to_check.append(Batch(plan, self.given, target))
         return plan
 
-    def _count(self, batch: Batch, weights: Tensor | None) -> Tallies:
-        plan, logits, target = batch
+    def _to_count(self, plan: Plan) -> AnyBatch:
+        _, logits, target = batch = super()._to_count(plan)[:3]
         if not len(logits):
-            return super()._count(batch, weights)
+            return Batch(*batch)
         target = target.reshape(*plan.target_shape[:2], *self._shape[2:])
-        small = UpsampledBatch(plan, logits, target, self._align_corners)
-        return counts.count_upsampled(small, weights)
+        return UpsampledBatch(plan, logits, target, self._align_corners)
 
 
 class Listed:
@@ -134,7 +141,7 @@ class Listed:
     def __init__(self, preds: Any, target: Any, info: SampleInfo) -> None:
         self.given, self.target, self.info = items_of(preds, target), list(target), info
         self.memo: dict[Any, Any] = {}
-        self.suspects: list[Batch] = []
+        self.to_check: list[Batch] = []
         self._parts: dict[int, Source] = {}
 
     def each(self, measure: Callable[[Source], T]) -> list[T]:
@@ -150,7 +157,7 @@ class Listed:
     def _part(self, at: int) -> Source:
         preds, target = as_batch(self.given[at], "preds"), as_batch(self.target[at], "target")
         part = self._parts[at] = _dense(preds, target, self.info[at : at + 1])
-        part.suspects = self.suspects
+        part.to_check = self.to_check
         return part
 
     def name_of(self, at: int) -> str:

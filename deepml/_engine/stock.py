@@ -10,12 +10,8 @@ from torchmetrics import Metric, MetricCollection
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from deepml._engine import collectives
-from deepml._engine.adapter import SlotMetric
-
-SYNC_OPTIONS = (
-    *("compute_on_cpu", "compute_with_cache", "dist_sync_fn", "dist_sync_on_step"),
-    *("distributed_available_fn", "process_group", "sync_on_compute"),
-)
+from deepml._engine.arguments import SYNC_OPTIONS
+from deepml._engine.metric import StreamingMetric
 
 
 def grows(module: nn.Module) -> bool:
@@ -30,7 +26,7 @@ def computing(module: nn.Module, *, sync: bool) -> Iterator[None]:
     before = [(metric, metric._to_sync, metric.dist_sync_fn) for metric in _metrics(module)]
     for metric, to_sync, gather in before:
         metric._to_sync, metric._computed = to_sync and sync, None
-        if not isinstance(metric, SlotMetric):
+        if not isinstance(metric, StreamingMetric):
             metric.dist_sync_fn = gather or collectives.gather_any_shapes
     try:
         yield

@@ -1,59 +1,76 @@
 """Which kind of kernel runs on a device."""
 
+import functools
+import importlib
 import os
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from deepml._batch.arguments import one_of
 from deepml._batch.devices import on_host
 from deepml._extras import require
 
 # Importing numba and compiling a loop take seconds, which fewer scores than this do not win back.
-_WORTH_COMPILING = 2**16
+WORTH_COMPILING = 2**16
 # Small batches win it back too, if there are enough of them.
-_LONG_STREAM = 64 * _WORTH_COMPILING
+_LONG_STREAM = 64 * WORTH_COMPILING
 _scores_so_far = 0
+# That of torch 2.8. Earlier ones cannot compile our kernels.
+_OLDEST_TRITON = "3.4"
+
+# Returns DEEPML_KERNEL as it is stored. `os.environ.get` would take a tenth of a small update.
+_environment: Any = os.environ
+forced_kernel = functools.partial(_environment._data.get, _environment.encodekey("DEEPML_KERNEL"))
 
 
 def active_kernel(device: torch.device | str = "cpu") -> str:
     """Name the kernel that counts batches on a device: "numba", "triton" or "portable".
 
-    A batch of fewer than 65,536 scores goes to the portable kernel, which compiles nothing, until
-    the process has counted four million. The environment variable `DEEPML_KERNEL` forces a kernel
-    at any size, on the devices that it serves.
+    On a CPU, a batch of fewer than 65,536 scores goes to the portable kernel, which compiles
+    nothing, until the process has counted four million. The environment variable `DEEPML_KERNEL`
+    forces a kernel at any size, on the devices that it serves.
 
     >>> active_kernel("meta")
     'portable'
     """
-    return choose(os.environ.get("DEEPML_KERNEL"), torch.device(device), is_large=True)
+    return choose(forced_kernel(), torch.device(device), is_large=True)
 
 
-def is_worth_compiling(scores: int) -> bool:
-    """Of a batch that is about to be counted, together with those before it."""
+def is_long_stream(scores: int) -> bool:
+    """Whether the small batches so far, with one of so many scores, are worth compiling for."""
     global _scores_so_far
     _scores_so_far += scores
-    return scores >= _WORTH_COMPILING or _scores_so_far >= _LONG_STREAM
+    return _scores_so_far >= _LONG_STREAM
 
 
 def suits_numba(scores: Tensor) -> bool:
     """For sums of floats, whose last digits must not depend on what ran before."""
-    forced, is_large = os.environ.get("DEEPML_KERNEL"), scores.numel() >= _WORTH_COMPILING
+    forced, is_large = forced_kernel(), scores.numel() >= WORTH_COMPILING
     return on_host(scores) and choose(forced, scores.device, is_large) == "numba"
 
 
-def choose(forced: str | None, device: torch.device, is_large: bool) -> str:
-    if forced:
+def choose(forced: str | bytes | None, device: torch.device, is_large: bool) -> str:
+    if forced := os.fsdecode(forced or ""):
         one_of("DEEPML_KERNEL", forced, ("portable", "numba", "triton"))
         require("torch" if forced == "portable" else forced, f"DEEPML_KERNEL={forced}")
-    if forced == "triton":
-        interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-        if device.type == "cuda" or interpreted:
-            return "triton"
-    if device.type != "cpu" or forced == "portable" or not (is_large or forced == "numba"):
+    is_interpreted = forced == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if forced == "portable" or device.type not in ("cpu", "cuda"):
         return "portable"
+    if device.type == "cuda" or is_interpreted:
+        return _if_it_imports("triton")
+    return _if_it_imports("numba") if is_large or forced == "numba" else "portable"
+
+
+cached_choice = functools.cache(choose)
+
+
+def _if_it_imports(kernel: str) -> str:
     try:
-        import numba  # noqa: F401
+        version = importlib.import_module(kernel).__version__
     except ImportError:
         return "portable"
-    return "numba"
+    is_too_old = kernel == "triton" and TorchVersion(version) < _OLDEST_TRITON
+    return "portable" if is_too_old else kernel

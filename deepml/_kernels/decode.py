@@ -2,13 +2,14 @@
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from deepml._batch.devices import moved, on_host
+from deepml._batch.devices import is_capturing, on_host
 from deepml._batch.options import Settings
 from deepml._batch.shapes import Plan
 from deepml._batch.tally import BAD, NAN, TARGET_HIGH, TARGET_LOW, UNIT_HIGH, UNIT_LOW, VOID
@@ -16,90 +17,65 @@ from deepml._batch.tensors import Batch
 
 # Stands for a target that no `ignore_index` can name and no range can hold.
 _NO_LABEL = -(2**63)
-# Labels that span more than this are compared, not looked up.
-_LONGEST_LOOKUP = 2**17
+
+# A captured CUDA graph reads these for as long as it is replayed, so they outlive their cache.
+_CAPTURED: dict[int, Tensor] = {}
 
 
 def widen(scores: Tensor) -> Tensor:
     return scores if scores.dtype == torch.float64 else scores.float()
 
 
-def targets(target: Tensor, plan: Plan) -> Tensor:
-    """int64 classes, with VOID for an ignored entry and BAD for one that is no class."""
-    return scaled_targets(target, plan, 1, 0, torch.int64)
+def array(values: Tensor) -> Any:
+    """Return the values in the form that compares fastest, which on a CPU is NumPy's."""
+    return values.numpy() if on_host(values) else values
 
 
-def scaled_targets(target: Tensor, plan: Plan, step: int, start: int, dtype: torch.dtype) -> Tensor:
-    """`start + step * targets(...)`, which costs no more than the codes themselves."""
+def fill(values: Tensor, marks: Any, value: int) -> Tensor:
+    """Set the marked values in place. The marks come from comparing an `array`."""
+    if isinstance(marks, Tensor):
+        return values.masked_fill_(marks, value)
+    np.copyto(values.numpy(), value, where=marks)
+    return values
+
+
+def targets(target: Tensor, plan: Plan, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Return the classes, with VOID for an ignored entry and BAD for one that is no class."""
     if not target.is_floating_point():
-        ignore = plan.settings.ignore
-        if lookup := _lookup(plan.classes, ignore, step, start, dtype, target.device):
-            return lookup.codes_of(target)
-    codes = _compared_targets(target, plan)
-    return (codes if (step, start) == (1, 0) else codes.mul_(step).add_(start)).to(dtype)
+        return _codes(target, plan.classes, plan.settings.ignore, dtype)
+    values = widen(target)
+    whole = (values == values.trunc()) & (values.abs() < 2.0**62)
+    labels = values.where(whole, 0).long().where(whole, _NO_LABEL)
+    codes = _codes(labels, plan.classes, plan.settings.ignore, dtype)
+    if not plan.binary:
+        return codes
+    is_soft = (values >= TARGET_LOW) & (values <= TARGET_HIGH) & ~whole
+    return torch.where(is_soft, values > 0.5, codes)
 
 
-class _Lookup(NamedTuple):
-    """The code of each label from `low` to `high`. Negative labels count from the table's end."""
-
-    table: Tensor
-    low: int
-    high: int
-
-    def codes_of(self, labels: Tensor) -> Tensor:
-        places = labels.long().clamp(self.low, self.high)
-        # `take` is faster, but MPS lacks it.
-        return self.table.take(places) if on_host(places) else self.table[places]
+def predicted_labels(preds: Tensor, plan: Plan, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Return the classes, with VOID for an ignored label out of range, and BAD for any other."""
+    end = plan.classes or math.inf
+    voids = [label for label in plan.settings.ignore if not 0 <= label < end]
+    return _codes(preds, plan.classes, voids, dtype)
 
 
-@functools.lru_cache(maxsize=64)
-def _lookup(
-    classes: int,
-    voids: tuple[int, ...],
-    step: int,
-    start: int,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> _Lookup | None:
-    low, high = min((0, *voids)) - 1, max((classes - 1, *voids)) + 1
-    if not classes or high - low > _LONGEST_LOOKUP:
-        return None
-    codes = np.full(high - low + 1, BAD)
-    codes[:classes] = np.arange(classes)
-    codes[list(voids)] = VOID
-    return _Lookup(moved(torch.from_numpy(start + step * codes).to(dtype), device), low, high)
-
-
-def _compared_targets(target: Tensor, plan: Plan) -> Tensor:
-    if target.is_floating_point():
-        values = widen(target)
-        whole = (values == values.trunc()) & (values.abs() < 2.0**62)
-        labels = values.where(whole, 0).long().where(whole, _NO_LABEL)
-        soft = (values >= TARGET_LOW) & (values <= TARGET_HIGH) if plan.binary else None
-    else:
-        labels, soft = target.long(), None
-    codes = labels.where(_in_range(labels, plan), BAD)
-    if soft is not None:
-        codes = torch.where(soft, values > 0.5, codes)
-    for label in plan.settings.ignore:
-        codes.masked_fill_(labels == label, VOID)
-    return codes
-
-
-def predicted_labels(preds: Tensor, plan: Plan) -> Tensor:
-    """Integer preds as int64 classes, with VOID for an ignored label out of range, else BAD."""
-    voids = tuple(label for label in plan.settings.ignore if not 0 <= label < plan.classes)
-    if lookup := _lookup(plan.classes, voids, 1, 0, torch.int64, preds.device):
-        return lookup.codes_of(preds)
-    labels = preds.long()
-    others = torch.full_like(labels, BAD)
+def _codes(labels: Tensor, classes: int, voids: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if on_host(labels):
+        values = np.asarray(labels.numpy(), np.int64)
+        # Read as unsigned, a negative label is large.
+        is_bad = values.view(np.uint64) >= np.uint64(classes or 2**63)
+        codes = values.astype(f"i{dtype.itemsize}")
+        codes[is_bad] = BAD
+        for label in voids:
+            codes[values == label] = VOID
+        return torch.from_numpy(codes)
+    labels = labels.long()
+    is_class = (labels >= 0) & (labels < classes) if classes else labels >= 0
+    found = labels.to(dtype).where(is_class, BAD)
     for label in voids:
-        others.masked_fill_(labels == label, VOID)
-    return labels.where(_in_range(labels, plan), others)
-
-
-def _in_range(labels: Tensor, plan: Plan) -> Tensor:
-    return (labels >= 0) & (labels < plan.classes) if plan.classes else labels >= 0
+        found.masked_fill_(labels == label, VOID)
+    return found
 
 
 def argmax(scores: Tensor) -> Tensor:
@@ -145,16 +121,36 @@ def predictions(batch: Batch, target: Tensor) -> Tensor:
         return labels.expand(1 + plan.binary, *labels.shape)
     if plan.binary:
         preds = widen(preds)
-        above = preds > cuts(plan.settings, preds.dtype, preds.device)[:, None, :, None]
+        above = preds > cuts(plan.settings, preds.dtype, preds.device)[:, None]
         return above.to(torch.int8).masked_fill_(preds.isnan(), NAN)
     k = plan.settings.top_k
     return (argmax(preds) if k == 1 else top_k_hits(preds, target, k))[None]
 
 
-@functools.lru_cache(maxsize=64)
 def cuts(settings: Settings, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """(reading, 1 or channels): a score above its cut is positive."""
-    return moved(torch.tensor(listed_cuts(settings), dtype=dtype, device="cpu"), device)
+    """Return (reading, 1 or channels, 1): a score above its cut is positive."""
+    if len(settings.thresholds) == 1 and device.type == "cuda":
+        # A tensor that is cached during a graph's warm-up would be left in that graph's memory.
+        both = [
+            torch.full((1, 1), cut, dtype=dtype, device=device) for (cut,) in listed_cuts(settings)
+        ]
+        return torch.stack(both)
+    placed = _placed_cuts(settings.thresholds, settings.from_logits, dtype, device)
+    if is_capturing():
+        _CAPTURED[id(placed)] = placed
+    return placed
+
+
+@functools.lru_cache(maxsize=64)
+def _placed_cuts(
+    thresholds: tuple[float, ...],
+    from_logits: bool | None,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> Tensor:
+    settings = Settings("multilabel", len(thresholds), (), thresholds, from_logits)
+    # The copy waits, so that any stream may read the result.
+    return torch.tensor(listed_cuts(settings), dtype=dtype, device="cpu")[..., None].to(device)
 
 
 def listed_cuts(settings: Settings) -> list[list[float]]:
@@ -191,34 +187,3 @@ def flags(batch: Batch, target: Tensor, predicted: Tensor) -> Tensor:
 def count_true(marks: Tensor) -> Tensor:
     """Sums the last dimension. The narrow accumulator spares a CPU a copy in int64."""
     return marks.sum(-1, dtype=torch.int32 if marks.shape[-1] < 2**31 else None).long()
-
-
-def histogram(cells: Tensor, size: int) -> Tensor:
-    """How often each of 0 .. size - 1 occurs. Cells equal to `size` are dropped.
-
-    It may overwrite `cells`.
-    """
-    cells = cells.flatten()
-    if on_host(cells):
-        return torch.bincount(cells, minlength=size + 1)[:size]
-    cells = cells.long()
-    # Masks send long runs to one cell. Neighbours add to separate copies, so atomics don't queue.
-    copies = max(1, min(256, len(cells) // (16 * (size + 1))))
-    if copies > 1:
-        neighbours = cells[: len(cells) - len(cells) % copies].view(-1, copies)
-        neighbours += starts(copies, size + 1, cells.device)
-    totals = torch.zeros(copies * (size + 1), dtype=torch.int64, device=cells.device)
-    totals.scatter_add_(0, cells, constant(1, cells.device).expand_as(cells))
-    return (totals.view(copies, -1).sum(0) if copies > 1 else totals)[:size]
-
-
-@functools.lru_cache(maxsize=256)
-def starts(tables: int, size: int, device: torch.device) -> Tensor:
-    """Where each table starts, if they lie end to end."""
-    return moved(torch.arange(tables, device="cpu") * size, device)
-
-
-@functools.cache
-def constant(number: int, device: torch.device) -> Tensor:
-    """Of shape (1,), to be read only. Making it anew would be a launch."""
-    return moved(torch.tensor([number], device="cpu"), device)

@@ -3,16 +3,23 @@
 import torch
 from torch import Tensor
 
-from deepml._kernels.decode import histogram
+from deepml._batch.devices import on_host
 
 _SHORT_SUM = 64
 
 
-def add_to_cells(totals: Tensor, cells: Tensor, amounts: Tensor | None = None) -> None:
-    """Add 1, or its amount, for each of (M, K) cells. The cost follows them, and not the table.
+def histogram(cells: Tensor, size: int) -> Tensor:
+    """Count how often each of 0 .. size - 1 occurs."""
+    cells = cells.flatten()
+    if on_host(cells):
+        return torch.bincount(cells, minlength=size)
+    # `bincount` would wait for the largest cell.
+    totals = torch.zeros(size, dtype=torch.int64, device=cells.device)
+    return totals.scatter_add_(0, cells.long(), totals.new_ones(()).expand_as(cells))
 
-    Without amounts, it may overwrite `cells`.
-    """
+
+def add_to_cells(totals: Tensor, cells: Tensor, amounts: Tensor | None = None) -> None:
+    """Add 1, or its amount, for each of (M, K) cells. The cost follows them, and not the table."""
     if amounts is None and cells.numel() >= len(totals):
         totals += histogram(cells, len(totals))
         return

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from deepml._batch.devices import on_host, wide_float
 from deepml._batch.shapes import Plan
-from deepml._batch.tally import BAD, VOID
+from deepml._batch.tally import BAD, UNIT_HIGH, UNIT_LOW, VOID
 from deepml._batch.tensors import Batch
 from deepml._kernels import decode
 
@@ -56,10 +57,13 @@ def read_rows(batch: Batch, weights: Tensor | None = None) -> tuple[Tensor, Entr
 
 def flags_of_scores(plan: Plan, target: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """From each entry's target code, and its lowest and highest score."""
-    counted = target >= 0
-    bad_preds = (high != 0) & (high != 1) if not plan.scores else torch.zeros_like(counted)
-    outside = decode.outside_unit(low) | decode.outside_unit(high)
-    marks = [target == BAD, counted & bad_preds, counted & high.isnan(), counted & outside]
+    codes, lowest, highest = (decode.array(part) for part in (target, low, high))
+    counted = codes >= 0
+    bad_preds = (highest != 0) & (highest != 1) if not plan.scores else counted & False
+    outside = (lowest < UNIT_LOW) | (highest > UNIT_HIGH)
+    marks = [codes == BAD, counted & bad_preds, counted & (highest != highest), counted & outside]
+    if on_host(target):
+        return torch.from_numpy(np.array([np.count_nonzero(mark) for mark in marks], np.int64))
     return torch.stack([decode.count_true(mark.flatten()) for mark in marks])
 
 

@@ -32,7 +32,7 @@ def share(work: Callable[[], None], threads: int) -> None:
         return
 
     errors: list[BaseException] = []
-    turns = [_guarded(work, errors) for _ in range(threads)]
+    turns = list(map(_guarded, [work] * threads, [errors] * threads))
     for turn in turns:
         next(turn)
     # No Python runs in this callback but the rest of one turn. Its argument is `next`'s default.

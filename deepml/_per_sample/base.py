@@ -17,7 +17,7 @@ from deepml._batch.options import Settings
 from deepml._batch.tally import FLAGS, Vote
 from deepml._engine.averaging import Averaging, Counts, Formula
 from deepml._engine.source import Listed, Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._per_sample.sums import Weights
 from deepml._stats.intervals import Traits
 from deepml._stats.resampling import Array

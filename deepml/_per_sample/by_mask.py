@@ -8,7 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from deepml import _released
 from deepml._batch.arguments import one_of
 from deepml._batch.geometry import Spacing, for_axes, image_size, parse_spacing
 from deepml._batch.options import Settings, digest
@@ -16,9 +15,9 @@ from deepml._batch.shapes import make_plan
 from deepml._batch.tally import FLAGS, OUTSIDE_UNIT
 from deepml._engine import faults
 from deepml._engine.averaging import Averaging
-from deepml._engine.metric import built_in
-from deepml._engine.source import AnySource, Source
-from deepml._extras import require
+from deepml._engine.overrides import built_in
+from deepml._engine.source import Source
+from deepml._extras import require, require_early
 from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Score, Values
 from deepml._per_sample.case_means import CaseMean, summable
@@ -38,21 +37,19 @@ class MaskMetric(SumMetric):
 
     # Each term, with its value for a sample that has no voxels.
     _blank_terms: ClassVar[dict[str, float]]
-    _adds_up, _of_masks = False, True
+    _adds_up, _of_masks, _works_on_host = False, True, True
+    _sample_info = "spacing", "sample_weight"
     _of_outlines = True  # Or else of the voxels alone, whatever their shape.
 
     def __init__(
         self, settings: Settings, averaging: Averaging, spacing: Spacing, **kwargs: Any
     ) -> None:
-        self._require_numba()  # Now, and not after an epoch of training.
+        require_early("numba", self._needs_the_extra())
         super().__init__(**kwargs)
         self._settings, self._from_logits = settings, settings.from_logits
         self._averaging, self._spacing = averaging, parse_spacing(spacing)
         self._with_background = settings.task == "multiclass" and not averaging.skips_background
         self.num_classes = settings.classes or 1
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__(_released.mask_metric_attributes(attributes))
 
     def _declare_terms(self, formula: str, *options: Any) -> None:
         """Declare the state, under a name that tells apart all options which it depends on."""
@@ -77,12 +74,7 @@ class MaskMetric(SumMetric):
             sample_weight: A finite weight of 0 or more for each sample. Needs a metric that was
                 made with `sample_weights=True`.
         """
-        self._add(self._source(preds, target, spacing=spacing, sample_weight=sample_weight))
-
-    def _source(
-        self, preds: Any, target: Any, *, spacing: Any = None, sample_weight: Any = None
-    ) -> AnySource:
-        return self._source_with(preds, target, spacing=spacing, sample_weight=sample_weight)
+        self._feed(preds, target, {"spacing": spacing, "sample_weight": sample_weight})
 
     def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
         frame.agreed(self._settings)
@@ -99,7 +91,7 @@ class MaskMetric(SumMetric):
         size = image_size(plan, preds.shape, target.shape, type(self).__name__)
         is_thin = len(size) == 3 and 1 in size[1:] and self._of_outlines
         if is_thin and len(self._spacing) == 1 and source.info.spacing is None:
-            self._watch.warn_once(
+            self._checker.warn_once(
                 f"Masks of the size {size} are read as thin volumes, whose flat sides are surface "
                 "too. If they are 2D images, drop the axis of 1, as with mask.squeeze(-1).",
                 "thin volume",
@@ -111,7 +103,7 @@ class MaskMetric(SumMetric):
 
         how = self._settings, size, spacings, self._with_background
         if (key := (_read, how)) not in source.memo:
-            self._require_numba()  # The metric may have been pickled elsewhere.
+            require("numba", self._needs_the_extra())  # The metric may have been pickled elsewhere.
             source.memo[key] = _read(source, *how)
         flags, readings = source.memo[key]
         self._look_for_slips(readings[-1])
@@ -121,8 +113,8 @@ class MaskMetric(SumMetric):
     def _look_for_slips(self, samples: list["Sample"]) -> None:
         pass
 
-    def _require_numba(self) -> None:
-        require("numba", f"{type(self).__name__} belongs to the extra `fast`, and")
+    def _needs_the_extra(self) -> str:
+        return f"{type(self).__name__} belongs to the extra `fast`, and"
 
 
 class MeanOfCases(MaskMetric):
@@ -151,7 +143,7 @@ class MeanOfCases(MaskMetric):
 
     def _in_words(self) -> Wording:
         absent = wording.absent_case(self._averaging)
-        return super()._in_words().plus(absent, meaning=wording.BY_CASE)
+        return wording.by_default(self).plus(absent, meaning=wording.BY_CASE)
 
     def _summable(self, terms: Tensor) -> Tensor:
         return summable(terms[..., 0, :])

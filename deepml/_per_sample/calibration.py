@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,8 +11,9 @@ from deepml._batch.options import Settings
 from deepml._batch.tally import FLAGS
 from deepml._engine.faults import refuse_bad_values
 from deepml._engine.source import Source
-from deepml._engine.state import State
-from deepml._kernels.rows import Entries, read_rows, room
+from deepml._engine.states import State
+from deepml._kernels.likelihood.calibration import binned
+from deepml._kernels.rows import read_rows, room
 from deepml._per_sample.base import Values
 from deepml._per_sample.sums import Histogram, Sums, Weights
 from deepml._per_sample.terms import Summed
@@ -23,12 +23,8 @@ def gap_terms(
     source: Source,
     settings: Settings,
     bins: int,
-    binned: Callable[[Entries, bool], tuple[Tensor, Tensor, Tensor]],
 ) -> State:
-    """The flags, and (N, readings, terms, labels): an image's for `of_gaps`, or for `SparseGaps`.
-
-    `binned` gives each entry's label * bins + bin, whether it came true, and its confidence.
-    """
+    """Return the flags, and (N, readings, terms, labels) for `of_gaps` or `SparseGaps`."""
     batch, wide = source.batch(settings), wide_float(source.preds.device)
     samples, labels = batch.plan.preds_shape[0], batch.plan.target_shape[1]
     flags = source.preds.new_zeros(FLAGS, dtype=torch.int64)
@@ -41,7 +37,8 @@ def gap_terms(
             shape = piece.plan.preds_shape[0], -1, labels
             counted = (rows.target >= 0).reshape(shape)
             for reading in (0, 1):
-                cells, right, confidence = (x.reshape(shape) for x in binned(rows, bool(reading)))
+                sorted_in = binned(piece.plan, rows, bins, bool(reading))
+                cells, right, confidence = (part.reshape(shape) for part in sorted_in)
                 gaps, into = (
                     (confidence - right.to(wide)).where(counted, 0),
                     terms[rows_at, reading],

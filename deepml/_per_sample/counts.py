@@ -15,7 +15,7 @@ from deepml._batch.options import Settings
 from deepml._batch.tally import FLAGS, NAN, NAN_MARK, VOID, Form, Vote, by_vote, unmarked
 from deepml._engine.averaging import Counts, counts_of
 from deepml._engine.source import Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._kernels import decode
 from deepml._per_sample.base import Frame, Rows, Samples, no_rows
 from deepml._per_sample.sums import Histogram, Sums, Weights

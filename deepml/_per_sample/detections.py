@@ -15,7 +15,7 @@ from deepml._batch.options import digest
 from deepml._batch.records import BoxFormat, IouType, Objects
 from deepml._batch.tally import FLAGS, NAN_SCORES, Vote
 from deepml._engine.source import Listed, Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._kernels.objects import marks
 from deepml._per_sample.base import PER_SAMPLE, Rows, Samples, no_rows
 from deepml._stats.resampling import Array

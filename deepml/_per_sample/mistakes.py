@@ -7,7 +7,7 @@ from deepml._batch.devices import wide_float
 from deepml._batch.options import Settings
 from deepml._engine.faults import refuse_bad_values
 from deepml._engine.source import Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._kernels import decode
 from deepml._per_sample.base import Values
 

@@ -13,7 +13,7 @@ from deepml._batch.options import Settings
 from deepml._batch.tally import BAD, Vote
 from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._kernels import rows as scored
 from deepml._kernels.ranks.levels import Levels
 from deepml._per_sample import support

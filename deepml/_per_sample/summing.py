@@ -11,14 +11,14 @@ from deepml._batch.samples import weighted_sum
 from deepml._batch.tally import Vote, by_vote
 from deepml._engine import faults
 from deepml._engine.averaging import Averaging
+from deepml._engine.metric import StreamingMetric
 from deepml._engine.source import Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._per_sample.base import Frame, Score, Scoring, Values, mean_rules
-from deepml._per_sample.reportable import Reportable
 from deepml._per_sample.terms import Summed, TermRows, Terms, entries
 
 
-class SumMetric(Reportable):
+class SumMetric(StreamingMetric):
     """A subclass gives each sample's terms, and the formula. Its state and its error bars follow.
 
     The slots are the flags and the sums, unless `_as_state` and `_sums_of` keep another layout.

@@ -11,7 +11,7 @@ from torch import Tensor
 from deepml._batch.tally import Vote, by_vote
 from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._per_sample import support
 from deepml._per_sample.base import Basis, Rows, Samples, Score, Values, no_rows
 from deepml._per_sample.sums import Sums, Weights

@@ -1,7 +1,7 @@
 """What a score means, in the words of a paper's methods."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from deepml._batch.options import Settings
 from deepml._engine.averaging import Averaging
@@ -67,3 +67,20 @@ def of_counts(
     elif settings.classes != 1 and rules.average != "micro":
         found = found.plus(f"a class in neither targets nor predictions {fate(rules.absent)}")
     return found.plus(f"a ratio of 0/0 {fate(rules.zero_division)}") if divides else found
+
+
+def meaning_of(metric: Any) -> str:
+    """Say what a metric is. A user's subclass may have another formula than its base."""
+    description = vars(type(metric)).get("_description")
+    own = f"the authors' own metric {type(metric).__name__}"
+    return description.format(metric) if description else own
+
+
+def by_default(metric: Any) -> Wording:
+    attributes = vars(metric)
+    return of(meaning_of(metric), attributes.get("_settings"), attributes.get("_averaging"))
+
+
+def words_of(metric: Any) -> Wording:
+    """Return a metric's meaning, conventions and unit, for `methods_text`."""
+    return metric._in_words() if hasattr(metric, "_in_words") else by_default(metric)

@@ -17,7 +17,7 @@ from deepml._batch.tally import BAD_TARGETS, FLAGS, NAN_SCORES, Vote
 from deepml._batch.tensors import not_missing
 from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._per_sample.base import Frame, Values
 from deepml._per_sample.summing import SumMetric
 
@@ -149,7 +149,7 @@ class AdditiveMetric(SumMetric):
         if self._void_values:
             frame.check_void(self._void_values)
         elif frame.void:
-            self._watch.warn_once(
+            self._checker.warn_once(
                 f"The report ignores targets of {list(frame.void)}, but {type(self).__name__} gets "
                 "them all. Give it the same ignore_index, unless its `measure` leaves them out."
             )

@@ -19,18 +19,17 @@ from deepml._batch.samples import in_range
 from deepml._batch.tally import FLAGS, Form, Vote
 from deepml._engine.counting import CountingMetric
 from deepml._engine.source import Source
-from deepml._engine.state import State
-from deepml._per_sample import mistakes
+from deepml._engine.states import State
+from deepml._per_sample import mistakes, wording
 from deepml._per_sample.base import Frame, Scoring, Values
 from deepml._per_sample.count_scores import WholeMatrix
 from deepml._per_sample.counts import count_rows
-from deepml._per_sample.reportable import Reportable
 from deepml._per_sample.terms import Summed, TermRows, entries
 from deepml._per_sample.wording import Wording
 from deepml._stats.intervals import Kind
 
 
-class _WholeMatrixMetric(CountingMetric, Reportable):
+class _WholeMatrixMetric(CountingMetric):
     """A formula on all classes at once. A multilabel task gives the mean over its labels."""
 
     # Above 0, a mistake costs this power of the distance between labels, which takes the matrix.
@@ -95,7 +94,7 @@ class BalancedAccuracy(_WholeMatrixMetric):
     tensor(0.5000)
     """
 
-    _called = "the mean recall of the classes in the targets"
+    _description = "the mean recall of the classes in the targets"
     _is_mean_recall = True
 
     def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
@@ -111,7 +110,7 @@ class MatthewsCorrCoef(_WholeMatrixMetric):
     tensor(0.5774)
     """
 
-    _called = "Matthews' correlation coefficient"
+    _description = "Matthews' correlation coefficient"
     plot_lower_bound = -1.0
 
     def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
@@ -140,7 +139,7 @@ class CohenKappa(_WholeMatrixMetric):
     tensor(0.6667)
     """
 
-    _called = "Cohen's kappa"
+    _description = "Cohen's kappa"
     plot_lower_bound = -1.0
 
     def __init__(
@@ -173,7 +172,7 @@ class CohenKappa(_WholeMatrixMetric):
 
     def _in_words(self) -> Wording:
         weights = "", ", with linear weights", ", with quadratic weights"
-        return super()._in_words().plus(meaning=weights[self._power])
+        return wording.by_default(self).plus(meaning=weights[self._power])
 
     def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
         by_chance = (targets * (total - predicted)).sum(-1)

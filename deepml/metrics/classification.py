@@ -22,13 +22,12 @@ from deepml._batch.tally import FLAGS, Vote
 from deepml._engine import averaging
 from deepml._engine.averaging import Counts
 from deepml._engine.counting import CountingMetric
-from deepml._engine.metric import built_in
-from deepml._engine.state import State
+from deepml._engine.overrides import built_in
+from deepml._engine.states import State
 from deepml._per_sample import mistakes
 from deepml._per_sample.base import Frame, Scoring
 from deepml._per_sample.count_scores import ShareRight
 from deepml._per_sample.counts import count_rows
-from deepml._per_sample.reportable import Reportable
 from deepml._per_sample.terms import Summed, TermRows, entries
 from deepml._stats.intervals import Kind
 from deepml.metrics.agreement import BalancedAccuracy, CohenKappa, MatthewsCorrCoef
@@ -50,7 +49,7 @@ __all__ = [
 ]
 
 
-class _ShareCorrect(CountingMetric, Reportable):
+class _ShareCorrect(CountingMetric):
     def _scoring(self, frame: Frame) -> Scoring:
         settings = frame.agreed(self._settings)
         if settings.classes and not settings.needs_scores:
@@ -86,7 +85,7 @@ class Accuracy(_ShareCorrect):
     tensor(0.5000)
     """
 
-    _called = "the share of predictions that are right"
+    _description = "the share of predictions that are right"
 
     def __init__(
         self,
@@ -114,7 +113,7 @@ class BinaryAccuracy(_ShareCorrect):
     tensor(0.5000)
     """
 
-    _called = "the share of predictions that are right"
+    _description = "the share of predictions that are right"
 
     def __init__(
         self,
@@ -141,7 +140,7 @@ class TopKAccuracy(_ShareCorrect):
     tensor(0.5000)
     """
 
-    _called = "the share of targets among the {0._settings.top_k} best classes"
+    _description = "the share of targets among the {0._settings.top_k} best classes"
 
     def __init__(
         self,
@@ -166,7 +165,7 @@ class Precision(ConfusionMetric):
     tensor(0.5000)
     """
 
-    _called = "precision"
+    _description = "precision"
 
     @built_in
     def score(self, counts: Counts) -> Tensor:
@@ -180,7 +179,7 @@ class Recall(ConfusionMetric):
     tensor(0.3333)
     """
 
-    _called = "recall"
+    _description = "recall"
 
     @built_in
     def score(self, counts: Counts) -> Tensor:
@@ -194,7 +193,7 @@ class Specificity(ConfusionMetric):
     tensor(0.7500)
     """
 
-    _called = "specificity"
+    _description = "specificity"
 
     @built_in
     def score(self, counts: Counts) -> Tensor:
@@ -208,7 +207,7 @@ class F1Score(ConfusionMetric):
     tensor([1.0000, 0.6667, 0.0000])
     """
 
-    _called = "the F1 score"
+    _description = "the F1 score"
 
     @built_in
     def score(self, counts: Counts) -> Tensor:
@@ -224,7 +223,7 @@ class FBetaScore(ConfusionMetric):
     tensor(0.8333)
     """
 
-    _called = "the F-score with beta = {0.beta:g}"
+    _description = "the F-score with beta = {0.beta:g}"
     _read_on_use = ("beta",)
 
     def __init__(

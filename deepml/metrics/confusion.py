@@ -14,18 +14,17 @@ from deepml._batch.options import IgnoreIndex, Threshold, parse_settings, spell
 from deepml._batch.tally import FLAGS, Vote, by_vote
 from deepml._engine.averaging import Average, Averaging, Counts, counts_of
 from deepml._engine.counting import CountingMetric
-from deepml._engine.metric import is_built_in
+from deepml._engine.overrides import is_built_in
 from deepml._engine.source import Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Scoring, mean_rules
 from deepml._per_sample.count_scores import PerImage, Pooled, Rule
 from deepml._per_sample.counts import count_rows
-from deepml._per_sample.reportable import Reportable
 from deepml._per_sample.wording import Wording
 
 
-class ConfusionMetric(CountingMetric, Reportable):
+class ConfusionMetric(CountingMetric):
     """The base of a metric that is one formula on each class's counts. Define `score`.
 
     If nothing was counted, the value is NaN.
@@ -64,7 +63,7 @@ class ConfusionMetric(CountingMetric, Reportable):
     """
 
     # The average when every class is absent. None leaves it to the formula.
-    _blank: float | None = None
+    _all_absent_value: float | None = None
 
     def __init__(
         self,
@@ -142,9 +141,9 @@ class ConfusionMetric(CountingMetric, Reportable):
             sums.append((terms if weights is None else terms * weights[:, None]).sum(1))
         return pooled, torch.stack(sums)
 
-    def _vote(self, tally: Tensor) -> Vote:
+    def _is_logits(self, tally: Tensor) -> Vote:
         """An argmax needs no vote, and on a device the vote costs launches."""
-        return self._settings.task != "multiclass" and super()._vote(tally)
+        return self._settings.task != "multiclass" and super()._is_logits(tally)
 
     def _value(self, state: State, logits: Vote) -> Tensor:
         scores = None
@@ -152,7 +151,7 @@ class ConfusionMetric(CountingMetric, Reportable):
             total, images = by_vote(logits, state[1][0], state[1][-1])
             scores = total / images
         counts = counts_of(self._form, state[0][FLAGS:], logits)
-        return self._averaging.value(self.score, counts, self._blank, scores)
+        return self._averaging.value(self.score, counts, self._all_absent_value, scores)
 
     def _stated_bound(self, name: str, open_end: float) -> float | None:
         """None where a user's class has only inherited ours."""
@@ -161,9 +160,9 @@ class ConfusionMetric(CountingMetric, Reportable):
         return open_end if getattr(self, name) is None else getattr(self, name)
 
     def _in_words(self) -> Wording:
-        settings, divides = self._settings, self._blank is None
+        settings, divides = self._settings, self._all_absent_value is None
         return wording.of_counts(
-            self._meaning(), settings, self._averaging, settings.per_image, divides
+            wording.meaning_of(self), settings, self._averaging, settings.per_image, divides
         )
 
     def _scoring(self, frame: Frame) -> Scoring:
@@ -171,6 +170,11 @@ class ConfusionMetric(CountingMetric, Reportable):
             self._stated_bound("plot_lower_bound", -math.inf),
             self._stated_bound("plot_upper_bound", math.inf),
         )
-        rule = Rule(self.score, mean_rules(self._averaging, self.num_classes), self._blank, stated)
+        rule = Rule(
+            self.score,
+            mean_rules(self._averaging, self.num_classes),
+            self._all_absent_value,
+            stated,
+        )
         score = functools.partial(PerImage.of if self._settings.per_image else Pooled, rule=rule)
         return Scoring(count_rows(frame, self._settings), score, self._averaging.average is None)

@@ -13,22 +13,22 @@ from deepml._batch.arguments import one_of, positive_int, shares
 from deepml._batch.records import BoxFormat, IouType, check_lists
 from deepml._batch.tally import FLAGS, NAN_SCORES, Vote
 from deepml._engine import names
-from deepml._engine.metric import built_in
+from deepml._engine.metric import StreamingMetric
+from deepml._engine.overrides import built_in
 from deepml._engine.source import AnySource, Listed, Source
-from deepml._engine.state import State
-from deepml._extras import require
+from deepml._engine.states import State
+from deepml._extras import require_early
 from deepml._kernels.objects.marks import MOST_CLASSES
 from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Scoring, Values, taken
 from deepml._per_sample.detection_scores import COCO_THRESHOLDS, SUMMARY, Cut, DetectionScore
 from deepml._per_sample.detections import DetectionRows, Detections, Rules
-from deepml._per_sample.reportable import Reportable
 from deepml._per_sample.wording import Wording
 
 __all__ = ["DetectionAP"]
 
 
-class DetectionAP(Reportable):
+class DetectionAP(StreamingMetric):
     """COCO's mean average precision of boxes or masks, equal to that of pycocotools.
 
     Takes two lists with one dict an image. `preds` hold "boxes" (K, 4) or "masks" (K, H, W),
@@ -57,7 +57,7 @@ class DetectionAP(Reportable):
     plot_upper_bound = 1.0
     plot_legend_name = "Class"
 
-    _names_samples = True
+    _sample_info, _names_samples, _works_on_host = ("ids",), True, True
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class DetectionAP(Reportable):
         average: Literal["macro", "none"] | None = "macro",
         **kwargs: Any,
     ) -> None:
-        require("numba", "Scoring detections belongs to the extra `fast`, and")
+        require_early("numba", "Scoring detections belongs to the extra `fast`, and")
         super().__init__(**kwargs)
         if self._weighted:
             raise ValueError("COCO's rules have no sample weights.")
@@ -94,7 +94,7 @@ class DetectionAP(Reportable):
             self._declare(name, *empty.shape, dtype=empty.dtype, stays_on_host=True)
 
     def _rows(self) -> DetectionRows:
-        return DetectionRows(self._rules, self._watch.warn_once)
+        return DetectionRows(self._rules, self._checker.warn_once)
 
     @built_in
     def update(self, preds: Any, target: Any, ids: Any = None) -> None:  # type: ignore[override]
@@ -104,11 +104,11 @@ class DetectionAP(Reportable):
             ids: A unique integer, string or path for each image. Equal scores in two images go by
                 these, as in pycocotools, or else by the images' positions.
         """
-        self._add(self._source(preds, target, ids))
+        self._feed(preds, target, {"ids": ids})
 
-    def _source(self, preds: Any, target: Any, ids: Any = None) -> AnySource:  # type: ignore[override]
+    def _source(self, preds: Any, target: Any, info: dict[str, Any]) -> AnySource:
         check_lists(preds, target)
-        return self._source_with(preds, target, ids=ids)
+        return super()._source(preds, target, info)
 
     def _measure(self, source: Source) -> State:
         return self._named(source, self._rows().measure(source))
@@ -142,10 +142,10 @@ class DetectionAP(Reportable):
         One is NaN if no object has its size, or if `iou_thresholds` lacks its threshold. "mar_100"
         is the recall at `max_detections`.
         """
-        with self._reading() as (state, _):
-            if state[0][NAN_SCORES]:
-                return dict.fromkeys(SUMMARY, math.nan)
-            detections = self._detections(state)
+        state, _ = self._checked_total()
+        if state[0][NAN_SCORES]:
+            return dict.fromkeys(SUMMARY, math.nan)
+        detections = self._detections(state)
         return {key: self._values(detections, cut).overall.item() for key, cut in SUMMARY.items()}
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:

@@ -13,7 +13,7 @@ from deepml._batch.options import digest
 from deepml._batch.tally import FLAGS
 from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
-from deepml._extras import require
+from deepml._extras import require_early
 from deepml._kernels.objects import segments
 from deepml._kernels.objects.overlaps import Array, overlaps
 from deepml._per_sample import wording
@@ -32,7 +32,7 @@ class _OfLabelMaps(SumMetric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
 
-    _adds_up, _of_masks = False, True
+    _adds_up, _of_masks, _works_on_host = False, True, True
     _name: str  # It spells all that the terms depend on.
     _shape: tuple[int, int]
 
@@ -98,7 +98,7 @@ class InstanceMatching(_OfLabelMaps):
     tensor(0.6667)
     """
 
-    _called = "the {0._score} of objects matched one to one"
+    _description = "the {0._score} of objects matched one to one"
 
     def __init__(
         self,
@@ -110,7 +110,7 @@ class InstanceMatching(_OfLabelMaps):
         sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
-        require("numba", "InstanceMatching belongs to the extra `fast`, and")
+        require_early("numba", "InstanceMatching belongs to the extra `fast`, and")
         super().__init__(sample_weights=sample_weights, **kwargs)
         one_of("score", score, ("f1", "precision", "recall", "accuracy", "pq"))
         one_of("per_image", per_image, (False, True))
@@ -131,7 +131,7 @@ class InstanceMatching(_OfLabelMaps):
         if self._components:
             rules.append("an object is a fully connected part of the mask")
         how = wording.BY_CASE if self._per_image else wording.POOLED
-        return Wording(self._meaning() + how, tuple(rules))
+        return Wording(wording.meaning_of(self) + how, tuple(rules))
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if len(shape) < 3:
@@ -149,7 +149,7 @@ class InstanceMatching(_OfLabelMaps):
                 _check_whole(side, each, fix, 0)
             maps = [ndimage.label(each != 0, np.ones([3] * each.ndim))[0] for each in maps]
         elif np.bool_ in (preds.dtype, target.dtype):
-            self._watch.warn_once(
+            self._checker.warn_once(
                 "A mask of True and False is one object. To match its connected parts, pass "
                 "components=True."
             )
@@ -207,7 +207,9 @@ class PanopticQuality(_OfLabelMaps):
     tensor([0.6667, 0.0000])
     """
 
-    _called = "the {0._score} of panoptic quality (Kirillov et al. 2019), by panopticapi's rules"
+    _description = (
+        "the {0._score} of panoptic quality (Kirillov et al. 2019), by panopticapi's rules"
+    )
     plot_legend_name = "Class"
 
     def __init__(
@@ -243,7 +245,7 @@ class PanopticQuality(_OfLabelMaps):
 
     def _in_words(self) -> Wording:
         rules = wording.EQUAL, "a class with no segment on either side is left out"
-        return Wording(self._meaning() + wording.POOLED, (), rules)
+        return Wording(wording.meaning_of(self) + wording.POOLED, (), rules)
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if len(shape) < 3 or shape[-1] != 2:

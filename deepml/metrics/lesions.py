@@ -51,7 +51,7 @@ class LesionWise(MeanOfCases):
     (tensor(0.5000), tensor(187.))
     """
 
-    _called = "the lesion-wise {0._score} of BraTS 2023"
+    _description = "the lesion-wise {0._score} of BraTS 2023"
     plot_upper_bound: float | None = 1.0
 
     def __init__(
@@ -102,9 +102,9 @@ class LesionWise(MeanOfCases):
 
         found = [each for s in samples for each in matching.of_sample(s, *self._rule).values()]
         if any(each.dropped < each.true.number for each in found):
-            self._watch.clear("all dropped")
+            self._checker.clear("all dropped")
         elif any(each.dropped for each in found):
-            self._watch.warn_once(
+            self._checker.warn_once(
                 f"All true lesions so far were dropped, being no larger than min_volume="
                 f"{self._rule[1]:g}, so missing them costs nothing. Lower min_volume, or check "
                 "the spacing.",
@@ -142,7 +142,9 @@ class LesionF1(MaskMetric):
     tensor(0.6667)
     """
 
-    _called = "the F1 score of lesions matched one to one at an IoU of {0._match_iou:g} or more"
+    _description = (
+        "the F1 score of lesions matched one to one at an IoU of {0._match_iou:g} or more"
+    )
     plot_upper_bound = 1.0
 
     _blank_terms: ClassVar = {"matches": 0, "false alarms": 0, "misses": 0, "scored": 0}
@@ -173,7 +175,7 @@ class LesionF1(MaskMetric):
         self._declare_terms("lesion_f1", self._match_iou)
 
     def _in_words(self) -> Wording:
-        return wording.of_counts(self._meaning(), self._settings, self._averaging)
+        return wording.of_counts(wording.meaning_of(self), self._settings, self._averaging)
 
     def _terms(self, sample: "Sample") -> NDArray[np.float64]:
         from deepml._kernels.lesions import matching
@@ -203,7 +205,7 @@ class LesionF1(MaskMetric):
 class LesionPrecision(LesionF1):
     """The share of the predicted lesions that match."""
 
-    _called = "the share of predicted lesions that match at an IoU of {0._match_iou:g} or more"
+    _description = "the share of predicted lesions that match at an IoU of {0._match_iou:g} or more"
     _of_counts = staticmethod(precision)
 
     def _sample_sizes(self, terms: Tensor) -> Tensor:
@@ -213,7 +215,9 @@ class LesionPrecision(LesionF1):
 class LesionRecall(LesionF1):
     """The share of the true lesions that match."""
 
-    _called = "the share of true lesions that are matched at an IoU of {0._match_iou:g} or more"
+    _description = (
+        "the share of true lesions that are matched at an IoU of {0._match_iou:g} or more"
+    )
     _of_counts = staticmethod(recall)
 
     def _sample_sizes(self, terms: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ from deepml._batch.tally import FLAGS
 from deepml._engine import faults
 from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
-from deepml._engine.state import State
-from deepml._kernels import likelihood
+from deepml._engine.states import State
+from deepml._kernels import fused, likelihood
 from deepml._per_sample.base import Frame, Values
 from deepml._per_sample.summing import SumMetric
 
@@ -49,6 +49,20 @@ class _MeanLoss(SumMetric):
         frame.agreed(self._settings)
         return f"{self._rule}_loss_terms_{self._settings.spelled()}", (2, 2, 1)
 
+    def _fused_launch(self, source: Source) -> fused.Launch | None:
+        if self._weighted or self._rule != "log":
+            return None
+        return likelihood.fused_launch(source.batch(self._settings))
+
+    def _measure(self, source: Source) -> State:
+        if not (fused.is_chosen(source.given.device) and (launch := self._fused_launch(source))):
+            return super()._measure(source)
+        if (key := (_MeanLoss, self._settings)) not in source.memo:
+            launch(*(state := self._zeros(source.given.device)))
+            faults.refuse_bad_values(source.batch(self._settings), state[0])
+            source.memo[key] = state
+        return source.memo[key]
+
     def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
         """The terms are the loss and the entries."""
         if (key := (self._rule, self._settings)) not in source.memo:
@@ -84,7 +98,7 @@ class LogLoss(_MeanLoss):
     tensor(0.3466)
     """
 
-    _called = "the mean negative log-likelihood, in nats"
+    _description = "the mean negative log-likelihood, in nats"
     _rule = "log"
 
 
@@ -98,7 +112,7 @@ class Perplexity(_MeanLoss):
     tensor(50.)
     """
 
-    _called = "the exponential of the mean negative log-likelihood"
+    _description = "the exponential of the mean negative log-likelihood"
     plot_lower_bound = 1.0
 
     _rule = "log"
@@ -117,7 +131,7 @@ class BrierScore(_MeanLoss):
     tensor(0.0500)
     """
 
-    _called = "the Brier score"
+    _description = "the Brier score"
     _rule = "brier"
 
     def _score_bounds(self) -> tuple[float, float]:

@@ -5,14 +5,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from deepml import _released
-from deepml._batch.listed import is_listed
-from deepml._batch.samples import NO_INFO, SampleInfo, count_samples
-from deepml._engine.compiled import compilable
+from deepml import _old_pickles
+from deepml._engine.batch_mean import BatchMean
 from deepml._engine.members import Members
-from deepml._engine.metric import built_in, lent_to
+from deepml._engine.overrides import built_in
 
-__getattr__ = _released.moved_from(__name__)
+__getattr__ = _old_pickles.moved_from(__name__)
 
 
 class MetricSet(nn.Module):
@@ -34,18 +32,25 @@ class MetricSet(nn.Module):
     def __init__(self, metrics: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.members = Members(metrics)
-        self._compilable_update = compilable(self._eager_update, self.members.may_keep_inputs)
 
     def __getstate__(self) -> dict[str, Any]:
+        """Name no private class: keep the metrics as they were given."""
+        attributes = super().__getstate__()
+        modules = {name: each for name, each in self._modules.items() if name != "members"}
         return {
-            name: part
-            for name, part in super().__getstate__().items()
-            if name != "_compilable_update"
+            "metrics": self.members.given,
+            "sums": [each.sums if isinstance(each, BatchMean) else None for each in self.members],
+            "attributes": attributes | {"_modules": modules},
         }
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__(_released.set_attributes(attributes))
-        self._compilable_update = compilable(self._eager_update, self.members.may_keep_inputs)
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        saved = _old_pickles.upgraded_set(saved) if "_modules" in saved else saved
+        super().__setstate__(saved["attributes"])
+        members = Members(saved["metrics"])
+        for member, sums in zip(members, saved["sums"], strict=True):
+            if isinstance(member, BatchMean):
+                member.sums = sums
+        self._modules = {"members": members} | self._modules
 
     @built_in
     def update(self, preds: Any, target: Any, **info: Any) -> None:
@@ -55,14 +60,11 @@ class MetricSet(nn.Module):
             info: Any of `ids`, `groups`, `spacing` and `sample_weight`, with one item a sample.
                 Each member gets those that it uses, or that its `update` names.
         """
-        self._compilable_update(preds, target, **info)
-
-    def _eager_update(self, preds: Any, target: Any, **info: Any) -> None:
-        self.members.add(preds, target, self._info(preds, target, info))
+        self.members._feed(preds, target, info)
 
     def forward(self, preds: Any, target: Any, **info: Any) -> dict[str, Tensor]:
         """Add a batch, as `update` does, and return that batch's own values."""
-        return self.members.add_and_score(preds, target, self._info(preds, target, info))
+        return self.members.flat(self.members._feed(preds, target, info, scored=True))
 
     @built_in
     def compute(self) -> dict[str, Tensor]:
@@ -94,14 +96,3 @@ class MetricSet(nn.Module):
 
     def __len__(self) -> int:
         return len(self.keys())
-
-    def _info(self, preds: Any, target: Any, given: dict[str, Any]) -> SampleInfo:
-        if not given:
-            return lent_to(self) or NO_INFO
-        if unknown := given.keys() - {"ids", "groups", "spacing", "sample_weight"}:
-            raise TypeError(
-                f"Sample info is ids, groups, spacing or sample_weight, got {min(unknown)!r}."
-            )
-        # To a plain module, two lists may be the several outputs of one model.
-        by_sample = is_listed(preds, target) and self.members.reads_lists
-        return SampleInfo.of(len(target) if by_sample else count_samples(preds, target), **given)

@@ -16,15 +16,15 @@ from deepml._batch.options import IgnoreIndex, parse_settings
 from deepml._batch.tally import FLAGS, NAN_SCORES, Vote, by_vote
 from deepml._engine.averaging import Average, Averaging
 from deepml._engine.faults import finished
+from deepml._engine.metric import StreamingMetric
 from deepml._engine.source import Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._kernels.histograms import add_to_cells
 from deepml._kernels.ranks import curves, levels
 from deepml._kernels.ranks.levels import Levels
 from deepml._kernels.rows import Entries, log_odds
 from deepml._per_sample.base import Frame, Scoring, mean_rules
 from deepml._per_sample.ranks import Ranked, ScoreRows
-from deepml._per_sample.reportable import Reportable
 from deepml._stats.intervals import Kind
 from deepml._warnings import warn
 
@@ -62,7 +62,7 @@ def _in_the_last_bin(points: curves.Points, bins: int, raw: bool) -> bool:
     return len(cuts) == 1 and bool(cuts[0] == curves.lower_edges(bins, True, raw)[-1])
 
 
-class _RankingMetric(Reportable):
+class _RankingMetric(StreamingMetric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     plot_legend_name = "Class"
@@ -192,20 +192,20 @@ class _RankingMetric(Reportable):
 
     def bounds(self) -> tuple[Tensor, Tensor]:
         """A (low, high) that is certain to hold the exact value, in the shape of `compute()`."""
-        with self._reading() as (state, logits):
-            if self._bins:
-                (ranked,) = self._ranked(state, logits)
-                support = ranked.positives.sum(1)
-                ends = [self._averaging.mean(end, support) for end in self._area_bounds(ranked)]
-            else:
-                ends = [self._value(state, logits)] * 2
-            low, high = (finished(end, state[0]) for end in ends)
+        state, logits = self._checked_total()
+        if self._bins:
+            (ranked,) = self._ranked(state, logits)
+            support = ranked.positives.sum(1)
+            ends = [self._averaging.mean(end, support) for end in self._area_bounds(ranked)]
+        else:
+            ends = [self._value(state, logits)] * 2
+        low, high = (finished(end, state[0]) for end in ends)
         # One step outward covers the rounding to float32.
         return low.nextafter(torch.zeros_like(low)), high.nextafter(torch.ones_like(high))
 
     def _points(self, raw: bool, pooled: bool = False) -> list[curves.Points]:
-        with self._reading() as (state, logits):
-            state = [part.cpu() for part in state]
+        state, logits = self._checked_total()
+        state = [part.cpu() for part in state]
         if raw and logits and self._multiclass:
             warn(
                 "Multiclass logits are ranked by their log-odds against the other classes, so the "
@@ -276,7 +276,7 @@ class MeanAveragePrecision(_RankingMetric):
     tensor(0.1000, dtype=torch.float64)
     """
 
-    _called = "average precision, without interpolation"
+    _description = "average precision, without interpolation"
     _of_roc = False
 
     def _area(self, ranked: Levels) -> Tensor:
@@ -332,7 +332,7 @@ class AUROC(_RocMetric):
     tensor(0.5000)
     """
 
-    _called = "the area under the ROC curve, in which a tie counts half"
+    _description = "the area under the ROC curve, in which a tie counts half"
 
     def _area(self, ranked: Levels) -> Tensor:
         return levels.roc_area(ranked)
@@ -353,7 +353,7 @@ class SensitivityAtSpecificity(_RocMetric):
     tensor(0.6667)
     """
 
-    _called = "the highest sensitivity at a specificity of at least {0.specificity:g}"
+    _description = "the highest sensitivity at a specificity of at least {0.specificity:g}"
     _kind, _read_on_use = Kind.STEPPED, ("specificity",)
 
     def __init__(

@@ -15,21 +15,22 @@ from deepml._batch.shapes import has_channels
 from deepml._batch.tally import FLAGS, Vote
 from deepml._batch.tensors import by_output, not_missing
 from deepml._engine import faults
+from deepml._engine.metric import StreamingMetric
 from deepml._engine.source import Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._kernels import errors
-from deepml._kernels.decode import constant, count_true
+from deepml._kernels.decode import count_true
 from deepml._kernels.errors.portable import ErrorSums, merge_moments
 from deepml._per_sample import errors as by_sample
+from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Score, Scoring
-from deepml._per_sample.reportable import Reportable
 from deepml._per_sample.terms import TermRows
 from deepml._per_sample.wording import Wording
 
 __all__ = ["MeanAbsoluteError", "MeanSquaredError", "R2Score", "RootMeanSquaredError"]
 
 
-class _RegressionMetric(Reportable):
+class _RegressionMetric(StreamingMetric):
     """The states are the flags with each output's count (then its weight), and its sums."""
 
     higher_is_better = False
@@ -79,7 +80,7 @@ class _RegressionMetric(Reportable):
             each = each if counted is None else each.where(counted, 0)
         sums = self._merge(errors.sum_pieces(preds, target, each, self._sums))
 
-        bad_targets = nan_scores = zero = constant(0, device)
+        bad_targets = nan_scores = zero = preds.new_zeros(1, dtype=torch.int64)
         # Without weights every fault shows in the sums, so a CPU looks for faults only then.
         if weights is not None or not on_host(sums) or not math.isfinite(sums.sum()):
             bad_targets, nan_scores = faults.count_bad_numbers(preds, target, counted)
@@ -116,7 +117,7 @@ class _RegressionMetric(Reportable):
     def _in_words(self) -> Wording:
         missing = ", ".join(f"{value:g}" for value in self._missing)
         return Wording(
-            self._meaning(),
+            wording.meaning_of(self),
             (f"targets of {missing} are ignored",) if missing else (),
             ("the outputs weigh the same",) if self.num_outputs > 1 else (),
         )
@@ -142,7 +143,7 @@ class MeanSquaredError(_RegressionMetric):
     tensor(5.)
     """
 
-    _called = "the mean squared error, in the square of the target's unit"
+    _description = "the mean squared error, in the square of the target's unit"
     plot_lower_bound = 0.0
     _sums_name = "squared_errors"
     _sums = ErrorSums.SQUARED
@@ -161,7 +162,7 @@ class RootMeanSquaredError(MeanSquaredError):
     tensor(5.)
     """
 
-    _called = "the root mean squared error, in the target's unit"
+    _description = "the root mean squared error, in the target's unit"
 
     def _scores(self, sums: Tensor, entries: Tensor, weight: Tensor) -> Tensor:
         return (sums[0] / weight).sqrt()
@@ -179,7 +180,7 @@ class MeanAbsoluteError(_RegressionMetric):
     tensor([1., 3.])
     """
 
-    _called = "the mean absolute error, in the target's unit"
+    _description = "the mean absolute error, in the target's unit"
     plot_lower_bound = 0.0
     _sums_name = "absolute_errors"
     _sums = ErrorSums.ABSOLUTE
@@ -201,7 +202,7 @@ class R2Score(_RegressionMetric):
     tensor(0.5000)
     """
 
-    _called = "the coefficient of determination"
+    _description = "the coefficient of determination"
     higher_is_better = True
     plot_upper_bound = 1.0
     _sums_name = "moments"

@@ -10,12 +10,12 @@ from torch import Tensor
 from deepml._batch.arguments import positive_float
 from deepml._batch.options import IgnoreIndex, Threshold, parse_settings, spell
 from deepml._batch.tally import FLAGS
-from deepml._engine import averaging, slips
+from deepml._engine import averaging, input_checks
 from deepml._engine.averaging import Average, Averaging, Counts
 from deepml._engine.faults import refuse_bad_values
-from deepml._engine.metric import built_in
+from deepml._engine.overrides import built_in
 from deepml._engine.source import Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._kernels.counts import boundary
 from deepml._per_sample.base import Frame, Values, values_of
 from deepml._per_sample.summing import SumMetric
@@ -35,8 +35,8 @@ class IoU(ConfusionMetric):
     tensor(0.5000)
     """
 
-    _called = "the intersection over union"
-    _blank = 1.0
+    _description = "the intersection over union"
+    _all_absent_value = 1.0
 
     @built_in
     def score(self, counts: Counts) -> Tensor:
@@ -53,8 +53,8 @@ class DiceCoefficient(ConfusionMetric):
     tensor(0.6667)
     """
 
-    _called = "the Dice coefficient"
-    _blank = 1.0
+    _description = "the Dice coefficient"
+    _all_absent_value = 1.0
 
     @built_in
     def score(self, counts: Counts) -> Tensor:
@@ -70,7 +70,7 @@ class PixelAccuracy(Accuracy):
     tensor(0.7500)
     """
 
-    _called = "the share of pixels that are right"
+    _description = "the share of pixels that are right"
 
 
 class BoundaryIoU(SumMetric):
@@ -91,7 +91,7 @@ class BoundaryIoU(SumMetric):
     tensor(0.3333)
     """
 
-    _called = "Boundary IoU (Cheng et al. 2021), in a band of {0._ratio:g} of the diagonal"
+    _description = "Boundary IoU (Cheng et al. 2021), in a band of {0._ratio:g} of the diagonal"
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     plot_legend_name = "Class"
@@ -114,7 +114,7 @@ class BoundaryIoU(SumMetric):
     ) -> None:
         super().__init__(sample_weights=sample_weights, **kwargs)
         settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
-        slips.check_threshold(settings)
+        input_checks.check_threshold(settings)
         self._settings, self._from_logits = settings, settings.from_logits
         self._averaging = Averaging.parse(settings, average, include_background, absent)
         self._ratio = positive_float("ratio", ratio)

@@ -90,7 +90,7 @@ class HausdorffDistance(_SurfaceMetric):
     tensor(1.5000)
     """
 
-    _called = "the Hausdorff distance at percentile {0._percentile:g}"
+    _description = "the Hausdorff distance at percentile {0._percentile:g}"
     higher_is_better = False
 
     def __init__(
@@ -140,7 +140,7 @@ class AverageSurfaceDistance(_SurfaceMetric):
     tensor(0.5000)
     """
 
-    _called = "the average surface distance"
+    _description = "the average surface distance"
     higher_is_better = False
 
     def __init__(
@@ -193,7 +193,7 @@ class SurfaceDice(_SurfaceMetric):
     tensor(0.5000)
     """
 
-    _called = "the surface Dice"
+    _description = "the surface Dice"
     plot_upper_bound = 1.0
 
     def __init__(

@@ -32,7 +32,7 @@ class VolumeError(MeanOfCases):
     tensor(10.)
     """
 
-    _called = "the absolute error of the volume"
+    _description = "the absolute error of the volume"
     higher_is_better = False
 
     _of_outlines = False

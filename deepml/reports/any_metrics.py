@@ -10,7 +10,7 @@ from deepml._batch.devices import wide_float, without_autocast
 from deepml._batch.options import ClassNames, Settings, parse_class_names
 from deepml._batch.tally import FLAGS
 from deepml._engine.source import Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._per_sample.base import Rows, Scoring
 from deepml._per_sample.terms import TermRows
 from deepml.reports.contents import Labelling

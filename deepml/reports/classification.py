@@ -26,7 +26,7 @@ from deepml._engine import averaging
 from deepml._engine.averaging import Averaging
 from deepml._engine.names import Id
 from deepml._engine.source import AnySource, Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._kernels import decode
 from deepml._kernels.rows import top_probability
 from deepml._per_sample import wording
@@ -120,11 +120,11 @@ class ClassificationReport(CountingReport):
     def _options(self) -> dict[str, Any]:
         return super()._options() | {"zero_division": self._averaging.zero_division}
 
-    def _source_with(self, preds: Any, target: Any, **given: Any) -> AnySource:
+    def _source(self, preds: Any, target: Any, info: dict[str, Any]) -> AnySource:
         if self._settings.task != "multilabel":
             known = self.class_names, self._settings.ignore
             preds, target = numbered(preds, "preds", *known), numbered(target, "target", *known)
-        return super()._source_with(preds, target, **given)
+        return super()._source(preds, target, info)
 
     def _own_scorings(self) -> dict[str, Scoring]:
         rows, rules = PredictionRows(self._settings), self._averaging

@@ -130,8 +130,8 @@ class CountingReport(Report, CountingMetric):
 
     def plot_confusion(self, ax: Any = None) -> Any:
         """Draw the confusion matrix as shares of each target class. Returns (figure, axes)."""
-        with self._reading() as (state, logits):
-            matrix = self._matrix(state[0].cpu(), logits).double()
+        state, logits = self._checked_total()
+        matrix = self._matrix(state[0].cpu(), logits).double()
         shares = (matrix / matrix.sum(-1, keepdim=True)).nan_to_num()
         return plotting.confusion_matrix(shares[..., :-1].numpy(), self.class_names, ax)
 

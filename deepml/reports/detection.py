@@ -15,8 +15,7 @@ from deepml._batch.tally import FLAGS
 from deepml._engine.source import AnySource
 from deepml._per_sample.base import Scoring
 from deepml._per_sample.detection_scores import COCO_THRESHOLDS, SUMMARY, DetectionScore
-from deepml._per_sample.reportable import words_of
-from deepml._per_sample.wording import Wording
+from deepml._per_sample.wording import Wording, words_of
 from deepml.metrics import DetectionAP
 from deepml.reports import contents, members
 from deepml.reports.report import Report
@@ -81,9 +80,9 @@ class DetectionReport(Report):
     def _wording(self, key: str) -> Wording:
         return words_of(self._metric())._replace(meaning=SUMMARY[key].in_words(COCO_THRESHOLDS))
 
-    def _source(self, preds: Any, target: Any, *args: Any, **kwargs: Any) -> AnySource:
+    def _source(self, preds: Any, target: Any, info: dict[str, Any]) -> AnySource:
         check_lists(preds, target)
-        return super()._source(preds, target, *args, **kwargs)
+        return super()._source(preds, target, info)
 
     def _targets(self, snapshot: Snapshot) -> Tensor:
         return next(iter(snapshot.scores.rows.values()))

@@ -3,7 +3,7 @@
 import functools
 import os
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,14 +15,13 @@ from deepml._batch.devices import moved, wide_float, without_autocast
 from deepml._batch.samples import weights_of
 from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote
 from deepml._engine import faults, names
-from deepml._engine import metric as ours
 from deepml._engine.collectives import Route
-from deepml._engine.flagged import FlaggedMetric
-from deepml._engine.metric import built_in
+from deepml._engine.metric import StreamingMetric, add_together
+from deepml._engine.overrides import built_in
 from deepml._engine.source import AnySource, Listed, Source
-from deepml._engine.state import State
+from deepml._engine.states import State
 from deepml._per_sample.base import PER_SAMPLE, Frame, Rows, Scoring, taken
-from deepml._warnings import already_told
+from deepml._warnings import remaking
 from deepml.reports import members, storage
 from deepml.reports.members import Metrics
 from deepml.reports.snapshot import SAMPLE_WEIGHT, ScoresByKey, Snapshot
@@ -30,7 +29,7 @@ from deepml.reports.snapshot import SAMPLE_WEIGHT, ScoresByKey, Snapshot
 R = TypeVar("R", bound="Ledger")
 
 
-class Ledger(FlaggedMetric):
+class Ledger(StreamingMetric):
     """The states are a tally, the names of the samples, and then the rows.
 
     A subclass declares the tally, which may be the flags alone, and then calls `_keep`.
@@ -39,7 +38,7 @@ class Ledger(FlaggedMetric):
     _kind: str
     _columns: Sequence[str] = ("samples",)  # Its other names in tables, which no metric may take.
     _row_names: Sequence[str]
-    _names_samples = True
+    _sample_info, _names_samples = ("ids", "groups", "spacing", "sample_weight"), True
     _metrics: Metrics = {}  # noqa: RUF012  It is only ever replaced.
     # Its metrics' options that it has checked against its own, so that they need no comparing.
     _settled: Sequence[str] = "num_classes", "is_multiclass", "num_outputs", "ignore_index"
@@ -73,7 +72,7 @@ class Ledger(FlaggedMetric):
         used = ["id", "group", "class", *self._columns, *self._own_scorings()]
         self._metrics = members.checked(metrics, used)
         for key, metric in self._metrics.items():
-            if ours.is_weighted(metric) and not self._weighted:
+            if metric._weighted and not self._weighted:
                 raise ValueError(
                     f"Metric {key!r} takes weights, but the report does not. Give the report "
                     "sample_weights=True, which weighs all its scores."
@@ -104,11 +103,10 @@ class Ledger(FlaggedMetric):
             )
         return vars(self)["_made_layout"]
 
-    def __getstate__(self) -> dict[str, Any]:
-        """The layout holds closures, and is made again from the options."""
-        return {
-            name: held for name, held in super().__getstate__().items() if name != "_made_layout"
-        }
+    def _constructed(self, given: dict[str, Any], attributes: Collection[str]) -> None:
+        """Remember the metrics as they are kept here: a stock one has been converted."""
+        kept = {"metrics": self._metrics} if self._metrics else {}
+        super()._constructed(given | kept, attributes)
 
     @built_in
     def update(
@@ -131,23 +129,8 @@ class Ledger(FlaggedMetric):
             sample_weight: A finite weight of 0 or more for each sample. Needs a report that was
                 made with `sample_weights=True`.
         """
-        self._add(
-            self._source(preds, target, ids, groups, spacing=spacing, sample_weight=sample_weight)
-        )
-
-    def _source(
-        self,
-        preds: Any,
-        target: Any,
-        ids: Any = None,
-        groups: Any = None,
-        *,
-        spacing: Any = None,
-        sample_weight: Any = None,
-    ) -> AnySource:
-        return self._source_with(
-            preds, target, ids=ids, groups=groups, spacing=spacing, sample_weight=sample_weight
-        )
+        info = {"ids": ids, "groups": groups, "spacing": spacing, "sample_weight": sample_weight}
+        self._feed(preds, target, info)
 
     def _measure(self, source: Source) -> State:
         measured = [rows.measure(source) for rows in self._layout()[1]]
@@ -172,7 +155,7 @@ class Ledger(FlaggedMetric):
         return tally, text, *rows, *([] if weights is None else [weights.clone()])
 
     def _by_name(self, state: State) -> dict[str, Tensor]:
-        return dict(zip(list(self._slots)[2:], state[2:], strict=True))
+        return dict(zip(list(self._specs)[2:], state[2:], strict=True))
 
     def _in_order(self, state: State, named: names.Names) -> State:
         """Of the ids, so that no result depends on the order of arrival."""
@@ -216,9 +199,9 @@ class Ledger(FlaggedMetric):
         return super()._batch_value(state, route)
 
     def _snapshot(self) -> Snapshot:
-        with self._reading() as (state, logits):
-            named = names.decode(state[1])
-            state = self._in_order([widened(part.cpu()) for part in state], named)
+        state, logits = self._checked_total()
+        named = names.decode(state[1])
+        state = self._in_order([widened(part.cpu()) for part in state], named)
         scores = ScoresByKey(self._layout()[0], self._by_name(state), logits)
         return Snapshot(scores, named, bool(state[0][NAN_SCORES]))
 
@@ -248,7 +231,7 @@ class Ledger(FlaggedMetric):
 
     def _holding(self: R, tally: Tensor, text: Tensor, rows: Mapping[str, Tensor]) -> R:
         report = self._made(self._options(), self._metrics, self._weighted)
-        report._commit([tally, text, *rows.values()])
+        add_together([(report, [tally, text, *rows.values()])])
         return report
 
     @classmethod
@@ -256,7 +239,7 @@ class Ledger(FlaggedMetric):
         """It is whole already, so it does not sync. A subclass may not know the newer options."""
         newer: dict[str, Any] = {"metrics": metrics, "sample_weights": weighted}
         used = {name: value for name, value in newer.items() if value}
-        with already_told():
+        with remaking():
             return cls(**options, **used, sync_on_compute=False)
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
@@ -289,7 +272,7 @@ class Ledger(FlaggedMetric):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the report to one file, which replaces an older one only when it is complete."""
         with self._all_processes():
-            state = dict(zip(self._slots, self._state(), strict=True))
+            state = dict(zip(self._specs, self._state(), strict=True))
         names.decode(state["names"])
         metrics = {key: members.described(metric) for key, metric in self._metrics.items()}
         header = {"options": self._options(), "metrics": metrics, "weighted": self._weighted}
@@ -303,7 +286,7 @@ class Ledger(FlaggedMetric):
             metrics: The metrics of your own classes, under their keys. A file holds no code.
         """
         given = members.checked(metrics, ())
-        with storage.opened(Path(path), cls._kind) as saved, already_told():
+        with storage.opened(Path(path), cls._kind) as saved, remaking():
             options, weighted, kept = (saved.header[k] for k in ("options", "weighted", "metrics"))
             rebuilt = members.rebuilt(kept)
             with storage.unblamed():
@@ -313,13 +296,13 @@ class Ledger(FlaggedMetric):
                 base._made(options, metrics, weighted)
             with storage.unblamed():
                 report = cls._made(options, metrics, weighted)
-                if given and (lacking := [name for name in report._slots if name not in saved]):
+                if given and (lacking := [name for name in report._specs if name not in saved]):
                     raise ValueError(f"{path} lacks {lacking}, which the given metrics need.")
-            report._commit(report._read(saved))
+            add_together([(report, report._read(saved))])
         return report
 
     def _read(self, saved: storage.Saved) -> State:
-        (tally_name, tally), _, *empty = ((name, slot.empty) for name, slot in self._slots.items())
+        (tally_name, tally), _, *empty = ((name, slot.empty) for name, slot in self._specs.items())
         samples, (letters,) = saved.shape(empty[0][0])[0], saved.shape("names")
         storage.require(letters <= names.most_letters(samples), "the names are too long")
         text = saved.read("names", (letters,), torch.uint8)

@@ -1,6 +1,5 @@
 """The metrics in a report: which it takes, what it keeps for them, and how a file names them."""
 
-import inspect
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -8,18 +7,13 @@ from torchmetrics import Metric
 
 import deepml.metrics
 from deepml._convert.counterparts import BY_NAME, counterpart
-from deepml._engine import metric as ours
+from deepml._engine import arguments
+from deepml._engine.members import is_all_ours
 from deepml._per_sample.base import Frame, Rows, Scoring
-from deepml._per_sample.reportable import (
-    Reportable,
-    arguments_of,
-    scores_alike,
-    scoring_of,
-    task_of,
-)
 from deepml.metrics.lesions import LesionPrecision, LesionRecall
 
 Metrics = Mapping[str, Any]
+Reportable = Any  # A metric of ours that has `_scoring`.
 Description = dict[str, Any]
 
 # Each model may have its own operating point, and its own kind of output.
@@ -59,7 +53,7 @@ def _reportable(key: str, metric: Any) -> Reportable:
             metric = counterpart(metric)
         except ValueError as error:
             reason = f" {error}"
-    if not (isinstance(metric, Reportable) and ours.is_all_ours(metric)):
+    if not (is_all_ours(metric) and hasattr(metric, "_scoring")):
         raise ValueError(
             f"Metric {key!r} cannot go into a report, being {kind}.{reason} A report takes the "
             "deepml metrics that give a score, and those that deepml.convert covers. For one of "
@@ -71,7 +65,7 @@ def _reportable(key: str, metric: Any) -> Reportable:
 
 def scoring(metric: Reportable, frame: Frame) -> Scoring:
     try:
-        return scoring_of(metric, frame)
+        return metric._scoring(frame)
     except ValueError as error:
         raise ValueError(f"Metric {frame.key!r} cannot go into this report. {error}") from None
 
@@ -86,12 +80,10 @@ def distinct_rows(scorings: Mapping[str, Scoring], more: list[Rows]) -> list[Row
 
 def described(metric: Reportable) -> Description:
     """A stored format. "options" is None if JSON cannot hold them."""
-    kind, given = type(metric), arguments_of(metric)
-    options = (
-        None
-        if given is None
-        else dict(zip(_defaults(kind), given.positional, strict=False)) | given.named
-    )
+    kind, given = type(metric), metric._subclass_arguments
+    if arguments.is_ours(kind):
+        given = arguments.for_json((), metric._arguments)
+    options = given and dict(zip(arguments.defaults(kind), given[0], strict=False)) | given[1]
     name = next((name for name, each in _CONVERTED.items() if each is kind), kind.__name__)
     built_in = options is not None and _built_in(name) is kind
     return {"class": name, "built_in": built_in, "options": options}
@@ -104,7 +96,9 @@ def _built_in(name: str) -> Any:
 def threshold_of(metric: Reportable) -> Any:
     """None if it takes none, or its options are unknown."""
     options = described(metric)["options"]
-    return None if options is None else (_defaults(type(metric)) | options).get("threshold")
+    return (
+        None if options is None else (arguments.defaults(type(metric)) | options).get("threshold")
+    )
 
 
 def lacks_its_threshold(metric: Reportable) -> bool:
@@ -115,7 +109,7 @@ def rebuilt(saved: Mapping[str, Description]) -> dict[str, Reportable]:
     """Those of a file's metrics that are built in."""
     built_in = {key: each for key, each in saved.items() if each["built_in"]}
     kinds = {key: _built_in(each["class"]) for key, each in built_in.items()}
-    if not all(isinstance(kind, type) and issubclass(kind, Reportable) for kind in kinds.values()):
+    if not all(hasattr(kind, "_scoring") for kind in kinds.values()):
         raise ValueError(f"{saved} names something that is no metric.")
     return {key: kind(**built_in[key]["options"]) for key, kind in kinds.items()}
 
@@ -139,11 +133,11 @@ def loaded(
 def unlike(first: Reportable, second: Reportable, settled: Sequence[str]) -> str | None:
     """In words, what keeps two metrics from giving the same score."""
     found = _difference(described(first), second, settled)
-    return found or (None if scores_alike(first, second) else "their own parameters")
+    return found or (None if first._scores_like(second) else "their own parameters")
 
 
 def _difference(first: Description, metric: Reportable, settled: Sequence[str]) -> str | None:
-    second, defaults = described(metric), _defaults(type(metric))
+    second, defaults = described(metric), arguments.defaults(type(metric))
     if first["class"] != second["class"]:
         return f"{first['class']} and {second['class']}"
     if first["options"] is None or second["options"] is None:
@@ -153,20 +147,9 @@ def _difference(first: Description, metric: Reportable, settled: Sequence[str]) 
         if each.get("average") == "none":
             each["average"] = None
         if each.get("include_background", True) is None:
-            each["include_background"] = task_of(metric) == "multilabel"
+            each["include_background"] = metric._settings.task == "multilabel"
     for name in sorted(options.keys() & others.keys() - {*_FREE_TO_DIFFER, *settled}):
         values = options[name], others[name]
         if values[0] != values[1] and repr(values[0]) != repr(values[1]):  # As text, NaN is NaN.
             return f"{name}={values[0]} and {name}={values[1]}"
     return None
-
-
-def _defaults(kind: type) -> dict[str, Any]:
-    """Of the constructor's parameters in their order, and then of those in its bases'."""
-    found: dict[str, Any] = {}
-    for base in kind.__mro__:
-        if issubclass(base, Reportable) and "__init__" in vars(base):
-            _, *parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
-            named = (p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
-            found |= {p.name: p.default for p in named if p.name not in found}
-    return found

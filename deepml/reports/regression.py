@@ -12,8 +12,7 @@ from deepml._batch.tally import FLAGS
 from deepml._engine import faults
 from deepml._per_sample import errors
 from deepml._per_sample.base import Frame, Scoring
-from deepml._per_sample.reportable import words_of
-from deepml._per_sample.wording import Wording
+from deepml._per_sample.wording import Wording, words_of
 from deepml.metrics import MeanAbsoluteError, R2Score, RootMeanSquaredError
 from deepml.reports import members
 from deepml.reports.contents import Labelling

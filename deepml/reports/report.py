@@ -10,8 +10,7 @@ from torch import Tensor
 from deepml import plotting
 from deepml._batch.arguments import one_of, positive_int
 from deepml._engine.names import Id
-from deepml._per_sample.reportable import words_of
-from deepml._per_sample.wording import Wording
+from deepml._per_sample.wording import Wording, words_of
 from deepml.reports import contents, methods
 from deepml.reports.ledger import Ledger
 from deepml.reports.members import Metrics

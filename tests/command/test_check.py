@@ -1,12 +1,17 @@
 """`deepml check`, with its large timed batches left out."""
 
+import sys
+
 import pytest
 import torch
 
 from deepml.__main__ import main
-from deepml._check import cases
+from deepml._check import cases, situations
 from deepml._engine import faults
 from deepml._kernels import decode
+from deepml._kernels.counts import numpy_small
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
 
 @pytest.fixture
@@ -48,3 +53,24 @@ def test_a_wait_fails(check, monkeypatch):
 def test_a_device_that_is_not_there_is_named(device, capsys):
     assert main(["check", "--device", device]) == 1
     assert f"cannot compute on the device {device!r}" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:FSDP2")
+@pytest.mark.parametrize(
+    "situation",
+    [
+        situations.deterministic_mode,
+        lambda device: situations.many_scores(device, 100),
+        pytest.param(situations.host_states_in_a_group, marks=on_linux),
+        pytest.param(situations.fsdp2, marks=on_linux),
+        pytest.param(situations.reduce_overhead, marks=pytest.mark.inductor),
+    ],
+)
+def test_the_situations_that_a_cpu_can_play_tell_right_from_wrong(situation, monkeypatch):
+    monkeypatch.setenv("DEEPML_KERNEL", "portable")
+    situation(torch.device("cpu"))
+    right = decode.argmax
+    monkeypatch.setattr(decode, "argmax", lambda scores: right(-scores))
+    monkeypatch.setattr(numpy_small, "count", lambda batch, out: False)
+    with pytest.raises(AssertionError):
+        situation(torch.device("cpu"))

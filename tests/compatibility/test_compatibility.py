@@ -240,3 +240,14 @@ def test_stored_report_of_the_command(capsys):
     assert [scores[key] for key in keys.split(",")] == [0.5, 1, 2]
     assert not main(["table", f"it={path}", "--keys", keys])
     assert "Version: deepml 0.1.0" in " ".join(capsys.readouterr().out.split())
+
+
+def test_pickles_that_name_no_private_class():
+    """Each has seen the first five samples of its batch, or the first two of a list."""
+    stored = torch.load(STORED / "pickled_metrics_4.pt", weights_only=False)
+    for name, (metric, preds, target, seen) in stored["registry"].items():
+        assert_right(name, fed(metric, (preds[seen:], target[seen:])).compute(), preds, target)
+    # These have seen [1, 1, 1, 1] against [1, 0, 0, 0].
+    batch = torch.tensor([[1.0, 1, 0, 0]]), torch.tensor([[1, 1, 0, 0]])
+    wanted = {"own": (4 / 7 + 1) / 2, "converted": 3 / 6, "l1": 3 / 8}
+    assert fed(stored["set"], batch).compute() == pytest.approx(wanted)

@@ -6,11 +6,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from batches import batches, counted_by_hand, relaid
+from batches import batches, counted_by, counted_by_hand, relaid
 from hypothesis import given, settings
 from torch.utils.data import DataLoader
 
@@ -18,16 +19,16 @@ import deepml
 from deepml._batch.options import parse_settings
 from deepml._batch.tensors import Batch
 from deepml._engine.source import Source
-from deepml._kernels import counts, threads
-from deepml._kernels.counts import clean, portable
+from deepml._kernels import choice, threads
 from deepml._kernels.counts import numba as cpu
+from deepml._kernels.counts import numpy_small, portable
 from deepml.metrics import F1Score, IoU, TopKAccuracy, active_kernel
 
 
 @settings(max_examples=max(150, settings().max_examples))
 @given(batches())
 def test_the_portable_kernel_counts_as_a_plain_loop_does(batch):
-    assert portable.count(batch).equal(counted_by_hand(batch))
+    assert counted_by(portable.count, batch).equal(counted_by_hand(batch))
 
 
 def with_few_compilations(batch):
@@ -48,7 +49,7 @@ def test_the_loops_count_as_a_plain_loop_does(batch, monkeypatch):
     if settings().max_examples <= 300:
         monkeypatch.setattr(cpu, "_SMALL", math.inf)
         batch = with_few_compilations(batch)
-    assert cpu.count(batch).equal(counted_by_hand(batch))
+    assert counted_by(cpu.count, batch).equal(counted_by_hand(batch))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +69,7 @@ def test_the_loops_read_other_dtypes_and_layouts_in_place(
     target = torch.randint(7, (2, 1, 9, 70))
     pair = relaid(preds.to(preds_dtype), layout)[:, :, 1:], relaid(target.to(target_dtype), layout)
     batch = Source(pair[0], pair[1][:, :, 1:]).batch(parse_settings(classes, None, ignore_index=6))
-    assert cpu.count(batch).equal(counted_by_hand(batch))
+    assert counted_by(cpu.count, batch).equal(counted_by_hand(batch))
 
 
 @settings(max_examples=max(100, settings().max_examples))
@@ -76,15 +77,15 @@ def test_the_loops_read_other_dtypes_and_layouts_in_place(
 def test_small_pieces_change_no_count(batch, monkeypatch):
     for name in ("_PIECE_SCORES", "_PIECE_ENTRIES", "_WHOLE_IMAGE"):
         monkeypatch.setattr(portable, name, 100)
-    monkeypatch.setattr(clean, "count", lambda batch: None)
-    assert portable.count(batch).equal(counted_by_hand(batch))
+    monkeypatch.setattr(numpy_small, "count", lambda batch, out: False)
+    assert counted_by(portable.count, batch).equal(counted_by_hand(batch))
 
 
 @settings(max_examples=max(100, settings().max_examples))
 @given(batch=batches())
 def test_the_portable_kernel_counts_alike_off_the_host(batch, as_on_an_accelerator, monkeypatch):
     monkeypatch.setattr(portable, "SCRATCH_ON_A_DEVICE", 2**13)
-    assert portable.count(batch).equal(counted_by_hand(batch))
+    assert counted_by(portable.count, batch).equal(counted_by_hand(batch))
 
 
 @pytest.mark.parametrize("classes", [(1, None), (3, False), (3, True), (300, True)])
@@ -100,7 +101,7 @@ def test_the_short_cut_takes_any_small_clean_batch(classes, size, dtype):
         preds = target.roll(1, 0).to(dtype)
     target[2] = 255
     batch = Source(preds, target.to(dtype if binary else torch.int16)).batch(options)
-    assert clean.count(batch).equal(counted_by_hand(batch))
+    assert counted_by(numpy_small.count, batch).equal(counted_by_hand(batch))
 
 
 @pytest.mark.parametrize("layout", ["totals", "top k", "matrix", "margins"])
@@ -117,9 +118,9 @@ def test_the_short_cut_for_clean_rows_counts_as_a_plain_loop_does(layout, ties, 
     preds, target = torch.randn(60, classes), torch.randint(7, (60,), dtype=torch.int16)
     target[::9] = -100 if ignore else 0
     batch = Source(preds.round() if ties else preds, target).batch(options)
-    assert clean.count(batch).equal(counted_by_hand(batch))
+    assert counted_by(numpy_small.count, batch).equal(counted_by_hand(batch))
     batch.raw_preds[target == 3, 5] = torch.nan
-    assert clean.count(batch) is None
+    assert not counted_by(numpy_small.count, batch).any()
 
 
 @pytest.mark.parametrize("ignore", [65535, 2**31, -(2**31), 2**40])
@@ -226,7 +227,11 @@ def test_small_batches_need_no_numba_and_the_loops_no_writable_cache(tmp_path):
 
 def test_seeing_and_forcing_the_kernel(monkeypatch):
     monkeypatch.delenv("DEEPML_KERNEL", raising=False)
-    assert [active_kernel(), active_kernel("cuda")] == ["numba", "portable"]
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__="3.10.0"))
+    assert list(map(active_kernel, ["cpu", "cuda", "mps"])) == ["numba", "triton", "portable"]
+    for lacking in (None, SimpleNamespace(__version__="3.3.1")):
+        monkeypatch.setitem(sys.modules, "triton", lacking)
+        assert active_kernel("cuda") == "portable"
     monkeypatch.setenv("DEEPML_KERNEL", "portable")
     assert active_kernel() == "portable"
     monkeypatch.setenv("DEEPML_KERNEL", "fastest")
@@ -237,7 +242,7 @@ def test_seeing_and_forcing_the_kernel(monkeypatch):
 def test_a_large_batch_gets_the_compiled_kernel(monkeypatch):
     monkeypatch.delenv("DEEPML_KERNEL", raising=False)
     seen = []
-    monkeypatch.setattr(cpu, "count", lambda batch: seen.append(batch) or portable.count(batch))
+    monkeypatch.setattr(cpu, "count", lambda batch, out: seen.append(batch))
     for size in (2**16 - 1, 2**16):
         IoU().update(torch.ones(size), torch.ones(size))
     assert [len(batch.raw_preds) for batch in seen] == [2**16]
@@ -255,7 +260,7 @@ def test_without_numba(monkeypatch):
 def test_a_long_stream_of_small_batches_gets_the_compiled_kernel(monkeypatch):
     monkeypatch.delenv("DEEPML_KERNEL", raising=False)
     asked = []
-    monkeypatch.setattr(counts, "_imported", lambda *choice: asked.append(choice[2]) or portable)
+    monkeypatch.setattr(choice, "cached_choice", lambda *how: asked.append(how[2]) or "portable")
     metric, labels = IoU(2), torch.ones(1, 2**15, dtype=torch.int64)
     for _ in range(200):
         metric.update(labels, labels)

@@ -1,16 +1,19 @@
-"""Updates inside `torch.compile`. `-m inductor` runs the one test that needs a C++ compiler."""
+"""Updates inside `torch.compile`. `-m inductor` runs the tests that need a C++ compiler."""
 
 import copy
 import pickle
+import re
 
 import pytest
 import sklearn.metrics as sk
 import torch
 import torchmetrics as stock
+from own_metrics import Tversky
 from registry import CASES, assert_right, data, fed, repeated, whole_weights
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_leaves
 
+import deepml
 from deepml import metrics as m
 
 
@@ -66,6 +69,72 @@ def test_a_training_step_with_a_set(backend):
     assert values["f1"] == pytest.approx(sk.f1_score(target, preds > 0))
     assert values["auc"] == pytest.approx(sk.roc_auc_score(target, preds))
     assert values["stock"] == stock.functional.spearman_corrcoef(preds, target)
+
+
+@pytest.mark.parametrize(
+    "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.inductor)]
+)
+def test_forward_in_one_whole_graph_that_never_recompiles(backend):
+    names = [name for name in CASES if "report" not in name]
+    metrics, counter = [CASES[name].make() for name in names], CompileCounterWithBackend(backend)
+
+    @torch.compile(backend=counter, fullgraph=True)
+    def step(batches):
+        return [metric(*batch) for metric, batch in zip(metrics, batches, strict=True)]
+
+    halves = [[[part[at : at + 6].clone() for part in data(n)] for n in names] for at in (0, 6)]
+    step(halves[1])
+    for metric in metrics:
+        metric.reset()
+    step(halves[0])
+    for name, metric, batch, value in zip(names, metrics, halves[1], step(halves[1]), strict=True):
+        assert_right(name, metric.compute(), *data(name))
+        assert metric._forward_cache is value  # Lightning logs it.
+        eager = fed(CASES[name].make(), [part[:6] for part in data(name)])
+        torch.testing.assert_close(value, eager(*batch), equal_nan=True)
+    assert counter.frame_count == 1
+
+
+def test_forward_of_sets_and_of_converted_metrics():
+    def stock_metrics():
+        kinds = stock.Accuracy, stock.ConfusionMatrix, stock.AUROC
+        return {kind.__name__: kind("multiclass", num_classes=3) for kind in kinds}
+
+    converted = stock.MetricCollection(deepml.convert(stock_metrics()))
+    together = m.MetricSet({"acc": m.Accuracy(), "recall": m.Recall(3, average=None)})
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def step(preds, target):
+        return {name: each(preds, target) for name, each in members}, together(preds, target)
+
+    members, target = list(converted.items()), torch.arange(9) % 3
+    for preds in torch.randn(2, 9, 3):
+        values, of_the_set = step(preds, target)
+        torch.testing.assert_close(values, stock.MetricCollection(stock_metrics())(preds, target))
+        recalls = sk.recall_score(target, preds.argmax(1), average=None)
+        assert list(of_the_set.values()) == pytest.approx([recalls.mean(), *recalls])
+
+
+@pytest.mark.parametrize(
+    ("make", "operation"),
+    [
+        (m.F1Score, "count"),
+        (m.LogLoss, "count"),
+        (lambda: m.MetricSet({"f1": m.F1Score(), "mse": m.MeanSquaredError()}), "count"),
+        (m.AUROC, "update"),
+        (lambda: m.MetricSet({"f1": m.F1Score(), "l1": torch.nn.L1Loss()}), "update"),
+        (lambda: Tversky(0.5), "update"),
+    ],
+)
+def test_only_fixed_states_of_ours_may_enter_a_cuda_graph(make, operation):
+    """New metrics of one kind share the compiled step."""
+    backend, batch = CompileCounterWithBackend("eager"), (torch.rand(4), torch.arange(4.0) % 2)
+    step = torch.compile(lambda each: each.update(*batch), backend=backend, fullgraph=True)
+    for metric in [make() for _ in range(3)]:
+        step(metric)
+        torch.testing.assert_close(metric.compute(), fed(make(), batch).compute())
+    (graph,) = backend.graphs
+    assert re.findall(r"ops\.deepml\.(\w+)", graph.code) == [operation]
 
 
 def test_copies_keep_their_own_state():

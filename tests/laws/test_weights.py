@@ -23,7 +23,7 @@ from registry import (
 from scipy import special
 
 from deepml import metrics as m
-from deepml._kernels.counts import count_weighted
+from deepml._kernels.counts import count
 from deepml._warnings import DeepmlWarning
 
 every = pytest.mark.parametrize("name", CASES)
@@ -144,7 +144,7 @@ def test_awkward_batches_weigh_as_a_plain_loop_does(batch, monkeypatch):
     samples = len(batch.preds)
     rows = torch.stack([counted_by_hand(batch.samples(n, n + 1)).flatten() for n in range(samples)])
     weights = torch.arange(samples).double() / 2
-    pooled, _ = count_weighted(batch, weights)
+    pooled = count(batch, weights).pooled
     assert pooled[:3].equal(rows[:, :3].sum(0).double())
     assert pooled[4:].equal(weights @ rows[:, 4:].double())
 

@@ -18,7 +18,7 @@ class MeanPrediction(nn.Module):
 @pytest.fixture
 def readings(monkeypatch):
     seen, count = [], kernels.count
-    monkeypatch.setattr(kernels, "count", lambda batch: seen.append(batch) or count(batch))
+    monkeypatch.setattr(kernels, "count", lambda *batch: seen.append(batch) or count(*batch))
     return seen
 
 

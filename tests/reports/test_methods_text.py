@@ -11,7 +11,7 @@ from project import ROOT
 from registry import fed
 
 from deepml import metrics as m
-from deepml._per_sample.reportable import Reportable, words_of
+from deepml._per_sample.wording import words_of
 from deepml.reports import (
     DetectionReport,
     MetricReport,
@@ -115,7 +115,7 @@ def test_a_users_subclass_does_not_borrow_our_name():
 
 def test_each_built_in_score_says_what_it_is():
     for name, kind in inspect.getmembers(m, inspect.isclass):
-        if not issubclass(kind, Reportable) or inspect.isabstract(kind):
+        if not hasattr(kind, "_scoring") or inspect.isabstract(kind):
             continue
         required = {"SurfaceDice": {"tolerance": 2}, "DetectionAP": {"num_classes": 2}}
         required |= {"PanopticQuality": {"things": [1], "stuffs": [2]}, "FBetaScore": {"beta": 2}}

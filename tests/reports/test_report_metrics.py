@@ -156,7 +156,7 @@ def test_members_that_count_alike_keep_no_rows_and_count_once(monkeypatch):
     report, calls = SegmentationReport(4, ignore_index=255, metrics=members), []
     count = deepml._kernels.counts.count
     monkeypatch.setattr(
-        deepml._kernels.counts, "count", lambda batch: calls.append(1) or count(batch)
+        deepml._kernels.counts, "count", lambda *batch: calls.append(1) or count(*batch)
     )
     report.update(*masks(3, np.random.default_rng(0)))
     assert len(calls) == 1

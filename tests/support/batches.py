@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
+from deepml._batch import tally
 from deepml._batch.options import parse_settings
 from deepml._engine.source import Source
+from deepml._kernels import decode
 
 SCORES = [-math.inf, -3, -0.002, -0.0, 0.0, 0.25, 0.5, 0.75, 1, 1.0005, 1.002, 2, math.inf]
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
@@ -137,3 +139,12 @@ def counted_by_hand(batch):
             if guess != "void":
                 cells[classes + guess] += 1
     return torch.from_numpy(rows if plan.settings.per_image else rows.sum(0))
+
+
+def counted_by(kernel, batch):
+    plan = batch.plan
+    out = tally.zeros(
+        plan.form, plan.preds_shape[: plan.settings.per_image], batch.raw_preds.device
+    )
+    kernel(batch, decode.array(out))
+    return out

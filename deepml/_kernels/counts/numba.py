@@ -44,7 +44,7 @@ class _Recipe(NamedTuple):
     useful_threads: int
 
 
-def count(batch: Batch) -> Tensor:
+def count(batch: Batch, out: Array) -> None:
     plan, preds, target = batch
     dtype, per_image = preds.dtype, plan.settings.per_image
     if not plan.scores:
@@ -64,14 +64,13 @@ def count(batch: Batch) -> Tensor:
         values = values.swapaxes(1, 2)
     if values.size <= _SMALL:
         values = np.ascontiguousarray(values, None if plan.scores else np.int64)
-    tally = _run(_recipe(plan, dtype, shape, in_rows, values.flags.c_contiguous), values, labels)
-    return torch.from_numpy(tally if per_image else tally[0])
+    _run(_recipe(plan, dtype, shape, in_rows, values.flags.c_contiguous), values, labels, out)
 
 
-def count_upsampled(batch: UpsampledBatch) -> Tensor:
+def count_upsampled(batch: UpsampledBatch, out: Array) -> None:
     plan, logits, target, align_corners = batch
     if plan.settings.top_k > 1 or logits.dtype not in _BITS:
-        return strips.count(batch, count)
+        return strips.count(batch, out, count)
     dtype, corners = resized_dtype(logits), 2 if logits.ndim == 4 else 4
     if logits.ndim == 4:
         logits, target = logits[:, :, None], target[:, :, None]
@@ -83,15 +82,14 @@ def count_upsampled(batch: UpsampledBatch) -> Tensor:
         loop=numba_upsampled.count_binary if plan.binary else numba_upsampled.count_classes,
         blocks=len(logits) * (len(z.starts) - 1) * (len(y.starts) - 1),
     )
-    tally = _run(recipe, small, _labels(target).reshape(plan.target_shape))
-    return torch.from_numpy(tally if plan.settings.per_image else tally[0])
+    _run(recipe, small, _labels(target).reshape(plan.target_shape), out)
 
 
 @functools.lru_cache(maxsize=256)
 def _axis(
     inputs: int, outputs: int, is_last: bool, align_corners: bool, dtype: torch.dtype
 ) -> numba_upsampled.Axis:
-    low, high, share = taps(inputs, outputs, align_corners, dtype)
+    low, high, share = (part.numpy() for part in taps(inputs, outputs, align_corners, dtype))
     starts = np.searchsorted(low, np.arange(inputs + 1))
     if not is_last:
         place_in_run = np.arange(outputs) - starts[low]
@@ -156,7 +154,7 @@ def _keys(plan: Plan, dtype: torch.dtype) -> Array:
     wide, cpu = torch.promote_types(dtype, torch.float32), torch.device("cpu")
     limits = torch.tensor([0, torch.inf, -UNIT_LOW, UNIT_HIGH], dtype=wide, device=cpu)
     if plan.binary:
-        cuts = decode.cuts(plan.settings, wide, cpu).expand(2, plan.preds_shape[1])
+        cuts = decode.cuts(plan.settings, wide, cpu)[..., 0].expand(2, plan.preds_shape[1])
         limits = torch.cat([limits, cuts.flatten()])
     nearest = limits.to(dtype)
     magnitude = nearest.abs().view(_BITS[dtype])
@@ -167,16 +165,16 @@ def _keys(plan: Plan, dtype: torch.dtype) -> Array:
     return found
 
 
-def _run(recipe: _Recipe, values: Array | numba_upsampled.Small, labels: Array) -> Array:
+def _run(recipe: _Recipe, values: Array | numba_upsampled.Small, labels: Array, out: Array) -> None:
     loop, keys, options, shape, blocks, useful = recipe
     if labels.size <= _SMALL:
         labels = np.ascontiguousarray(labels, np.float64 if labels.dtype.kind == "f" else np.int64)
     team = min(useful, blocks, torch.get_num_threads()) if useful > 1 else 1
-    tally = np.zeros(shape, np.int64)
+    tally = out.reshape(shape)
     # Even with no blocks, this call compiles the loop, and on the user's own thread.
     loop(values, labels, keys, options, tally, 0, blocks if team == 1 else 0)
     if team == 1:
-        return tally
+        return
 
     # Threads draw from one queue of stretches, so one that starts late holds nobody up.
     step = -(-blocks // min(useful, team * 16))
@@ -191,4 +189,3 @@ def _run(recipe: _Recipe, values: Array | numba_upsampled.Small, labels: Array) 
     threads.share(work, team)
     for own in tallies:
         tally += own
-    return tally

@@ -1,21 +1,33 @@
 """The counting kernel in torch operations, for any device.
 
-On an accelerator each operation is a launch, so there are few: targets and predictions become
-codes, faults included, and one histogram counts them. `tables` holds what the codes mean.
+Targets and predictions become small codes, faults included, and one histogram counts their pairs.
 """
 
-import functools
-from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from deepml._batch.devices import SCRATCH_ON_A_DEVICE, on_host
 from deepml._batch.shapes import Plan
-from deepml._batch.tally import BAD, FLAGS, MAX_MATRIX_CLASSES, NAN, VOID
+from deepml._batch.tally import (
+    BAD,
+    BAD_PREDS,
+    BAD_TARGETS,
+    FLAGS,
+    MAX_MATRIX_CLASSES,
+    NAN,
+    NAN_SCORES,
+    OUTSIDE_UNIT,
+    UNIT_HIGH,
+    UNIT_LOW,
+    VOID,
+)
 from deepml._batch.tensors import Batch
 from deepml._kernels import decode
-from deepml._kernels.counts import clean, tables
+from deepml._kernels.counts import numpy_small
+from deepml._kernels.histograms import histogram
 
 # A CPU works through a batch in pieces that stay in its cache.
 _PIECE_SCORES = 2**20
@@ -24,122 +36,139 @@ _PIECE_ENTRIES = 2**18
 _WHOLE_IMAGE = 2**21
 
 
-def count(batch: Batch) -> Tensor:
-    if on_host(batch.raw_preds) and (tally := clean.count(batch)) is not None:
-        return tally
-    strips = (_total(map(_count_piece, pieces)) for _, pieces in batch.strips(_room(batch)))
-    return torch.cat(list(strips)) if batch.plan.settings.per_image else _total(strips)[0]
+def count(batch: Batch, out: Any) -> None:
+    """Add the batch's tally to `out`, piece by piece."""
+    plan = batch.plan
+    if isinstance(out, np.ndarray) and numpy_small.count(batch, out):
+        return
+    if plan.binary and plan.scores:
+        count_piece = _count_binary_scores
+    elif plan.binary or (plan.form.layout == "matrix" and plan.classes <= MAX_MATRIX_CLASSES):
+        count_piece = _count_pairs
+    else:
+        count_piece = _count_totals if plan.form.layout == "totals" else _count_many_classes
+    for samples, pieces in batch.strips(_piece_size(batch)):
+        for piece in pieces:
+            count_piece(piece, out[samples] if plan.settings.per_image else out[None])
 
 
-def _total(tallies: Iterator[Tensor]) -> Tensor:
-    return functools.reduce(Tensor.add_, tallies)
-
-
-def _room(batch: Batch) -> int:
-    """The pixels of one piece."""
+def _piece_size(batch: Batch) -> int:
+    """Return the number of pixels that are counted at once."""
     plan = batch.plan
     _, channels, pixels = plan.preds_shape
     if not on_host(batch.raw_preds):
-        return room_on_a_device(plan)
-    room = max(1, min(_PIECE_SCORES // channels, _PIECE_ENTRIES // plan.target_shape[1]))
+        return piece_size_on_a_device(plan)
+    size = max(1, min(_PIECE_SCORES // channels, _PIECE_ENTRIES // plan.target_shape[1]))
     if plan.binary or plan.settings.top_k > 1:
-        return room
+        return size
     # Each piece fills a whole table, so it should hold as many scores as that has cells.
-    return max(room, plan.form.size // channels, pixels if pixels <= _WHOLE_IMAGE else 0)
+    return max(size, plan.form.size // channels, pixels if pixels <= _WHOLE_IMAGE else 0)
 
 
-def room_on_a_device(plan: Plan) -> int:
-    """An entry takes an int64 code, or three for margins. An argmax copies no scores."""
-    codes = plan.target_shape[1] * (24 if plan.form.layout == "margins" else 8)
+def piece_size_on_a_device(plan: Plan) -> int:
+    """Return the most pixels whose int64 codes, or top-k's copy of the scores, fit the scratch."""
     copied_scores = 4 * plan.preds_shape[1] if plan.settings.top_k > 1 else 0
-    return max(1, SCRATCH_ON_A_DEVICE // max(codes, copied_scores))
+    return max(1, SCRATCH_ON_A_DEVICE // max(8 * plan.target_shape[1], copied_scores))
 
 
-def _count_piece(batch: Batch) -> Tensor:
-    """(rows, tally)"""
+# Each of these adds a piece to `out`, which has one row, or one for each sample. On a CPU, `out`
+# and the small tables are NumPy's, whose operations take less time to start.
+
+
+def _count_pairs(batch: Batch, out: Any) -> None:
     plan = batch.plan
-    rows = plan.preds_shape[0] if plan.settings.per_image else 1
-    if plan.binary:
-        return _count_binary(batch, rows)
-    if plan.form.layout == "matrix" and plan.classes <= MAX_MATRIX_CLASSES:
-        return _count_pairs(batch, rows)
-    return _count_entries(batch, rows)
-
-
-def _count_pairs(batch: Batch, rows: int) -> Tensor:
-    """Takes a histogram of (target code, predicted code)."""
-    plan, preds = batch.plan, batch.preds
-    width = plan.classes - NAN
-    pairs = decode.argmax(preds) if plan.scores else decode.predicted_labels(preds, plan)
-    pairs += decode.scaled_targets(batch.target, plan, width, -BAD * width - NAN, torch.int64)
-    routes = tables.pair_routes(plan.classes, pairs.device)
-    return routes.tally(_by_row(pairs.reshape(rows, -1), routes.bins))
-
-
-def _count_binary(batch: Batch, rows: int) -> Tensor:
-    """Takes a histogram of (channel, target code, the prediction's bucket)."""
-    plan, preds = batch.plan, batch.preds
-    channels = plan.preds_shape[1]
     if plan.scores:
-        preds = decode.widen(preds)
-        edges, routes = tables.score_routes(plan.settings, channels, preds.dtype, preds.device)
-        pairs = _buckets(preds, edges)
+        predicted, dtype = decode.argmax(batch.preds), torch.int64
     else:
-        routes = tables.label_routes(channels, preds.device)
-        pairs = decode.predicted_labels(preds, plan).sub_(NAN)
-    width = tables.BUCKETS
-    pairs += decode.scaled_targets(batch.target, plan, width, -BAD * width, torch.uint8)
-    if channels > 1:
-        pairs = pairs + decode.starts(channels, routes.bins // channels, pairs.device)[:, None]
-    return routes.tally(_by_row(pairs.reshape(rows, -1), routes.bins))
+        predicted, dtype = decode.predicted_labels(batch.preds, plan, torch.int32), torch.int32
+    counted = _label_pairs(decode.targets(batch.target, plan, dtype), predicted, plan.classes, out)
+    # A binary task has the same matrices under both readings.
+    matrices = out[:, FLAGS:].reshape(len(out), -1, *counted.shape[1:])
+    matrices[..., :-1] += counted[:, None, ..., 1:]
+    matrices[..., -1] += counted[:, None, ..., 0]
 
 
-def _buckets(scores: Tensor, edges: Tensor) -> Tensor:
-    """How many of its channel's edges each score exceeds. NaN exceeds them all."""
-    if len(edges) == 1 and not on_host(scores):
-        return torch.bucketize(scores.contiguous(), edges[0])
-    # A CPU searches for scores one by one, while NumPy compares many at once.
-    values, bars = (scores.numpy(), edges.numpy()) if on_host(scores) else (scores, edges)
-    buckets = torch.full_like(scores, edges.shape[1], dtype=torch.uint8)
-    for bar in bars.T:
-        buckets -= torch.as_tensor(values <= bar[:, None], device=scores.device).view(torch.uint8)
-    return buckets
+def _count_totals(batch: Batch, out: Any) -> None:
+    """Count as if there were one class, which is either hit or missed."""
+    target = decode.targets(batch.target, batch.plan)
+    predicted = decode.predictions(batch, target)[0]
+    is_hit = decode.array(predicted) == decode.array(target)
+    outcome = decode.fill(predicted.clamp(max=VOID), is_hit & (decode.array(target) >= 0), 0)
+    both_readings = out[:, FLAGS:].reshape(len(out), 2, 2)
+    both_readings += _label_pairs(target.clamp_(max=0), outcome, 1, out)[:, 0]
 
 
-def _count_entries(batch: Batch, rows: int) -> Tensor:
-    """Finds each entry's own cells, where a table of all pairs would be too large."""
-    plan = batch.plan
-    layout, classes = plan.form
-    target = decode.targets(batch.target, plan)
-    predicted = decode.predictions(batch, target).reshape(rows, -1)
-    target, size = target.reshape(rows, -1), FLAGS + plan.form.size
-    outcome = predicted.clamp(max=VOID)
-    if layout == "totals":
-        outcome.masked_fill_(predicted == target, 0)
-    cells = tables.outcome_cells(size, target.device)[target.clamp(max=0), outcome]
+def _count_many_classes(batch: Batch, out: Any) -> None:
+    """Find each entry's own cells, where a histogram of all pairs would be too large."""
+    layout, classes = batch.plan.form
+    target = decode.targets(batch.target, batch.plan)
+    predicted = decode.predictions(batch, target)[0]
+    _label_pairs(target.clamp(max=0), predicted.clamp(max=0), 1, out)  # For the flags.
+    target, predicted = (codes.reshape(len(out), -1) for codes in (target, predicted))
+    left_out = (decode.array(target) < 0) | (decode.array(predicted) < VOID)
+    cells = torch.as_tensor(out, device=target.device)[:, FLAGS:]
+    if layout == "margins":
+        target, predicted = (decode.fill(codes, left_out, VOID) for codes in (target, predicted))
+        cells += margins(target, predicted, classes)
+    else:
+        own = decode.fill(target * (classes + 1) + predicted % (classes + 1), left_out, 0)
+        cells.scatter_add_(1, own, torch.as_tensor(~left_out, device=own.device).long())
 
-    if layout == "matrix":
-        own = torch.add(predicted % (classes + 1), target, alpha=classes + 1).add_(FLAGS)
-        cells = own.where(cells == tables.WRONG, cells)
-    elif layout == "margins":
-        left_out = cells != tables.WRONG
-        of_hits, of_predictions, of_targets = tables.margin_cells(classes, target.device)
-        predicted = predicted.masked_fill(left_out, VOID)
-        hits = predicted.masked_fill(predicted != target, VOID)
-        parts = of_hits[hits], of_predictions[predicted], cells.where(left_out, of_targets[target])
-        cells = torch.cat(parts, 1)
 
-    tally = _by_row(cells, size + 1)[:, :size]
-    if layout == "totals":
-        tally[:, FLAGS + 2 :] = tally[:, FLAGS : FLAGS + 2]
-    return tally
+def _count_binary_scores(batch: Batch, out: Any) -> None:
+    """Code each score in bits: NaN, outside [0, 1], positive as a logit, and as a probability."""
+    plan, scores = batch.plan, decode.widen(batch.preds)
+    cuts = decode.array(decode.cuts(plan.settings, scores.dtype, scores.device))
+    values, is_nan = decode.array(scores), 8
+    codes = torch.zeros_like(scores, dtype=torch.int8)
+    bits, is_outside = decode.array(codes), (values < UNIT_LOW) | (values > UNIT_HIGH)
+    for mark in (values != values, is_outside, values > cuts[1], values > cuts[0]):
+        bits += bits
+        bits += mark.view(bits.dtype)
+    counted = _pairs(
+        decode.targets(batch.target, plan, torch.int8), codes, 2, range(is_nan + 1), out
+    )
+    out[:, NAN_SCORES] += counted[..., is_nan].sum((1, 2))
+    by_bits = counted[..., :is_nan].reshape(len(out), -1, 2, 2, 2, 2)
+    out[:, OUTSIDE_UNIT] += by_bits[:, :, :, 1].sum((1, 2, 3, 4))
+    matrices = out[:, FLAGS:].reshape(len(out), 2, -1, 2, 3)
+    matrices[:, 0, ..., :2] += by_bits.sum((3, 4))
+    matrices[:, 1, ..., :2] += by_bits.sum((3, 5))
+
+
+def _label_pairs(target: Tensor, predicted: Tensor, classes: int, out: Any) -> Any:
+    """Return (rows, channels, target class, void | predicted class). Faults go to the flags."""
+    counted = _pairs(target, predicted, classes, range(NAN, classes), out)
+    out[:, NAN_SCORES] += counted[..., 0].sum((1, 2))
+    out[:, BAD_PREDS] += counted[..., BAD - NAN].sum((1, 2))
+    return counted[..., VOID - NAN :]
+
+
+def _pairs(target: Tensor, predicted: Tensor, classes: int, codes: range, out: Any) -> Any:
+    """Count (N, channels, P) pairs as (rows, channels, target class, predicted code).
+
+    It overwrites `target`. Bad targets go to the flags of `out`, and void ones nowhere.
+    """
+    channels, size = target.shape[1], (classes - BAD) * len(codes)
+    pairs = decode.array(target)
+    pairs *= len(codes)
+    pairs += decode.array(predicted)
+    pairs -= BAD * len(codes) + codes.start
+    if (tables := len(out) * channels) > 1:
+        starts = torch.arange(0, tables * size, size, dtype=torch.int32, device=target.device)
+        pairs = pairs + decode.array(starts).reshape(-1, channels, 1)
+    table = decode.array(histogram(torch.as_tensor(pairs, device=target.device), tables * size))
+    table = table.reshape(len(out), channels, -1, len(codes))
+    out[:, BAD_TARGETS] += table[:, :, 0].sum((1, 2))
+    return table[:, :, -BAD:]
 
 
 def margins(target: Tensor, predicted: Tensor, classes: int) -> Tensor:
-    """Hits, predictions and targets of each class, by row. Negative codes count nowhere."""
-    hits = target.where(predicted == target, VOID)
+    """Count the hits, predictions and targets of each class, by row. Negative codes are skipped."""
+    hits = decode.fill(target.clone(), decode.array(predicted) != decode.array(target), VOID)
     parts = (
-        _by_row(codes.clamp(min=VOID) - VOID, classes + 1) for codes in (hits, predicted, target)
+        _by_row(codes.clamp(min=VOID).sub_(VOID), classes + 1)
+        for codes in (hits, predicted, target)
     )
     return torch.cat([part[:, 1:] for part in parts], 1)
 
@@ -147,5 +176,5 @@ def margins(target: Tensor, predicted: Tensor, classes: int) -> Tensor:
 def _by_row(cells: Tensor, size: int) -> Tensor:
     rows = len(cells)
     if rows > 1:
-        cells = cells + decode.starts(rows, size, cells.device)[:, None]
-    return decode.histogram(cells, rows * size).view(rows, size)
+        cells = cells + torch.arange(0, rows * size, size, device=cells.device)[:, None]
+    return histogram(cells, rows * size).view(rows, size)

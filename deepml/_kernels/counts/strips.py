@@ -1,21 +1,18 @@
 """Counts upsampled scores on any device: it resizes a strip at a time, and gives it to a kernel."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, interpolate
 
 from deepml._batch.devices import SCRATCH_ON_A_DEVICE, moved, on_host
-from deepml._batch.tally import FLAGS
 from deepml._batch.tensors import Batch
 from deepml._batch.upsampled import UpsampledBatch, resized_dtype
-from deepml._kernels.counts.taps import taps
+from deepml._kernels.counts.taps import Taps, taps
 
 # The bytes of a strip's work. Larger strips leave the cache, and smaller ones cost more calls.
 _ON_A_CPU = 2**24
@@ -50,7 +47,7 @@ class _Span(NamedTuple):
         return mixed.view(*scores.shape[:dim], -1, *scores.shape[dim + 1 :])
 
 
-def count(batch: UpsampledBatch, kernel: Callable[[Batch], Tensor]) -> Tensor:
+def count(batch: UpsampledBatch, out: Any, kernel: Callable[[Batch, Any], None]) -> None:
     plan, logits, target, align_corners = batch
     dtype, (step, *lengths) = resized_dtype(logits), _strip_shape(batch)
     dims = range(2 - logits.ndim, 0)
@@ -60,10 +57,8 @@ def count(batch: UpsampledBatch, kernel: Callable[[Batch], Tensor]) -> Tensor:
     ]
     # A device resizes these in one pass. Not every one has trilinear resizing.
     whole_images = not on_host(logits) and logits.ndim == 4 and lengths[0] == target.shape[2]
-    rows = (len(logits),) * plan.settings.per_image
-    tally = torch.zeros(*rows, FLAGS + plan.form.size, dtype=torch.int64, device=logits.device)
 
-    def count_strip(samples: slice, spans: tuple[_Span, ...]) -> Tensor:
+    def count_strip(samples: slice, spans: list[_Span]) -> None:
         truth = target[(samples, slice(None), *(span.outputs for span in spans))].flatten(2)
         if whole_images:
             planes = logits[samples].to(dtype).flatten(0, 1)[:, None]
@@ -74,12 +69,10 @@ def count(batch: UpsampledBatch, kernel: Callable[[Batch], Tensor]) -> Tensor:
                 scores = spans[dim].resize(scores, dim)
         scores = scores.reshape(len(truth), logits.shape[1], -1)
         own = plan._replace(preds_shape=scores.shape, target_shape=truth.shape)
-        return kernel(Batch(own, scores, truth))
+        kernel(Batch(own, scores, truth), out[samples] if plan.settings.per_image else out)
 
     for first, *spans in itertools.product(range(0, len(logits), step), *axes):
-        samples = slice(first, first + step)
-        (tally[samples] if rows else tally).add_(count_strip(samples, tuple(spans)))
-    return tally
+        count_strip(slice(first, first + step), spans)
 
 
 def _strip_shape(batch: UpsampledBatch) -> list[int]:
@@ -102,7 +95,6 @@ def _strip_shape(batch: UpsampledBatch) -> list[int]:
     return [*lengths[:-1], shape[-1]]
 
 
-@functools.lru_cache(maxsize=64)
 def _spans(
     inputs: int,
     outputs: int,
@@ -111,12 +103,14 @@ def _spans(
     dtype: torch.dtype,
     device: torch.device,
 ) -> list[_Span]:
-    low, high, share = taps(inputs, outputs, align_corners, dtype)
-    origin = low[np.arange(outputs) // length * length]
-    tables = np.stack([low, high]) - origin, np.stack([1 - share, share])
-    places, shares = (moved(torch.from_numpy(table), device) for table in tables)
-    runs = (slice(first, first + length) for first in range(0, outputs, length))
-    return [
-        _Span(run, slice(int(low[run][0]), int(high[run][-1]) + 1), places[:, run], shares[:, run])
-        for run in runs
-    ]
+    low, high, _ = on_the_cpu = taps(inputs, outputs, align_corners, dtype)
+    if device.type == "cuda":  # A CUDA graph could not replay a copy from the host.
+        placed = taps(inputs, outputs, align_corners, dtype, device)
+    else:
+        placed = Taps(*(moved(part, device) for part in on_the_cpu))
+    places, shares = torch.stack(placed[:2]), torch.stack([1 - placed.share, placed.share])
+    spans = []
+    for run in (slice(first, first + length) for first in range(0, outputs, length)):
+        read = slice(int(low[run][0]), int(high[run][-1]) + 1)
+        spans.append(_Span(run, read, places[:, run] - read.start, shares[:, run]))
+    return spans

@@ -1,29 +1,35 @@
 """Linear resizing along one axis: which two inputs each output mixes, by `F.interpolate`'s rule."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
+
+_CPU = torch.device("cpu")
 
 
 class Taps(NamedTuple):
     """An output is `(1 - share) * inputs[low] + share * inputs[high]`."""
 
-    low: NDArray[np.int64]
-    high: NDArray[np.int64]
-    share: NDArray[Any]
+    low: Tensor
+    high: Tensor
+    share: Tensor
 
 
-def taps(inputs: int, outputs: int, align_corners: bool, dtype: torch.dtype) -> Taps:
-    """It rounds where torch does, because the place of a far pixel has few digits to spare."""
-    real, index = np.float64 if dtype == torch.float64 else np.float32, np.arange(outputs)
+def scale(inputs: int, outputs: int, align_corners: bool, dtype: torch.dtype) -> float:
+    """Return the inputs an output, rounded where torch rounds: a far pixel has few spare digits."""
+    exact = (inputs - 1) / max(1, outputs - 1) if align_corners else inputs / outputs
+    return torch.tensor(exact, dtype=dtype, device="cpu").item()
+
+
+def taps(
+    inputs: int, outputs: int, align_corners: bool, dtype: torch.dtype, device: torch.device = _CPU
+) -> Taps:
+    """Return the taps of each output, with shares in float32 or float64."""
+    index = torch.arange(outputs, device=device)
     if inputs == outputs:
-        return Taps(index, index, np.zeros(outputs, real))
-    if align_corners:
-        place = float(real((inputs - 1) / max(1, outputs - 1))) * index
-    else:
-        place = np.maximum(float(real(inputs / outputs)) * (index + 0.5) - 0.5, 0)
-    place = place.astype(real)
-    low = np.minimum(place.astype(np.int64), inputs - 1)
-    return Taps(low, np.minimum(low + 1, inputs - 1), np.minimum(place - low, 1).astype(real))
+        return Taps(index, index, torch.zeros_like(index, dtype=dtype))
+    step, centre = scale(inputs, outputs, align_corners, dtype), 0 if align_corners else 0.5
+    place = (step * (index.double() + centre) - centre).clamp(min=0).to(dtype)
+    low = place.long().clamp(max=inputs - 1)
+    return Taps(low, (low + 1).clamp(max=inputs - 1), (place - low).clamp(max=1))

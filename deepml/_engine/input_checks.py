@@ -1,10 +1,10 @@
-"""Input that has a valid reading, but looks like a slip.
+"""Input that has a valid reading, but looks like a mistake.
 
 A check gives a message, or False if the batch clears the stream, or None if it cannot tell.
 """
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 
@@ -26,16 +26,20 @@ _THRESHOLD = (
 )
 
 
-class Watch:
-    """Looks at a stream's batches until they have settled each check. Warns of a slip once."""
+class InputChecker:
+    """Looks at a stream's batches until they have settled each check. Warns of each once."""
 
     def __init__(self) -> None:
-        self._warned: set[str] = set()
+        self.warned: set[str] = set()
         self._open: dict[Settings, list[Check]] = {}
 
     def restart(self) -> None:
         """The next stream may come from another loader."""
         self._open = {}
+
+    def is_open(self, settings: Settings) -> bool:
+        """Whether a check has yet to be settled for these settings."""
+        return bool(self._open.get(settings, _CHECKS))
 
     def look(self, batches: list[Batch], info: SampleInfo, may_wait: bool = False) -> None:
         """`may_wait` allows a look at values off the CPU."""
@@ -53,22 +57,19 @@ class Watch:
                 ]
 
     def _stays_open(self, check: Check, batch: Batch) -> bool:
-        verdict = check.__name__ not in self._warned and check(batch)
+        verdict = check.__name__ not in self.warned and check(batch)
         if verdict:
             self.warn_once(verdict, check.__name__)
         return verdict is None
 
     def warn_once(self, message: str, kind: str = "") -> None:
-        if (kind or message) not in self._warned:
-            self._warned.add(kind or message)
+        if (kind or message) not in self.warned:
+            self.warned.add(kind or message)
             warn(message)
 
     def clear(self, kind: str) -> None:
-        """The stream has shown that it is no such slip."""
-        self._warned.add(kind)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_warned": self._warned, "_open": {}}
+        """The stream has shown that this check need not warn."""
+        self.warned.add(kind)
 
 
 def check_threshold(settings: Settings) -> None:

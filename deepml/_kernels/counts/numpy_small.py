@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from deepml._batch.shapes import Plan
 from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, UNIT_HIGH, UNIT_LOW
@@ -24,22 +23,19 @@ _MAX_SCORES = 2**22
 _MAX_ENTRIES = 2**12
 
 
-def count(batch: Batch) -> Tensor | None:
-    """None for any other batch."""
+def count(batch: Batch, out: Array) -> bool:
+    """Add the batch's tally to `out`. Return False, and add nothing, for any other batch."""
     plan, preds, target = batch
     samples, channels, pixels = plan.preds_shape
     in_rows = plan.scores and not plan.binary and pixels == 1
     if plan.settings.per_image or samples * channels * pixels > _MAX_SCORES:
-        return None
+        return False
     if not in_rows and samples * plan.target_shape[1] * pixels > _MAX_ENTRIES:
-        return None
-    tally = (_binary if plan.binary else _multiclass)(plan, _array(preds), _array(target))
-    return None if tally is None else torch.from_numpy(tally)
-
-
-def _array(tensor: Tensor) -> Array:
-    dtype = tensor.dtype
-    return (tensor.float() if dtype.is_floating_point and dtype.itemsize < 4 else tensor).numpy()
+        return False
+    # NumPy lacks most narrow floats.
+    preds = preds.float() if plan.scores and preds.itemsize < 4 else preds
+    target = target.float() if target.itemsize < 4 and target.is_floating_point() else target
+    return (_binary if plan.binary else _multiclass)(plan, preds.numpy(), target.numpy(), out)
 
 
 def _counted(plan: Plan, truth: Array) -> Array:
@@ -47,47 +43,49 @@ def _counted(plan: Plan, truth: Array) -> Array:
     return functools.reduce(np.logical_and, marks)
 
 
-def _multiclass(plan: Plan, preds: Array, truth: Array) -> Array | None:
+def _multiclass(plan: Plan, preds: Array, truth: Array, out: Array) -> bool:
     if truth.dtype.kind == "f":
-        return None
+        return False
     if not plan.scores:
         preds = preds.ravel().astype(np.int64, copy=False)
     elif preds.ndim > 2:
         preds = preds.reshape(plan.preds_shape).swapaxes(1, 2).reshape(-1, plan.classes)
-    truth, classes = truth.ravel().astype(np.int64, copy=False), plan.classes
+    truth, classes = np.asarray(truth.ravel(), np.int64), plan.classes
     if plan.settings.ignore and not (kept := _counted(plan, truth)).all():
         preds, truth = preds[kept], truth[kept]
     if not (len(truth) and _are_classes(truth, classes)):
-        return None
+        return False
 
     if (k := plan.settings.top_k) > 1:
-        ranks = _ranks(preds, truth)
-        return None if ranks is None else _totals(ranks < k)
+        if (ranks := _ranks(preds, truth)) is not None:
+            _add_totals(ranks < k, out)
+        return ranks is not None
     if _has_nan(preds) if plan.scores else not _are_classes(preds, classes):
-        return None
+        return False
     guess, layout = preds.argmax(1) if plan.scores else preds, plan.form.layout
     if layout == "totals":
-        return _totals(guess == truth)
-    if layout == "matrix":
-        found = truth * (classes + 1) + guess
+        _add_totals(guess == truth, out)
+    elif layout == "matrix":
+        np.add.at(out[FLAGS:], truth * (classes + 1) + guess, 1)
     else:
-        found = np.concatenate([truth[guess == truth], classes + guess, 2 * classes + truth])
-    return np.bincount(FLAGS + found, minlength=FLAGS + plan.form.size)
+        cells = np.concatenate([truth[guess == truth], classes + guess, 2 * classes + truth])
+        np.add.at(out[FLAGS:], cells, 1)
+    return True
 
 
-def _binary(plan: Plan, preds: Array, truth: Array) -> Array | None:
+def _binary(plan: Plan, preds: Array, truth: Array, out: Array) -> bool:
     preds, truth = preds.reshape(plan.preds_shape), truth.reshape(plan.preds_shape)
     cuts, starts = _cuts_and_starts(plan, preds.dtype)
     cells = starts + 3 * (truth == 1) + (preds > cuts)
     if plan.settings.ignore and not (kept := _counted(plan, truth)).all():
         cells, preds, truth = cells[:, kept], preds[kept], truth[kept]
     if not (truth.size and _are_bits(truth)):
-        return None
+        return False
     if _has_nan(preds) if plan.scores else not _are_bits(preds):
-        return None
-    tally = np.bincount(cells.ravel(), minlength=FLAGS + plan.form.size)
-    tally[OUTSIDE_UNIT] = np.count_nonzero((preds < UNIT_LOW) | (preds > UNIT_HIGH))
-    return tally
+        return False
+    out += np.bincount(cells.ravel(), minlength=len(out))
+    out[OUTSIDE_UNIT] += np.count_nonzero((preds < UNIT_LOW) | (preds > UNIT_HIGH))
+    return True
 
 
 @functools.lru_cache(maxsize=64)
@@ -112,9 +110,14 @@ def _has_nan(scores: Array) -> bool:
     return math.isnan(scores.item(scores.argmax()))
 
 
-def _totals(hits: Array) -> Array:
-    right = np.count_nonzero(hits)
-    return np.array([0] * FLAGS + [len(hits) - right, right] * 2, np.int64)
+def _add_totals(hits: Array, out: Array) -> None:
+    right, cells = (
+        hits.tobytes().count(1),
+        out.data,
+    )  # Python's own types are quicker for so little.
+    for reading in (FLAGS, FLAGS + 2):
+        cells[reading] += len(hits) - right
+        cells[reading + 1] += right
 
 
 def _ranks(scores: Array, truth: Array) -> Array | None:

@@ -1,0 +1,86 @@
+"""The constructor arguments that a metric remembers, so that pickles and reports can remake it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+# These say where a state lives and how it syncs. torchmetrics keeps them as attributes.
+SYNC_OPTIONS = (
+    *("compute_on_cpu", "compute_with_cache", "dist_sync_fn", "dist_sync_on_step"),
+    *("distributed_available_fn", "process_group", "sync_on_compute"),
+)
+
+
+def is_ours(kind: type) -> bool:
+    """Whether the class is deepml's own, and not a user's subclass."""
+    return kind.__module__.startswith("deepml.")
+
+
+def our_base(kind: type) -> Any:
+    """Return the class itself if it is ours, and otherwise its nearest base that is."""
+    return next(filter(is_ours, kind.__mro__))
+
+
+def recording(constructor: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a constructor of ours. The outermost one that runs tells the metric its arguments."""
+    _, *names = inspect.signature(constructor).parameters
+
+    @functools.wraps(constructor)
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> None:
+        if "_arguments" in vars(self):
+            return constructor(self, *args, **kwargs)
+        before = dict(vars(self))
+        vars(self)["_arguments"] = {}
+        args = tuple(map(_reusable, args))
+        kwargs = {name: _reusable(value) for name, value in kwargs.items()}
+        constructor(self, *args, **kwargs)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        arguments = {name: plain(given[name]) for name in given if name not in SYNC_OPTIONS}
+        changed = [k for k, v in vars(self).items() if k not in before or v is not before[k]]
+        self._constructed(arguments, changed)
+
+    return wrapped
+
+
+def _reusable(value: Any) -> Any:
+    return list(value) if isinstance(value, Iterator) else value
+
+
+def plain(value: Any) -> Any:
+    """Return a copy in which arrays and other containers are lists and dicts."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "items"):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str | Iterator):
+        return [plain(item) for item in value]
+    return value
+
+
+def _for_json(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, Iterable) and not isinstance(value, Mapping | str | Iterator):
+        return [_for_json(item) for item in value]
+    raise TypeError(value)
+
+
+def for_json(args: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], Any] | None:
+    """Return the arguments that decide a score, as JSON holds them, or None if it cannot."""
+    left_out = *SYNC_OPTIONS, "sample_weights"
+    try:
+        return _for_json(args), {k: _for_json(v) for k, v in named.items() if k not in left_out}
+    except TypeError:
+        return None
+
+
+def defaults(kind: type) -> dict[str, Any]:
+    """Return the constructor's parameters with their defaults, and then those of its bases."""
+    found: dict[str, Any] = {}
+    for base in kind.__mro__:
+        if "__init__" in vars(base) and any(map(is_ours, base.__mro__)):
+            _, *parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+            named = (p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
+            found |= {p.name: p.default for p in named if p.name not in found}
+    return found
