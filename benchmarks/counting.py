@@ -152,9 +152,9 @@ WORK = {
 }
 
 
-def measure(work, device, kernels):
+def measure(work, kernels):
     make, entries, *options = WORK[work]
-    preds, target = (tensor.to(device) for tensor in make())
+    preds, target = make()
     ours, peers = entries(preds, target, *options)
     contenders = peers | {name: ours() for name in kernels}
     values = {}
@@ -169,9 +169,9 @@ def measure(work, device, kernels):
     return medians(updates, 7, around=lambda name: kernel(name if name in kernels else ""))
 
 
-def run(device, only=""):
-    kernels = ("numba", "portable") if device == "cpu" else ("triton", "portable")
-    results = {work: measure(work, device, kernels) for work in WORK if only in work}
+def run(only=""):
+    kernels = "numba", "portable"
+    results = {work: measure(work, kernels) for work in WORK if only in work}
     columns = [*kernels, "read", *PEERS, "by hand"]
     times = [[work, *(ms(t[c]) if c in t else "" for c in columns)] for work, t in results.items()]
     print_table("Milliseconds an update", ["Work", *columns], times)

@@ -1,6 +1,7 @@
 """Interleaved timing, and printing tables."""
 
 import contextlib
+import itertools
 import os
 import random
 import statistics
@@ -61,5 +62,5 @@ def ms(time_taken):
 
 def print_table(title, header, rows):
     print(f"\n### {title}\n")
-    for row in [header, ["---"] + ["--:"] * (len(header) - 1), *rows]:
+    for row in itertools.chain([header, ["---"] + ["--:"] * (len(header) - 1)], rows):
         print("| " + " | ".join(row) + " |", flush=True)
