@@ -60,17 +60,18 @@ def choose(forced: str | bytes | None, device: torch.device, is_large: bool) -> 
     if forced == "portable" or device.type not in ("cpu", "cuda"):
         return "portable"
     if device.type == "cuda" or is_interpreted:
-        return _if_it_imports("triton")
-    return _if_it_imports("numba") if is_large or forced == "numba" else "portable"
+        return _if_usable("triton")
+    return _if_usable("numba") if is_large or forced == "numba" else "portable"
 
 
 cached_choice = functools.cache(choose)
 
 
-def _if_it_imports(kernel: str) -> str:
+def _if_usable(kernel: str) -> str:
     try:
-        version = importlib.import_module(kernel).__version__
+        package = importlib.import_module(kernel)
     except ImportError:
         return "portable"
-    is_too_old = kernel == "triton" and TorchVersion(version) < _OLDEST_TRITON
-    return "portable" if is_too_old else kernel
+    if kernel == "numba":
+        return "portable" if package.config.DISABLE_JIT else kernel
+    return "portable" if TorchVersion(package.__version__) < _OLDEST_TRITON else kernel

@@ -1,6 +1,8 @@
 """How the CPU loops are compiled: without the GIL, and once for all processes."""
 
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -10,12 +12,14 @@ Array = NDArray[Any]
 
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
+# A loop's machine code also holds the parts and constants of other files.
+_PACKAGE = Path(__file__).parents[1]
+_SOURCES = sorted([*_PACKAGE.glob("_kernels/**/*.py"), *_PACKAGE.glob("_batch/*.py")])
+_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:12]
+
 
 def part(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Only compiled code calls it, and leaving out its wrapper shortens the first compilation.
-
-    A loop's cache does not notice edits to a part in another file: delete `__pycache__` after one.
-    """
+    """Only compiled code calls it, and leaving out its wrapper shortens the first compilation."""
     return numba.njit(function, no_cpython_wrapper=True, fastmath=False, **_OPTIONS)
 
 
@@ -29,6 +33,8 @@ def loop(function: Callable[..., Any]) -> Callable[..., Any]:
 
     It must return no array: numba runs Python code to hand one over, and Ctrl-C there can crash.
     """
+    # numba watches only the loop's own file, but names its cache after the loop.
+    function.__qualname__ += f"_{_DIGEST}"
     try:
         return numba.njit(function, cache=True, fastmath={"reassoc"}, **_OPTIONS)
     except RuntimeError:  # Neither the package's folder nor the user's cache is writable.

@@ -103,7 +103,9 @@ class MaskMetric(SumMetric):
 
         how = self._settings, size, spacings, self._with_background
         if (key := (_read, how)) not in source.memo:
-            require("numba", self._needs_the_extra())  # The metric may have been pickled elsewhere.
+            # The metric may have been pickled elsewhere.
+            if require("numba", self._needs_the_extra()).config.DISABLE_JIT:
+                raise RuntimeError(f"{type(self).__name__} needs numba. Unset NUMBA_DISABLE_JIT.")
             source.memo[key] = _read(source, *how)
         flags, readings = source.memo[key]
         self._look_for_slips(readings[-1])

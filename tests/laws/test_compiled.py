@@ -3,6 +3,7 @@
 import copy
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sklearn.metrics as sk
@@ -188,3 +189,22 @@ def test_a_device_is_not_waited_for(as_on_an_accelerator):
     step(torch.arange(3), torch.arange(3) + 1)
     with pytest.raises(ValueError, match="given 1 targets"):
         metric.compute()
+
+
+def test_metrics_work_while_another_thread_compiles():
+    metric, together, values = m.IoU(2), m.MetricSet({"iou": m.IoU(2)}), []
+
+    def use():
+        for each in (metric, together):
+            each.reset()
+            each.update([0, 1], [0, 1])
+            each([0, 1], [0, 1])
+        values.extend([metric.compute(), together.compute()["iou"], metric.update_count])
+
+    def backend(graph, inputs):
+        with ThreadPoolExecutor(1) as other:
+            other.submit(use).result()
+        return graph
+
+    torch.compile(lambda values: values + 1, backend=backend)(torch.ones(1))
+    assert values == [1, 1, 2]
