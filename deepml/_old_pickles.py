@@ -15,7 +15,8 @@ _MOVED = {
         "Counts": "deepml._engine.averaging.Counts",
     },
     "deepml.metrics.base": {"_UnlikeAnyOther": "builtins.dict"},
-    "deepml.metrics.metric_set": {"_BatchMean": "deepml._engine.batch_mean.BatchMean"},
+    "deepml.metrics.metric_set": {"_BatchMean": "torch.nn.Module"},
+    "deepml._engine.batch_mean": {"BatchMean": "torch.nn.Module"},
     "deepml.metrics.settings": {"Settings": "deepml._batch.options.Settings"},
     "deepml.metrics.tally": {"Form": "deepml._batch.tally.Form"},
     "deepml.reports.bootstrap": {"Interval": "deepml.reports.snapshot.Interval"},
@@ -62,6 +63,8 @@ def upgraded_metric(old: dict[str, Any], defaults: Mapping[str, Any], is_ours: b
     else:
         found = _arguments_from(old, given[1] if given else None)
         arguments = {k: v for k, v in found.items() if k in defaults and v != defaults[k]}
+    if getattr(old.get("_settings"), "task", None) == "multiclass":
+        arguments = accepted(arguments)
     if old.get("_weighted"):
         arguments["sample_weights"] = True
     names = list(old.get("_slots") or old["_empty"])
@@ -76,6 +79,14 @@ def upgraded_metric(old: dict[str, Any], defaults: Mapping[str, Any], is_ours: b
         "warned": getattr(old.get("_watch"), "_warned", ()),
         "attributes": attributes,
     }
+
+
+def accepted(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop a stored metric's arguments that had no effect, and are now refused."""
+    is_multiclass = arguments.get("is_multiclass")
+    if is_multiclass is None:
+        is_multiclass = (arguments.get("num_classes") or 1) > 1
+    return {k: v for k, v in arguments.items() if not (k == "threshold" and is_multiclass)}
 
 
 def _arguments_from(old: dict[str, Any], named: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Constructor options that decide how a batch is counted: their checks and their spelling."""
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from deepml._batch.arguments import as_list, one_of, positive_int, refuse_stock_arguments
 from deepml._batch.tally import MAX_MATRIX_CLASSES, TOTALS, Form
-from deepml._warnings import warn
 
 Task = Literal["binary", "multiclass", "multilabel"]
 Threshold = float | Sequence[float] | Tensor
@@ -16,9 +16,9 @@ ClassNames = Sequence[str] | Mapping[Any, str] | None
 IgnoreIndex = int | Sequence[int] | None
 
 NO_THRESHOLD = (
-    "threshold has no effect on a multiclass task, because an argmax has none. To cut two classes "
-    "at a threshold, use num_classes=1 and pass one column of probabilities, preds[:, 1]. For "
-    "independent labels, use is_multiclass=False."
+    "A multiclass task has no threshold, because it takes the argmax. To cut two classes at one, "
+    "use num_classes=1 and pass one column: preds[:, 1] of probabilities, or preds[:, 1] - "
+    "preds[:, 0] of logits. For independent labels, use is_multiclass=False."
 )
 
 
@@ -35,6 +35,12 @@ class Settings(NamedTuple):
     per_image: bool = False
     needs_scores: bool = False
     needs_chances: bool = False  # Whether the size of a probability matters, beyond its rank.
+    binned: bool = False  # Whether scores are ranked by bins, which assume probabilities or logits.
+
+    @property
+    def needs_probabilities(self) -> bool:
+        """Whether scores on a scale of their own would give a wrong value."""
+        return self.needs_chances or self.binned
 
     @property
     def form(self) -> Form:
@@ -101,12 +107,11 @@ def parse_settings(
     else:
         task = "binary"
 
-    thresholds = _thresholds(threshold, num_classes if task == "multilabel" else None)
+    thresholds = _thresholds(threshold, num_classes if task == "multilabel" else None, from_logits)
     if task == "multiclass":
         if thresholds != (0.5,):
-            warn(NO_THRESHOLD)
-        # An argmax depends on neither, and metrics that count alike should share a state.
-        thresholds = (0.5,)
+            raise ValueError(NO_THRESHOLD)
+        # An argmax does not depend on it, and metrics that count alike should share a state.
         from_logits = from_logits if needs_scores else None
     ignore = _ignored_labels(ignore_index)
     return Settings(task, num_classes, ignore, thresholds, from_logits, needs_scores=needs_scores)
@@ -124,11 +129,16 @@ def _ignored_labels(ignore_index: IgnoreIndex) -> tuple[int, ...]:
     return tuple(sorted(set(labels)))
 
 
-def _thresholds(threshold: Threshold, labels: int | None) -> tuple[float, ...]:
+def _thresholds(
+    threshold: Threshold, labels: int | None, from_logits: bool | None
+) -> tuple[float, ...]:
     values = as_list(threshold)
-    if not all(isinstance(value, int | float) and 0 <= value <= 1 for value in values):
+    if not all(isinstance(value, int | float) and math.isfinite(value) for value in values):
+        raise ValueError(f"threshold must be a finite number, got {threshold!r}.")
+    if from_logits is not False and not all(0 <= value <= 1 for value in values):
         raise ValueError(
-            f"threshold must be a probability in [0, 1], also for logits, got {threshold!r}."
+            f"threshold must be a probability in [0, 1], also for logits, got {threshold!r}. For "
+            "scores on a scale of their own, add from_logits=False."
         )
     if len(values) not in (1, labels):
         raise ValueError(

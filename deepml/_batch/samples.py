@@ -18,6 +18,10 @@ from deepml._warnings import warn
 _MOST_DIGITS = 60
 
 
+class MisplacedPositions(list[Any]):
+    """A batch's places in the data set, which may not be in the order of its rows."""
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class SampleInfo:
     """Each part that is given has one item a sample. `positions` are places in the data set."""

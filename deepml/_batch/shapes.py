@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from deepml._batch.options import Settings
+from deepml._batch.options import NO_THRESHOLD, Settings
 from deepml._batch.tally import FLAGS, TOTALS, Form
 
 Shape = tuple[int, ...]
@@ -37,7 +37,7 @@ def make_plan(
 ) -> Plan:
     plan = _plan(settings, tuple(preds), preds_dtype, tuple(target), target_dtype)
     usual = plan.scores and not target_dtype.is_floating_point and 0 not in settings.thresholds
-    usual &= plan.binary or settings.thresholds == (0.5,)
+    usual &= not (plan.binary and settings.from_logits is None)
     is_odd = not usual or settings.needs_chances or (settings.per_image and len(preds) == 2)
     return plan._replace(needs_checks=is_odd and 0 not in preds, tally_size=FLAGS + plan.form.size)
 
@@ -57,6 +57,8 @@ def _plan(
     task = settings.task or _infer_task(preds, target, preds_dtype)
     if task != "multiclass":
         return _plan_binary(settings, preds, target, scores)
+    if scores and settings.thresholds != (0.5,):
+        raise ValueError(f"The shapes are those of classes; {_got(preds, target)}. {NO_THRESHOLD}")
     if not scores and settings.needs_scores:
         raise ValueError(
             f"This metric needs float scores of shape (N, C, ...), got {preds_dtype} preds of "

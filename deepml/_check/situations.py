@@ -90,7 +90,8 @@ def reduce_overhead(device: torch.device) -> None:
         mode="reduce-overhead",
         fullgraph=True,
     )
-    _two_epochs(together, step, batches)
+    # A shifted target, as a language model's, is not aligned as the graph's copy of it is.
+    _two_epochs(together, step, [(x[..., :-1], y[..., 1:]) for x, y in batches])
     if device.type == "cuda" and together["iou"].update_called:
         raise AssertionError("The update stayed outside the step's CUDA graph.")
 

@@ -170,6 +170,7 @@ class _Accuracy(_Averaged):
         if self._top_k != 1:
             return metrics.TopKAccuracy(self._top_k, ignore_index=settings.ignore)._scoring(frame)
         options: Any = {"threshold": settings.thresholds, "ignore_index": settings.ignore}
+        options["from_logits"] = settings.from_logits
         return metrics.Accuracy(settings.classes, multiclass, **options)._scoring(frame)
 
 
@@ -292,5 +293,5 @@ def counterpart(stock: Metric, **sync: Any) -> Counterpart:
     for option in {"threshold", "ignore_index", *kind._options} & given.keys():
         options[option] = None if given[option] == "none" else given[option]
     if options.get("threshold") == 0.5:
-        del options["threshold"]  # So that a report with another one warns of it.
+        del options["threshold"]  # So that it takes a report's own.
     return kind(**dict(sorted(options.items())), **sync)

@@ -84,3 +84,15 @@ def defaults(kind: type) -> dict[str, Any]:
             named = (p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
             found |= {p.name: p.default for p in named if p.name not in found}
     return found
+
+
+def was_given(metric: Any, name: str) -> bool:
+    """Whether the user chose this argument, and did not leave it at a constructor's default."""
+    if name not in metric._arguments:
+        return False
+    kind, given = type(metric), metric._subclass_arguments
+    if given is None or metric._arguments[name] != defaults(our_base(kind))[name]:
+        return True
+    # A subclass may have passed on its own default.
+    own = list(inspect.signature(kind.__init__).parameters)[1:]
+    return name not in own or name in (*own[: len(given[0])], *given[1])

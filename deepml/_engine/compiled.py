@@ -2,7 +2,7 @@
 
 Both run the usual code, so a compiled step has the checks and the values of an eager one. `count`
 only launches kernels on the buffers that it is given, and may be part of a CUDA graph. `update` is
-for all else, such as states that grow, and stays outside CUDA graphs.
+for states that grow or live on the host. It keeps them out of the graph, and itself out of CUDA's.
 """
 
 import contextlib
@@ -76,7 +76,7 @@ def _run(
 @contextlib.contextmanager
 def _standing_in(metrics: Sequence[Any], buffers: list[Tensor]) -> Iterator[None]:
     """Let the metrics add to these buffers: a compiler may pass copies, and write them back."""
-    places = [(vars(m), name) for m in metrics for name, s in m._specs.items() if not s.grows]
+    places = [(vars(m), name) for m in metrics for name in m._specs]
     copies = [
         (attributes, name, attributes[name], given)
         for (attributes, name), given in zip(places, buffers, strict=False)
@@ -92,23 +92,23 @@ def _standing_in(metrics: Sequence[Any], buffers: list[Tensor]) -> Iterator[None
                 attributes[name] = own
 
 
-_ARGUMENTS = (
-    "Tensor token, Tensor(a!)[] buffers, Tensor(b!)[] values, Tensor[] tensors, str names, "
-    "bool? align_corners"
-)
+_BATCH = "Tensor(a!)[] values, Tensor[] tensors, str names, bool? align_corners"
 # A torch that lacks this tag makes no CUDA graph of a step that holds a CPU tensor, as `order` is.
 _NO_CUDA_GRAPHS: dict[str, Any] = (
     {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
 )
 
 count = torch.library.custom_op(
-    "deepml::count", _run, mutates_args=["buffers", "values"], schema=f"({_ARGUMENTS}) -> ()"
+    "deepml::count",
+    _run,
+    mutates_args=["buffers", "values"],
+    schema=f"(Tensor token, Tensor(b!)[] buffers, {_BATCH}) -> ()",
 )
 update = torch.library.custom_op(
     "deepml::update",
-    lambda order, *arguments: _run(*arguments),
-    mutates_args=["order", "buffers", "values"],
-    schema=f"(Tensor(c!) order, {_ARGUMENTS}) -> ()",
+    lambda order, token, *batch: _run(token, [], *batch),
+    mutates_args=["order", "values"],
+    schema=f"(Tensor(b!) order, Tensor token, {_BATCH}) -> ()",
     **_NO_CUDA_GRAPHS,
 )
 count.register_fake(lambda *arguments: None)

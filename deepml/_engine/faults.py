@@ -47,7 +47,7 @@ def check_weights(total: float, name: str) -> None:
         )
 
 
-def report(flags: list[float], name: str, bad_values: str, from_logits: bool | None) -> None:
+def report(flags: list[float], name: str, bad_values: str) -> None:
     """`bad_values` is a message with places for the numbers of bad targets and predictions."""
     check_weights(flags[BAD_TARGETS], name)
     if flags[BAD_TARGETS] or flags[BAD_PREDS]:
@@ -55,12 +55,20 @@ def report(flags: list[float], name: str, bad_values: str, from_logits: bool | N
     if flags[NAN_SCORES]:
         message = f"{name} saw {int(flags[NAN_SCORES])} NaN scores, so it is NaN until reset()."
         warn(message)
-    if flags[OUTSIDE_UNIT] and from_logits is False:
-        warn_of_logits(name)
 
 
-def warn_of_logits(name: str) -> None:
-    warn(f"{name} has from_logits=False, but saw scores outside [0, 1]. Logits?")
+def on_scores_outside_unit(name: str, needs_probabilities: bool, has_threshold: bool) -> None:
+    """Judge a metric that has `from_logits=False`, and has seen scores outside [0, 1]."""
+    if needs_probabilities:
+        raise ValueError(
+            f"{name} needs probabilities and has from_logits=False, but got scores outside [0, 1]. "
+            "Divide percentages by 100, or pass from_logits=True for logits."
+        )
+    if not has_threshold:
+        warn(
+            f"{name} has from_logits=False, but saw scores outside [0, 1]. Logits? Scores on a "
+            "scale of their own need a threshold on that scale, if they are to be cut."
+        )
 
 
 def refuse_bad_values(batch: Batch | UpsampledBatch, tally: Tensor) -> None:
@@ -72,6 +80,9 @@ def refuse_bad_values(batch: Batch | UpsampledBatch, tally: Tensor) -> None:
         raise ValueError(advice.on_targets(Batch(*batch[:3])))
     if flags[BAD_PREDS]:
         raise ValueError(advice.on_preds(Batch(*batch[:3])))
+    settings = batch.plan.settings
+    if settings.from_logits is False and settings.needs_probabilities and flags[OUTSIDE_UNIT]:
+        on_scores_outside_unit("This metric", needs_probabilities=True, has_threshold=False)
 
 
 def flag_numbers(flags: Tensor, preds: Tensor, target: Tensor, counted: Tensor | None) -> None:

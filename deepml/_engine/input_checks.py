@@ -9,8 +9,9 @@ from typing import Literal
 from torch import Tensor
 
 from deepml._batch.devices import on_host
-from deepml._batch.options import NO_THRESHOLD, Settings
+from deepml._batch.options import Settings
 from deepml._batch.samples import SampleInfo
+from deepml._batch.tally import UNIT_HIGH, UNIT_LOW
 from deepml._batch.tensors import Batch
 from deepml._kernels import decode
 from deepml._warnings import warn
@@ -20,6 +21,8 @@ Check = Callable[[Batch], Verdict]
 
 # Most checks need only a share of the entries.
 _SAMPLE = 2**16
+# Fewer entries than the first may look odd by chance, and the second settle a stream.
+_FEW, _ENOUGH = 16, 2**12
 _THRESHOLD = (
     "threshold is a probability, also for logits, so {} calls {} positive. For a cut at a logit "
     "of x, pass sigmoid(x): 0.5 for 0."
@@ -31,11 +34,11 @@ class InputChecker:
 
     def __init__(self) -> None:
         self.warned: set[str] = set()
-        self._open: dict[Settings, list[Check]] = {}
+        self.restart()
 
     def restart(self) -> None:
-        """The next stream may come from another loader."""
-        self._open = {}
+        """Open all checks again, because the next stream may come from another loader."""
+        self._open: dict[Settings, list[Check]] = {}
 
     def is_open(self, settings: Settings) -> bool:
         """Whether a check has yet to be settled for these settings."""
@@ -44,16 +47,17 @@ class InputChecker:
     def look(self, batches: list[Batch], info: SampleInfo, may_wait: bool = False) -> None:
         """`may_wait` allows a look at values off the CPU."""
         for batch in batches:
-            if checks := self._open.get(batch.plan.settings, _CHECKS):
+            if (checks := self._open.get(batch.plan.settings)) is None:
+                checks = [*_CHECKS, _ScaleOfItsOwn()]
+            if checks:
                 target = batch.raw_target
                 readable = on_host(target) or (may_wait and not target.is_meta)
-                possible = {_threshold_of_an_argmax, *(_OF_VALUES if readable else ())}
-                if info.ids is None and info.positions is None:  # Those would prove a batch.
-                    possible.add(_one_mask_without_a_batch)
+                is_unnamed = info.ids is None and info.positions is None  # Names prove a batch.
                 self._open[batch.plan.settings] = [
                     check
                     for check in checks
-                    if check in possible and self._stays_open(check, batch)
+                    if (is_unnamed if check is _one_mask_without_a_batch else readable)
+                    and self._stays_open(check, batch)
                 ]
 
     def _stays_open(self, check: Check, batch: Batch) -> bool:
@@ -79,12 +83,6 @@ def check_threshold(settings: Settings) -> None:
         warn(_THRESHOLD.format(1, "nothing"))
 
 
-def _threshold_of_an_argmax(batch: Batch) -> Verdict:
-    """Only the shapes have shown that the task is multiclass."""
-    plan = batch.plan
-    return plan.scores and not plan.binary and plan.settings.thresholds != (0.5,) and NO_THRESHOLD
-
-
 def _threshold_meant_as_a_logit(batch: Batch) -> Verdict:
     settings = batch.plan.settings
     if 0 not in settings.thresholds or settings.from_logits is not None:
@@ -95,6 +93,36 @@ def _threshold_meant_as_a_logit(batch: Batch) -> Verdict:
     return _THRESHOLD.format(0, "everything") if are_logits else None
 
 
+class _ScaleOfItsOwn:
+    """Finds binary scores that are read as logits, although none is negative."""
+
+    __name__ = "scale of its own"
+
+    def __init__(self) -> None:
+        self._entries = self._negatives = self._above_1 = 0
+
+    def __call__(self, batch: Batch) -> Verdict:
+        plan, settings = batch.plan, batch.plan.settings
+        only_ranks = settings.needs_scores and not settings.needs_chances
+        if not (plan.binary and plan.scores) or settings.from_logits is not None or only_ranks:
+            return False
+        scores = _sample(batch.raw_preds)
+        if (scores < UNIT_LOW).any():
+            return False
+        self._entries += len(scores)
+        self._negatives += int((_sample(batch.raw_target) == 0).sum())
+        self._above_1 += int((scores > UNIT_HIGH).sum())
+        # A new model's logits may all be positive too, but few are large. Seldom is it given a cut.
+        needed = self._entries / 10 if settings.thresholds == (0.5,) else 1
+        if self._negatives >= _FEW and self._above_1 >= needed:
+            return (
+                "Some scores exceed 1, so all are read as logits, but none is negative. For scores "
+                "on a scale of their own, pass from_logits=False and a threshold on that scale. "
+                "Divide percentages by 100. If they are logits, pass from_logits=True."
+            )
+        return None if self._entries < _ENOUGH else False
+
+
 def _logits_read_as_probabilities(batch: Batch) -> Verdict:
     plan = batch.plan
     if plan.binary or not plan.settings.needs_chances or plan.settings.from_logits:
@@ -102,7 +130,7 @@ def _logits_read_as_probabilities(batch: Batch) -> Verdict:
     rows = _sample_of_rows(batch.raw_preds, 1)
     if decode.outside_unit(rows).any() or ((rows.sum(1) - 1).abs() < 0.05).any():
         return False
-    if rows.numel() < 16:  # A few logits may lie in [0, 1] by chance, and later ones will not.
+    if rows.numel() < _FEW:  # A few logits may lie in [0, 1] by chance, and later ones will not.
         return None
     return (
         "The scores all lie in [0, 1] and are read as probabilities, but their rows do not sum to "
@@ -189,14 +217,14 @@ def _one_mask_without_a_batch(batch: Batch) -> Verdict:
     )
 
 
-_OF_VALUES: list[Check] = [
+_CHECKS: list[Check] = [
     _threshold_meant_as_a_logit,
     _logits_read_as_probabilities,
     _rows_read_as_labels,
     _mask_divided_by_255,
     _arguments_swapped,
+    _one_mask_without_a_batch,
 ]
-_CHECKS = [*_OF_VALUES, _threshold_of_an_argmax, _one_mask_without_a_batch]
 
 
 def _is_hard(values: Tensor) -> bool:

@@ -25,11 +25,11 @@ from deepml._batch.samples import (
     forwarded_info,
 )
 from deepml._batch.upsampled import Upsampled, resized
-from deepml._engine.batch_mean import BatchMean, scalars
 from deepml._engine.compiled import Handle
 from deepml._engine.input_checks import InputChecker
 from deepml._engine.metric import StreamingMetric, add_together
 from deepml._engine.overrides import is_built_in
+from deepml._engine.plain_modules import PlainModule, scalars
 from deepml._engine.source import AnySource, Source, source_of
 from deepml._engine.stock import computing, grows
 
@@ -59,7 +59,7 @@ class Members(nn.ModuleList):
             if id(metric) not in places:
                 places[id(metric)] = len(self)
                 streams = all(hasattr(metric, name) for name in ("update", "compute", "reset"))
-                self.append(metric if streams else BatchMean(metric))
+                self.append(metric if streams else PlainModule(metric))
                 self._first_keys.append(key)
         self._places = {key: places[id(metric)] for key, metric in self.given.items()}
         self._handle = Handle(self, self._first_device())
@@ -68,6 +68,8 @@ class Members(nn.ModuleList):
         return next((metric.device for metric in self._graph_members()[0]), torch.device("cpu"))
 
     def _apply(self, *args: Any, **kwargs: Any) -> "Members":
+        if torch.compiler.is_dynamo_compiling():
+            return torch.compiler.disable(self._apply)(*args, **kwargs)
         super()._apply(*args, **kwargs)
         self._handle.follow(self._first_device())
         return self
@@ -280,10 +282,14 @@ def _feed_others(
         preds = preds.detach().to(torch.promote_types(preds.dtype, torch.float32))
     if isinstance(target, Tensor) and target.shape[:1] == (0,):
         return {}  # Stock metrics raise on an empty batch.
-    values = {}
+    values, copy_once = {}, functools.cache(Tensor.clone)
     for key, metric in others.items():
         with _Naming(key), torch.no_grad():
-            values[key] = _feed_one(metric, preds, target, info, may_wait, scored)
+            if isinstance(metric, PlainModule):
+                with forward_sample_info(info, list(metric.modules())):
+                    values[key] = metric(preds, target, copy_once, **_asked(metric, info))
+            else:
+                values[key] = _feed_one(metric, preds, target, info, may_wait, scored)
     return values
 
 
@@ -296,7 +302,7 @@ def _feed_one(
         values = metric.add(preds, target, info, may_wait, scored)
         return metric.flat(values) if scored else None
 
-    asked = {name: value for name, value in info.given().items() if name in _asked_for(metric)}
+    asked = _asked(metric, info)
     with forward_sample_info(info, list(metric.modules())):
         if _works_in_forward(metric) or (scored and _has_sound_forward(metric)):
             return metric(preds, target, **asked)
@@ -315,7 +321,11 @@ def _works_in_forward(metric: Any) -> bool:
 
 def _has_sound_forward(metric: Any) -> bool:
     """Some stock wrappers lose earlier batches there."""
-    return isinstance(metric, Metric | BatchMean) and not isinstance(metric, WrapperMetric)
+    return isinstance(metric, Metric) and not isinstance(metric, WrapperMetric)
+
+
+def _asked(metric: Any, info: SampleInfo) -> dict[str, Any]:
+    return {name: value for name, value in info.given().items() if name in _asked_for(metric)}
 
 
 def _asked_for(metric: Any) -> frozenset[str]:
@@ -325,7 +335,7 @@ def _asked_for(metric: Any) -> frozenset[str]:
         inner: Any = metric.metrics[0]
         drawn = {"spacing", "sample_weight"} if _takes_weights(inner) else {"spacing"}
         return _parameters(type(inner).update) & drawn
-    if isinstance(metric, BatchMean):
+    if isinstance(metric, PlainModule):
         method = metric.module.forward
     else:
         method = metric.forward if _works_in_forward(metric) else metric.update
@@ -351,7 +361,7 @@ def _takes_weights(metric: Any) -> bool:
 def _local_value(metric: Any) -> Any:
     if isinstance(metric, Members):
         return metric.running()
-    if isinstance(metric, BatchMean):
+    if isinstance(metric, PlainModule):
         return metric.local_mean()
     with computing(metric, sync=False):
         return metric.compute()

@@ -10,6 +10,7 @@ import functools
 import inspect
 import math
 import sys
+import traceback
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -18,7 +19,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities.data import dim_zero_cat, dim_zero_sum
 from torchmetrics.utilities.distributed import gather_all_tensors
 from torchmetrics.utilities.exceptions import TorchMetricsUserError
@@ -38,7 +39,6 @@ from deepml._engine.source import AnySource, Listed, Source, source_of
 from deepml._engine.states import LOCK, Merge, State, StateSpec
 from deepml._extras import require
 from deepml._kernels import fused
-from deepml._warnings import warn
 
 M = TypeVar("M", bound="StreamingMetric")
 
@@ -234,8 +234,8 @@ class StreamingMetric(Metric):
             return source
         given = {name: info.get(name) for name in self._sample_info}
         if not self._weighted and given.pop("sample_weight", None) is not None:
-            self._checker.warn_once(
-                f"This {type(self).__name__} ignores sample_weight. Make it with "
+            raise ValueError(
+                f"Got sample_weight, but this {type(self).__name__} takes none. Make it with "
                 "sample_weights=True."
             )
         if forwarded:
@@ -251,6 +251,18 @@ class StreamingMetric(Metric):
     def _graph_members(self) -> tuple[list["StreamingMetric"], bool]:
         """Return the metrics of ours that `_feed` updates, and whether it updates others too."""
         return [self], False
+
+    def _filter_kwargs(self, **kwargs: Any) -> dict[str, Any]:
+        """Pass over weights that are meant for another member of the calling collection."""
+        taken = super()._filter_kwargs(**kwargs)
+        if "sample_weight" in taken and not self._weighted and is_built_in(self.update):
+            holders = (
+                frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe())
+            )
+            holder = next((each for each in holders if isinstance(each, MetricCollection)), self)
+            if any(map(_takes_weights, holder.modules())):
+                del taken["sample_weight"]
+        return taken
 
     def _weights(self, source: Source) -> Tensor | None:
         """Return the samples' weights, if this metric was made for them."""
@@ -324,8 +336,17 @@ class StreamingMetric(Metric):
         if is_capturing():
             raise RuntimeError("A CUDA graph cannot replay compute(), which reads the state.")
         flags = state[0][:FLAGS].cpu()
-        faults.report(flags.tolist(), type(self).__name__, self._bad_values, self._from_logits)
+        faults.report(flags.tolist(), type(self).__name__, self._bad_values)
+        if flags[OUTSIDE_UNIT]:
+            self._judge_outside_unit(state)
         return state, bool(self._is_logits(flags))
+
+    def _judge_outside_unit(self, state: State) -> None:
+        """Raise or warn if scores outside [0, 1] are not what this metric was told to expect."""
+        if self._from_logits is False:
+            has_threshold = arguments.was_given(self, "threshold")
+            name, needs_them = type(self).__name__, self._settings.needs_probabilities
+            faults.on_scores_outside_unit(name, needs_them, has_threshold)
 
     def plot(self, val: Any = None, ax: Any = None) -> Any:
         """Plot a value or a list of values, by default `compute()`. Returns (figure, axes)."""
@@ -364,7 +385,7 @@ class StreamingMetric(Metric):
             return object.__setattr__(self, name, value)
         is_option = name in _fixed_options(type(self))
         if is_option and sys._getframe(1).f_locals.get("self") is not self:
-            self._warn_of_assignment(name)
+            self._refuse_assignment(name)
         super().__setattr__(name, value)
 
     def _assign(self, name: str, spec: StateSpec, value: Any) -> None:
@@ -379,11 +400,11 @@ class StreamingMetric(Metric):
                 self._move(value.device)
             own[name].copy_(value.detach() if value.requires_grad else value)
 
-    def _warn_of_assignment(self, name: str) -> None:
+    def _refuse_assignment(self, name: str) -> None:
         kind = type(self)
         if arguments.is_ours(kind) or name not in self.__dict__:  # A subclass may read its own.
-            warn(
-                f"Setting {name} has no effect: a metric's options are fixed at construction. Make "
+            raise AttributeError(
+                f"Cannot set {name}: a metric's options are fixed at construction. Make "
                 f"a new one, {kind.__name__}(..., {name}=...)."
             )
 
@@ -405,9 +426,13 @@ class StreamingMetric(Metric):
 
     def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = ()) -> nn.Module:
         """Take the device from `to`, `half` and their kin, and never the dtype."""
+        if is_dynamo_compiling():
+            return torch.compiler.disable(self._apply)(fn, exclude_state)
+        # The last batch's value stays where it is: a CUDA graph may have reused its memory.
+        last, self._forward_cache = self._forward_cache, None
         super()._apply(fn, [*exclude_state, *self._specs, _UNLIKE_ANY_OTHER])
         self._move(self.device)
-        self._computed = None
+        self._computed, self._forward_cache = None, last
         return self
 
     def reset(self) -> None:
@@ -461,9 +486,10 @@ class StreamingMetric(Metric):
             return torch.compiler.disable(self._stock_forward)(*args, **kwargs)
         with self._rollback_on_error():
             self._outside_before = self._tally[OUTSIDE_UNIT].clone()
-            value = super().forward(*args, **kwargs)
-            del self._outside_before
-        return value
+            try:
+                return super().forward(*args, **kwargs)
+            finally:
+                del self._outside_before
 
     @property
     def update_count(self) -> int:
@@ -607,6 +633,12 @@ def _all_at_once(steps: Sequence[partial[Any]]) -> None:
 @functools.cache
 def _fixed_options(kind: Any) -> set[str]:
     return arguments.defaults(arguments.our_base(kind)).keys() - set(kind._read_on_use)
+
+
+def _takes_weights(module: nn.Module) -> bool:
+    if isinstance(module, StreamingMetric) and is_built_in(module.update):
+        return module._weighted
+    return isinstance(module, Metric) and "sample_weight" in module._update_signature.parameters
 
 
 def _is_called_by_running() -> bool:

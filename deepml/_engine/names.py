@@ -1,7 +1,8 @@
 """The ids and groups of samples, as a state that torchmetrics can sync, merge and save.
 
 A stored format: each batch is a line of JSON in a uint8 tensor, [samples, rank, ids, groups].
-A line without samples, from rank -1, says that several reports were pooled.
+A line without samples, from rank -1, says that several reports were pooled. One from rank -2 says
+that some ids are positions whose rows had changed places.
 """
 
 import collections
@@ -19,11 +20,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deepml._batch.arguments import as_list
-from deepml._batch.samples import SampleInfo
+from deepml._batch.samples import MisplacedPositions, SampleInfo
 
 Id = int | str
 
-_POOLED = -1
+_POOLED, _MISPLACED = -1, -2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,6 +35,17 @@ class Names:
     groups: list[Id] | None
     rows: NDArray[np.int64] | None  # Where each sample is in the state, if elsewhere.
     pooled: bool = False  # Whether they come from several reports, which may be folds.
+    misplaced: bool = False  # Whether an id may be that of another sample.
+
+    def trusted(self) -> "Names":
+        """Return these names, or raise if they cannot tell a user which sample is which."""
+        if self.misplaced:
+            raise ValueError(
+                "A collate_fn or predict has reordered, dropped or added samples, so the report "
+                "cannot tell which sample is which. Its scores are right. To name samples, let "
+                "`predict` return Output(..., ids=)."
+            )
+        return self
 
     @functools.cached_property
     def distinct_groups(self) -> list[Id]:
@@ -69,7 +81,10 @@ class Seen:
         if self._given not in (None, (ids is not None, groups is not None)):
             raise _inconsistent()
         _refuse_duplicates(ids or [], self._ids)
-        return _line(samples, ids, groups)
+        line = _line(samples, ids, groups)
+        if by_position and isinstance(labels.positions, MisplacedPositions):
+            return torch.cat([line, _as_text([0, _MISPLACED, [], groups and []])])
+        return line
 
     def _catch_up(self, chunks: list[Tensor]) -> None:
         if chunks is not self._chunks or len(chunks) < self._read:
@@ -134,8 +149,9 @@ def decode(text: Tensor) -> Names:
         ids = list(range(len(rows)))
     in_order = (rows == np.arange(len(rows))).all()
     groups = [groups[row] for row in rows.tolist()] if groups else []
-    pooled = any(rank == _POOLED for _, rank, _, _ in lines)
-    return Names(ids, groups or None, None if in_order else rows, pooled)
+    ranks = {rank for _, rank, _, _ in lines}
+    marks = _POOLED in ranks, _MISPLACED in ranks
+    return Names(ids, groups or None, None if in_order else rows, *marks)
 
 
 def encode(ids: list[Id], groups: list[Id] | None, pooled: bool = False) -> Tensor:

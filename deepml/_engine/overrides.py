@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from deepml._batch.devices import on_host
 
@@ -44,6 +45,8 @@ def synced(compute: F) -> F:
             return self._computed
         with self._all_processes():
             value = compute(self, *args, **kwargs)
+            if not is_built_in(wrapped):  # A user's value may be a view of a buffer.
+                value = tree_map_only(torch.Tensor, torch.Tensor.clone, value)
         if caches and self.compute_with_cache:
             self._computed = value
         return value

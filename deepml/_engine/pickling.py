@@ -32,7 +32,10 @@ def derived(attributes: Iterable[str]) -> set[str]:
 def pickled(metric: Any) -> dict[str, Any]:
     attributes = {k: v for k, v in Metric.__getstate__(metric).items() if k not in metric._derived}
     attributes["_forward_cache"] = None  # A CUDA graph may have reused its memory.
-    states = {name: attributes.pop(name) for name in metric._specs}
+    # Copies, because a pickle for another process shares its tensors' memory.
+    copies = metric._copy_state_dict()
+    states = {name: copies.pop(name) for name in metric._specs}
+    attributes = {k: v for k, v in attributes.items() if k not in states} | copies
     for table in _BY_STATE:
         attributes[table] = {k: v for k, v in attributes[table].items() if k not in states}
     return {
@@ -42,6 +45,13 @@ def pickled(metric: Any) -> dict[str, Any]:
         "warned": sorted(metric._checker.warned),
         "attributes": attributes,
     }
+
+
+def remade(metric: Any, **changes: Any) -> Any:
+    """Return a new metric of this class and with its own attributes, but with other arguments."""
+    saved, new = pickled(metric), object.__new__(type(metric))
+    restore(new, saved | {"arguments": saved["arguments"] | changes, "states": {}})
+    return new
 
 
 def restore(metric: Any, saved: dict[str, Any]) -> None:
@@ -63,5 +73,5 @@ def restore(metric: Any, saved: dict[str, Any]) -> None:
     own["_persistent"] = dict.fromkeys(own["_defaults"], False) | attributes["_persistent"]
     own["_device"] = device
     metric._checker.warned.update(saved["warned"])
-    for name, state in zip(metric._specs, saved["states"].values(), strict=True):
+    for name, state in zip(metric._specs, saved["states"].values(), strict=bool(saved["states"])):
         setattr(metric, name, state)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deepml._batch.devices import on_host
 from deepml._batch.upsampled import Upsampled
 from deepml._engine import compiled
 from deepml._engine.arguments import is_ours
@@ -28,21 +29,18 @@ def feed(owner: Any, preds: Any, target: Any, info: dict[str, Any], scored: bool
         return torch.compiler.disable(owner._feed)(preds, target, info, scored)
 
     device, token = tensors[1 if tensors[0].is_cpu else 0].device, owner._handle.token
-    buffers = [
-        getattr(metric, name)
-        for metric in metrics
-        for name, spec in metric._specs.items()
-        if not spec.grows
-    ]
-    if any(buffer.device != device for buffer in buffers):
-        buffers = []  # The metrics are about to move, and to leave these behind.
     values = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in likes]
-    arguments = token, buffers, values, tensors, " ".join(given), align_corners
-    is_on_one_device = buffers and all(part.device == device for part in [token, *tensors])
-    if is_on_one_device and all_ours and all(_fits_a_cuda_graph(metric) for metric in metrics):
-        compiled.count(*arguments)
+    arguments = values, tensors, " ".join(given), align_corners
+    can_replay = all_ours and all(_fits_a_cuda_graph(metric) for metric in metrics)
+    buffers = [getattr(each, name) for each in metrics if can_replay for name in each._specs]
+    if (
+        buffers
+        and all(part.device == device for part in [token, *tensors, *buffers])
+        and not on_host(token)
+    ):
+        compiled.count(token, buffers, *arguments)
     else:
-        compiled.update(owner._handle.order, *arguments)
+        compiled.update(owner._handle.order, token, *arguments)
     for metric, value in zip(metrics, values, strict=False):
         object.__setattr__(metric, "_forward_cache", value)
     return values

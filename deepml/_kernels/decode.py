@@ -154,13 +154,11 @@ def _placed_cuts(
 
 
 def listed_cuts(settings: Settings) -> list[list[float]]:
-    probabilities = list(settings.thresholds)
-    logits = [_logit(threshold) for threshold in probabilities]
-    return {
-        None: [probabilities, logits],
-        False: [probabilities, probabilities],
-        True: [logits, logits],
-    }[settings.from_logits]
+    given = list(settings.thresholds)
+    if settings.from_logits is False:
+        return [given, given]
+    logits = [_logit(threshold) for threshold in given]
+    return [logits if settings.from_logits else given, logits]
 
 
 def _logit(probability: float) -> float:

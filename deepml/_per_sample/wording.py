@@ -37,7 +37,7 @@ def of(meaning: str, settings: Settings | None, rules: Averaging | None = None) 
     may_cut = settings.task != "multiclass" and (settings.task or settings.thresholds != (0.5,))
     if may_cut and not settings.needs_scores:
         cuts = ", ".join(f"{cut:g}" for cut in settings.thresholds)
-        found.append(f"a probability counts as positive above {cuts}")
+        found.append(f"{what_is_cut(settings)} counts as positive above {cuts}")
     if settings.ignore:
         found.append(f"targets of {', '.join(map(str, settings.ignore))} are ignored")
     if rules is not None and settings.classes != 1:
@@ -47,6 +47,10 @@ def of(meaning: str, settings: Settings | None, rules: Averaging | None = None) 
         elif settings.per_image and rules.multiclass and 0 not in rules.ignored:
             of_the_mean.append("class 0 is averaged too")
     return Wording(meaning, tuple(found), tuple(of_the_mean))
+
+
+def what_is_cut(settings: Settings) -> str:
+    return "a score" if settings.from_logits is False else "a probability"
 
 
 def fate(score: float) -> str:

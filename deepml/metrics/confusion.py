@@ -39,7 +39,8 @@ class ConfusionMetric(CountingMetric):
         is_multiclass: False makes several classes independent labels.
         threshold: The probability above which an entry is positive, or one for each label.
             It is a probability for logits too. A multiclass task has none.
-        from_logits: Whether scores are logits. None decides it once, from the whole stream.
+        from_logits: Whether scores are logits. None decides it once, from the whole stream. False
+            compares them with `threshold` as they are, so both may be on any scale.
         ignore_index: One or several target values whose entries are left out. One that is a class
             leaves the mean. Predicting it elsewhere is a miss, and no false positive.
         average: "macro", "micro", "weighted" (by targets), or None for one value a class.

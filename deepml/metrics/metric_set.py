@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from deepml import _old_pickles
-from deepml._engine.batch_mean import BatchMean
 from deepml._engine.members import Members
 from deepml._engine.overrides import built_in
+from deepml._engine.plain_modules import PlainModule
 
 __getattr__ = _old_pickles.moved_from(__name__)
 
@@ -17,8 +17,8 @@ class MetricSet(nn.Module):
     """Named metrics that are updated together. Those that read a batch alike share one reading.
 
     A member is a deepml metric, any torchmetrics metric, or a plain `nn.Module` that maps
-    (preds, target) to a value. A plain module is reported as the mean of its batch values,
-    weighted by samples. That is not exact for a ratio such as F1: see `ConfusionMetric`.
+    (preds, target) to a value. A plain module is called once on all batches, if they are alike and
+    take up to 256 MiB. Otherwise it gives the mean of their values, with a warning.
     `preds` and `target` have the shapes (N, ...) that the members take.
 
     >>> import torch
@@ -37,9 +37,13 @@ class MetricSet(nn.Module):
         """Name no private class: keep the metrics as they were given."""
         attributes = super().__getstate__()
         modules = {name: each for name, each in self._modules.items() if name != "members"}
+        plain = {at: each for at, each in enumerate(self.members) if isinstance(each, PlainModule)}
         return {
             "metrics": self.members.given,
-            "sums": [each.sums if isinstance(each, BatchMean) else None for each in self.members],
+            "sums": [plain[at].sums if at in plain else None for at in range(len(self.members))],
+            "batches": {
+                at: (each.kept, each.kept_bytes, each.dropped) for at, each in plain.items()
+            },
             "attributes": attributes | {"_modules": modules},
         }
 
@@ -47,9 +51,13 @@ class MetricSet(nn.Module):
         saved = _old_pickles.upgraded_set(saved) if "_modules" in saved else saved
         super().__setstate__(saved["attributes"])
         members = Members(saved["metrics"])
-        for member, sums in zip(members, saved["sums"], strict=True):
-            if isinstance(member, BatchMean):
-                member.sums = sums
+        for at, (member, sums) in enumerate(zip(members, saved["sums"], strict=True)):
+            if isinstance(member, PlainModule) and sums:
+                # An earlier pickle has no batches, and goes on with their mean.
+                kept, size, dropped = saved.get("batches", {}).get(at, (None, 0, None))
+                vars(member).update(
+                    sums=sums, kept=kept and [*kept], kept_bytes=size, dropped=dropped
+                )
         self._modules = {"members": members} | self._modules
 
     @built_in

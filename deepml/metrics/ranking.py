@@ -13,7 +13,7 @@ from deepml import plotting
 from deepml._batch.arguments import number, positive_int
 from deepml._batch.devices import wide_float
 from deepml._batch.options import IgnoreIndex, parse_settings
-from deepml._batch.tally import FLAGS, NAN_SCORES, Vote, by_vote
+from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote, by_vote
 from deepml._engine.averaging import Average, Averaging
 from deepml._engine.faults import finished
 from deepml._engine.metric import StreamingMetric
@@ -87,7 +87,8 @@ class _RankingMetric(StreamingMetric):
         settings = parse_settings(
             num_classes, is_multiclass, 0.5, from_logits, ignore_index, needs_scores=True
         )
-        self._settings, self._from_logits = settings, settings.from_logits
+        self._settings = settings._replace(binned=bool(bins))
+        self._from_logits = settings.from_logits
         self._averaging = Averaging.parse(settings, average, include_background)
         self._multiclass = settings.task == "multiclass"
         self.num_classes = classes = int(num_classes)
@@ -206,6 +207,7 @@ class _RankingMetric(StreamingMetric):
     def _points(self, raw: bool, pooled: bool = False) -> list[curves.Points]:
         state, logits = self._checked_total()
         state = [part.cpu() for part in state]
+        raw = raw or (self._from_logits is False and bool(state[0][OUTSIDE_UNIT]))
         if raw and logits and self._multiclass:
             warn(
                 "Multiclass logits are ranked by their log-odds against the other classes, so the "

@@ -199,8 +199,7 @@ class ClassificationReport(CountingReport):
     def _confidences(self, snapshot: Snapshot) -> Tensor:
         return snapshot.scores.samples(_Confidences(self._settings)).terms[:, 0]
 
-    def _all_mistakes(self) -> Iterator[Mistake]:
-        snapshot = self._snapshot()
+    def _all_mistakes(self, snapshot: Snapshot) -> Iterator[Mistake]:
         samples, names = self._predictions(snapshot), snapshot.names
         confidences = self._confidences(snapshot)
         wrong = samples.counted & ~samples.right
@@ -212,15 +211,18 @@ class ClassificationReport(CountingReport):
 
     def mistakes(self, count: int = 10) -> list[Mistake]:
         """(id, target, predicted, confidence) of the most confident wrong predictions."""
+        snapshot = self._snapshot()
+        snapshot.names.trusted()
         # Predicted labels have a confidence of NaN, and go last.
         ranked = sorted(
-            self._all_mistakes(), key=lambda m: -m.confidence if m.confidence >= 0 else 1
+            self._all_mistakes(snapshot), key=lambda m: -m.confidence if m.confidence >= 0 else 1
         )
         return ranked[: positive_int("count", count)]
 
     def confusions(self, count: int = 10) -> list[Confusion]:
         """(target, predicted, samples) of the commonest kinds of mistake."""
-        pairs = collections.Counter((m.target, m.predicted) for m in self._all_mistakes())
+        mistakes = self._all_mistakes(self._snapshot())
+        pairs = collections.Counter((m.target, m.predicted) for m in mistakes)
         return [Confusion(*pair, n) for pair, n in pairs.most_common(positive_int("count", count))]
 
 
@@ -247,10 +249,16 @@ class _Confidences(Rows):
         else:
             confidences = [scores.amax(1, keepdim=True), top_probability(scores)]
             flags[OUTSIDE_UNIT] = (decode.outside_unit(scores).any(1, True) & (target >= 0)).sum()
-        return flags, torch.cat(confidences, 2).clamp(0, 1)
+        both = torch.cat(confidences, 2).clamp(0, 1)
+        if self._settings.from_logits is False:  # A scale of their own says nothing of chances.
+            both = both.masked_fill(decode.outside_unit(scores).any(1, True), math.nan)
+        return flags, both
 
     def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Terms:
-        return Terms(sample_weight, by_vote(logits, *rows[0].unbind(2))[:, None])
+        confidences = by_vote(logits, *rows[0].unbind(2))[:, None]
+        if self._settings.from_logits is False:
+            confidences = confidences.masked_fill(confidences.isnan().any(), math.nan)
+        return Terms(sample_weight, confidences)
 
     def possible(self, rows: State) -> bool:
         return not ((rows[0] < 0) | (rows[0] > 1)).any()

@@ -96,7 +96,7 @@ def by_sample(snapshot: Snapshot, keys: Sequence[str], more: NamedColumns) -> Na
 
 
 def _named(snapshot: Snapshot) -> NamedColumns:
-    ids, groups = snapshot.names.ids, snapshot.names.groups
+    ids, groups = snapshot.names.trusted().ids, snapshot.names.groups
     return {"id": np.array(ids, object), "group": np.full(len(ids), groups, object)}
 
 

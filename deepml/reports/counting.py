@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from deepml import plotting
-from deepml._batch.arguments import as_list
 from deepml._batch.options import Settings, parse_class_names
 from deepml._batch.tally import FLAGS
 from deepml._engine.averaging import Averaging, counts_of
 from deepml._engine.counting import CountingMetric
 from deepml._engine.source import Source
+from deepml._per_sample import wording
 from deepml._per_sample.base import Frame
 from deepml._per_sample.counts import Counted
-from deepml._warnings import warn
-from deepml.reports.members import Metrics, lacks_its_threshold, threshold_of
+from deepml._warnings import is_remaking
+from deepml.reports import members
+from deepml.reports.members import Metrics, threshold_of
 from deepml.reports.rendering.formats import visible
 from deepml.reports.report import Report
 from deepml.reports.snapshot import SAMPLE_WEIGHT, Snapshot
@@ -38,13 +39,11 @@ class CountingReport(Report, CountingMetric):
         self._averaging = averaging
         self.class_names = parse_class_names(class_names, settings)
         self._row_names = self.class_names[1:] if settings.task == "binary" else self.class_names
+        if settings.thresholds != (0.5,) and not is_remaking():  # Stored members stay as they are.
+            cut = list(settings.thresholds), settings.from_logits is False
+            given = members.checked(metrics, ())
+            metrics = {key: members.with_threshold(each, *cut) for key, each in given.items()}
         self._keep(metrics)
-        for key, metric in self._metrics.items():
-            if settings.thresholds != (0.5,) and lacks_its_threshold(metric):
-                warn(
-                    f"Metric {key!r} cuts at 0.5, and does not take over the report's threshold. "
-                    "Give it its own threshold=, even if that is 0.5."
-                )
 
     @abstractmethod
     def _matrix_of(self, samples: Any, once: Tensor) -> Tensor:
@@ -114,11 +113,11 @@ class CountingReport(Report, CountingMetric):
         words = [f"Counts are pooled over {len(snapshot.names.ids):,} {weighted}{self._unit}s."]
         if settings.task != "multiclass":
             cuts = f"{settings.thresholds[0]:g}" if len(settings.thresholds) == 1 else "its own cut"
-            words.append(f"A label is positive at a probability above {cuts}.")
-            same = [None], list(settings.thresholds), [*settings.thresholds] * len(self._row_names)
+            words.append(f"A label is positive at {wording.what_is_cut(settings)} above {cuts}.")
+            same = list(settings.thresholds), [*settings.thresholds] * len(self._row_names)
             for key, metric in self._metrics.items():
-                if as_list(cut := threshold_of(metric)) not in same:
-                    words.append(f"But {visible(key)} has threshold={cut}.")
+                if (cut := threshold_of(metric)) and cut not in same:
+                    words.append(f"But {visible(key)} has threshold={cut if cut[1:] else cut[0]}.")
         if settings.task != "binary":
             fate = "is left out of the mean" if math.isnan(absent) else f"scores {absent:g}"
             words.append(f"A class in neither targets nor predictions {fate}.")

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from deepml._batch.devices import moved, wide_float, without_autocast
+from deepml._batch.devices import moved, on_host, wide_float, without_autocast
 from deepml._batch.samples import weights_of
 from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote
-from deepml._engine import faults, names
+from deepml._engine import arguments, faults, names
 from deepml._engine.collectives import Route
 from deepml._engine.metric import StreamingMetric, add_together
 from deepml._engine.overrides import built_in
@@ -148,6 +148,8 @@ class Ledger(StreamingMetric):
         samples, device = len(rows[0]), measured[0][0].device
         weights = weights_of(source.info, samples, device) if self._weighted else None
         flags = torch.stack([each[0][:FLAGS].long() for each in measured]).amax(0)
+        if self._metrics and on_host(flags) and flags[OUTSIDE_UNIT]:
+            self._refuse_outside_unit()
         tally = faults.with_weights(flags, weights)
         if len(self._tally) > FLAGS:
             tally = torch.cat([tally, functools.reduce(torch.add, cells)])
@@ -180,13 +182,26 @@ class Ledger(StreamingMetric):
                 found[key] = moved(value, device)
         return found
 
-    def _checked(self, state: State) -> tuple[State, Vote]:
-        checked = super()._checked(state)
-        if self._from_logits is not False and state[0][OUTSIDE_UNIT]:
-            for key, scoring in self._layout()[0].items():
-                if scoring.rows.from_logits is False:
-                    faults.warn_of_logits(f"Metric {key!r}")
-        return checked
+    def _judge_outside_unit(self, state: State) -> None:
+        # A CPU has refused such batches already, unless an earlier release stored them.
+        if not on_host(state[0]):
+            self._refuse_outside_unit()
+        has_threshold = arguments.was_given(self, "threshold")
+        if self._from_logits is False:
+            faults.on_scores_outside_unit(type(self).__name__, False, has_threshold)
+        else:
+            for key, metric in self._metrics.items():
+                if metric._from_logits is False:
+                    has_own = arguments.was_given(metric, "threshold")
+                    faults.on_scores_outside_unit(f"Metric {key!r}", False, has_own)
+
+    def _refuse_outside_unit(self) -> None:
+        """Raise if a member needs probabilities, and was told that these scores are such."""
+        for key, metric in self._metrics.items():
+            stated = self._from_logits if metric._from_logits is None else metric._from_logits
+            settings = vars(metric).get("_settings")
+            if stated is False and settings and settings.needs_probabilities:
+                faults.on_scores_outside_unit(f"Metric {key!r}", True, False)
 
     def _stream_value(self, state: State) -> Any:
         """Two processes may have given the same id."""
@@ -213,7 +228,7 @@ class Ledger(StreamingMetric):
         A subset of multiclass masks has no confusion matrix.
         """
         tally, named, rows = self._whole_state()
-        chosen = names.places(named, ids)
+        chosen = names.places(named.trusted(), ids)
         groups = None if named.groups is None else [named.groups[row] for row in chosen]
         part = taken(rows, chosen)
         text = names.encode([named.ids[row] for row in chosen], groups, named.pooled)

@@ -6,8 +6,9 @@ from typing import Any
 from torchmetrics import Metric
 
 import deepml.metrics
+from deepml import _old_pickles
 from deepml._convert.counterparts import BY_NAME, counterpart
-from deepml._engine import arguments
+from deepml._engine import arguments, pickling
 from deepml._engine.members import is_all_ours
 from deepml._per_sample.base import Frame, Rows, Scoring
 from deepml.metrics.lesions import LesionPrecision, LesionRecall
@@ -86,23 +87,37 @@ def described(metric: Reportable) -> Description:
     options = given and dict(zip(arguments.defaults(kind), given[0], strict=False)) | given[1]
     name = next((name for name, each in _CONVERTED.items() if each is kind), kind.__name__)
     built_in = options is not None and _built_in(name) is kind
-    return {"class": name, "built_in": built_in, "options": options}
+    adopted = None if built_in else vars(metric).get("adopted_threshold")
+    description = {"class": name, "built_in": built_in, "options": options}
+    return description | {"adopted": adopted} if adopted else description
 
 
 def _built_in(name: str) -> Any:
     return _CONVERTED.get(name) or _OF_THE_SHELL.get(name) or vars(deepml.metrics).get(name)
 
 
-def threshold_of(metric: Reportable) -> Any:
-    """None if it takes none, or its options are unknown."""
-    options = described(metric)["options"]
-    return (
-        None if options is None else (arguments.defaults(type(metric)) | options).get("threshold")
-    )
+def threshold_of(metric: Reportable) -> list[float] | None:
+    """Return the metric's thresholds, or None if it takes none."""
+    if "threshold" not in arguments.defaults(arguments.our_base(type(metric))):
+        return None
+    return None if metric._settings.task == "multiclass" else list(metric._settings.thresholds)
 
 
-def lacks_its_threshold(metric: Reportable) -> bool:
-    return threshold_of(metric) == 0.5 and "threshold" not in described(metric)["options"]
+def with_threshold(metric: Reportable, threshold: Any, is_raw: bool) -> Reportable:
+    """Return a copy that cuts at this threshold, unless the metric takes none or was given one.
+
+    `is_raw` says that the report has `from_logits=False`.
+    """
+    if threshold_of(metric) is None or arguments.was_given(metric, "threshold"):
+        return metric
+    changes = {"threshold": threshold}
+    if is_raw and metric._from_logits is None:
+        changes["from_logits"] = False
+    if metric._settings.classes is None and len(threshold) > 1:
+        changes |= {"num_classes": len(threshold), "is_multiclass": False}
+    copy = pickling.remade(metric, **changes)
+    vars(copy)["adopted_threshold"] = [threshold, is_raw]
+    return copy
 
 
 def rebuilt(saved: Mapping[str, Description]) -> dict[str, Reportable]:
@@ -111,7 +126,11 @@ def rebuilt(saved: Mapping[str, Description]) -> dict[str, Reportable]:
     kinds = {key: _built_in(each["class"]) for key, each in built_in.items()}
     if not all(hasattr(kind, "_scoring") for kind in kinds.values()):
         raise ValueError(f"{saved} names something that is no metric.")
-    return {key: kind(**built_in[key]["options"]) for key, kind in kinds.items()}
+    made = {}
+    for key, each in built_in.items():
+        is_ours, options = each["class"] not in _CONVERTED, each["options"]
+        made[key] = kinds[key](**(_old_pickles.accepted(options) if is_ours else options))
+    return made
 
 
 def loaded(
@@ -127,6 +146,13 @@ def loaded(
         if key in given and (found := _difference(description, given[key], settled)):
             raise ValueError(f"The saved metric {key!r} and the given one differ: {found}.")
     metrics = {**built_in, **given}
+    for key in saved.keys() & given.keys():
+        if key in built_in and (threshold := threshold_of(built_in[key])) not in (None, [0.5]):
+            metrics[key] = with_threshold(
+                given[key], threshold, built_in[key]._from_logits is False
+            )
+        elif "adopted" in saved[key]:
+            metrics[key] = with_threshold(given[key], *saved[key]["adopted"])
     return {key: metrics[key] for key in (*saved, *given)}
 
 

@@ -105,9 +105,8 @@ class Report(Ledger):
         rising = -scores if self._higher_is_better(key) is False else scores
         rows = rising.argsort(kind="stable")[: positive_int("count", count)]
         scores = abs(scores) if snapshot.scores[key].counts_mistakes else scores
-        return [
-            (snapshot.names.ids[row], scores[row].item()) for row in rows[~np.isnan(scores[rows])]
-        ]
+        ids = snapshot.names.trusted().ids
+        return [(ids[row], scores[row].item()) for row in rows[~np.isnan(scores[rows])]]
 
     def cases(self) -> list[dict[str, Any]]:
         """For each sample and class: `id`, `group`, `class`, the counts, and the sample's scores.

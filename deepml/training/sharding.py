@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from torch.utils import data
 
+from deepml._batch.samples import MisplacedPositions
 from deepml._engine.collectives import gather_objects
 from deepml._warnings import warn
 from deepml.training.collating import Watched
@@ -122,15 +123,10 @@ class Shards:
             self._names_rows = rows == share.real or dropped
         if not self._names_rows:
             return None
-        if share.reordered or rows != share.real:
-            self._warn(
-                "A custom collate_fn or predict reorders, drops or adds samples, so a report "
-                "cannot tell their places in the data set. Its scores are right, but `worst` and "
-                "`mistakes` name the wrong samples. Let `predict` return Output(..., ids=)."
-            )
         # A report needs a name of its own for each row.
         added = [f"{share.indices[0]}+{row}" for row in range(share.real, rows)]
-        return share.indices[: min(rows, share.real)] + added
+        positions = share.indices[: min(rows, share.real)] + added
+        return MisplacedPositions(positions) if share.reordered or rows != share.real else positions
 
     def _warn(self, message: str, kind: str = "") -> None:
         if kind not in self._warned:

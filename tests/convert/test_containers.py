@@ -118,7 +118,7 @@ def test_options_device_and_syncing_carry_over():
     assert matrix([[0.3, 0.1]], [[1, 1]]).tolist() == [[[0, 0], [0, 2]], [[0, 0], [2, 0]]]
     assert matrix.compute() is matrix.compute()  # So one process may ask again by itself.
     assert (matrix.num_labels, matrix.threshold) == (2, 0.25)
-    with pytest.warns(UserWarning, match="Setting threshold has no effect"):
+    with pytest.raises(AttributeError, match="Cannot set threshold"):
         matrix.threshold = 0.5
     moved = convert(f1().to("meta", torch.float16).eval())
     assert (is_ours(moved), moved.device.type, moved.training) == (True, "meta", False)

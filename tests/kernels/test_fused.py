@@ -333,7 +333,7 @@ def test_the_launchers_are_bounded(monkeypatch):
 
 def test_a_new_signature_cannot_be_captured(as_on_a_gpu, monkeypatch):
     metric, labels = m.IoU(2), torch.ones(4, dtype=torch.int64, device=DEVICE)
-    metric.update(labels, labels)
+    metric.update(labels, LAYOUTS["misaligned"](labels))  # That also serves an aligned copy.
     replace_everywhere(monkeypatch, "is_capturing", lambda: True)
     metric.update(labels, labels)
     with pytest.raises(RuntimeError, match="Run one such batch before the capture"):

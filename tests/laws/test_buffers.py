@@ -161,3 +161,23 @@ def test_a_metric_is_freed_without_the_collector(make):
         assert [part() for part in parts] == [None] * len(parts)
     finally:
         gc.enable()
+
+
+def test_a_subclasses_value_and_a_pickles_state_are_copies():
+    class Raw(m.IoU):
+        def compute(self):
+            return self.counts_binary[4:]
+
+    metric = fed(Raw(), ([1, 0], [1, 1]))
+    value, saved = metric.compute(), metric.__getstate__()
+    metric.reset()
+    assert value.sum() == saved["states"]["counts_binary"].sum() == 2 * 2
+
+
+def test_a_refused_forward_of_a_subclass_leaves_no_trace_of_its_logits():
+    metric = Cropped()
+    metric([[3.0, -3.0, 1]], [[1, 0, 1]])
+    with pytest.raises(ValueError, match="target holds 7"):
+        metric([[3.0, -3.0, 1]], [[1, 7, 1]])
+    metric.reset()
+    assert fed(metric, ([[0.9, 0.2, 0.1]], [[1, 0, 0]])).compute() == 1

@@ -75,7 +75,10 @@ def test_a_training_step_with_a_set(backend):
 @pytest.mark.parametrize(
     "backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.inductor)]
 )
-def test_forward_in_one_whole_graph_that_never_recompiles(backend):
+@pytest.mark.parametrize("device", ["host", "accelerator"])
+def test_forward_in_one_whole_graph_that_never_recompiles(backend, device, request):
+    if device == "accelerator":
+        request.getfixturevalue("as_on_an_accelerator")
     names = [name for name in CASES if "report" not in name]
     metrics, counter = [CASES[name].make() for name in names], CompileCounterWithBackend(backend)
 
@@ -127,7 +130,7 @@ def test_forward_of_sets_and_of_converted_metrics():
         (lambda: Tversky(0.5), "update"),
     ],
 )
-def test_only_fixed_states_of_ours_may_enter_a_cuda_graph(make, operation):
+def test_only_fixed_states_of_ours_may_enter_a_cuda_graph(make, operation, as_on_an_accelerator):
     """New metrics of one kind share the compiled step."""
     backend, batch = CompileCounterWithBackend("eager"), (torch.rand(4), torch.arange(4.0) % 2)
     step = torch.compile(lambda each: each.update(*batch), backend=backend, fullgraph=True)
@@ -208,3 +211,16 @@ def test_metrics_work_while_another_thread_compiles():
 
     torch.compile(lambda values: values + 1, backend=backend)(torch.ones(1))
     assert values == [1, 1, 2]
+
+
+def test_a_refused_batch_costs_no_other_metric_its_own():
+    first, second = m.IoU(3), m.IoU(2)
+
+    @torch.compile(backend="aot_eager")
+    def step(labels):
+        first.to(labels.device).update(labels, labels)
+        second.update(labels, labels)
+
+    with pytest.raises(ValueError, match="target holds 2"):
+        step(torch.arange(3))
+    assert (first.confusion_matrix.sum(), second.update_count) == (3, 0)

@@ -24,7 +24,6 @@ from scipy import special
 
 from deepml import metrics as m
 from deepml._kernels.counts import count
-from deepml._warnings import DeepmlWarning
 
 every = pytest.mark.parametrize("name", CASES)
 seeds = st.integers(0, 2**32 - 1)
@@ -108,11 +107,16 @@ def test_bad_weights_lose_nothing(weights, message):
     assert metric.compute() == 1 / 2
 
 
-def test_a_metric_without_weights_says_so_once():
-    metric = m.Accuracy()
-    with pytest.warns(DeepmlWarning, match="sample_weights=True"):
-        assert metric([0, 1], [1, 1], sample_weight=[0, 1]) == 1 / 2
-    metric.update([0, 1], [1, 1], sample_weight=[0, 1])
+def test_a_metric_without_weights_refuses_them():
+    metric, batch = m.Accuracy(), ([0, 1], [1, 1])
+    alone = stock.MetricCollection([m.Accuracy(), m.F1Score()])
+    for call in (metric, metric.update, alone, alone.update):
+        with pytest.raises(ValueError, match="sample_weights=True"):
+            call(*batch, sample_weight=[0, 1])
+    assert not metric.update_called
+    mixed = stock.MetricCollection({"plain": metric, "weighted": m.Accuracy(sample_weights=True)})
+    mixed.update(*batch, sample_weight=[0, 1])
+    assert mixed(*batch, sample_weight=[0, 1]) == mixed.compute() == {"plain": 0.5, "weighted": 1}
 
 
 def test_a_set_gives_weights_to_those_built_for_them():

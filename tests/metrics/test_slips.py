@@ -162,7 +162,7 @@ def test_the_trainer_looks_at_its_first_batch_on_any_device(as_on_an_accelerator
     ],
 )
 def test_an_argmax_has_no_threshold(make):
-    with pytest.warns(DeepmlWarning, match=r"argmax has none.*preds\[:, 1\]"):
+    with pytest.raises(ValueError, match=r"has no threshold.*preds\[:, 1\]"):
         make()
 
 
@@ -178,7 +178,7 @@ def test_an_argmax_has_no_threshold(make):
     ],
 )
 def test_options_are_fixed_at_construction(metric, name):
-    with pytest.warns(DeepmlWarning, match=f"Setting {name} has no effect"):
+    with pytest.raises(AttributeError, match=f"Cannot set {name}"):
         setattr(metric, name, None)
 
 
@@ -191,15 +191,6 @@ def test_an_attribute_that_is_read_on_use_may_be_set():
     own, f_beta = Own(), m.FBetaScore(beta=1)
     own.threshold, f_beta.beta = 0.2, 2
     assert f_beta([1, 1, 0, 0], [1, 0, 1, 1]) == pytest.approx(5 / 14)
-
-
-def test_a_member_does_not_take_over_the_reports_threshold(tmp_path):
-    with pytest.warns(DeepmlWarning, match="'mcc' cuts at 0.5"):
-        report = ClassificationReport(threshold=0.8, metrics={"mcc": m.MatthewsCorrCoef()})
-    fed(report, ([0.6, 0.9], [0, 1])).subset([0]).save(tmp_path / "told.npz")
-    ClassificationReport.load(tmp_path / "told.npz")
-    told = {"mcc": m.MatthewsCorrCoef(threshold=0.5), "auroc": m.AUROC()}
-    ClassificationReport(threshold=0.8, metrics=told)
 
 
 def test_masks_with_a_channel_last_are_thin_volumes():

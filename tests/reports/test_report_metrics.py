@@ -333,17 +333,15 @@ def test_depth_maps_are_resampled_by_image():
     assert [case["r2"] for case in report.cases()] == pytest.approx(each)
 
 
-@pytest.mark.parametrize("kind", [m.LogLoss, m.Specificity])
-def test_a_member_for_probabilities_warns_of_logits(kind):
-    report = ClassificationReport(metrics={"it": kind(from_logits=False)})
+def test_a_member_for_probabilities_warns_of_logits():
+    report = ClassificationReport(metrics={"it": m.Specificity(from_logits=False)})
     report.update([-2.0, 3.0], [0, 1])
     with pytest.warns(UserWarning, match="'it' has from_logits=False"):
         report.compute()
 
 
-@pytest.mark.filterwarnings("ignore:Metric 'plain' cuts at 0.5")
 def test_the_note_names_a_member_that_cuts_elsewhere():
-    more = {"plain": m.Specificity(), "same": m.Specificity(threshold=0.8), "area": m.AUROC()}
+    more = {"plain": m.Specificity(threshold=0.5), "same": m.Specificity(), "area": m.AUROC()}
     report = fed(ClassificationReport(threshold=0.8, metrics=more), ([0.6, 0.9], [0, 1]))
     note = report.to_dict()["convention"]
     assert "above 0.8.\nBut plain has threshold=0.5." in note

@@ -95,11 +95,6 @@ def test_a_stock_metric_that_does_not_fit(metric, message):
         ClassificationReport(3, metrics={"m": metric})
 
 
-def test_a_stock_metric_does_not_take_the_reports_threshold():
-    with pytest.warns(UserWarning, match="'m' cuts at 0.5"):
-        ClassificationReport(threshold=0.25, metrics={"m": stock.BinaryRecall()})
-
-
 @pytest.mark.parametrize("form", [list, tuple, np.array, lambda labels: np.array(labels, object)])
 def test_names_as_labels(form, tmp_path):
     report = ClassificationReport(class_names=NAMES)

@@ -29,3 +29,20 @@ class MeanRelativeError(AdditiveMetric):
 
     def score(self, error, entries):
         return error / entries
+
+
+class PlainF1(torch.nn.Module):
+    """Macro F1 as a plain module, in which an absent class scores 0."""
+
+    def __init__(self, classes):
+        super().__init__()
+        self.classes = classes
+
+    def forward(self, preds, target):
+        guess, scores = preds.argmax(1), []
+        for label in range(self.classes):
+            hits = ((guess == label) & (target == label)).sum()
+            scores.append(
+                2 * hits / ((guess == label).sum() + (target == label).sum()).clamp(min=1)
+            )
+        return torch.stack(scores).mean()

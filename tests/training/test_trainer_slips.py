@@ -1,5 +1,6 @@
 """Ordinary slips with a criterion, a schedule or a loader, and right programs that look alike."""
 
+import functools
 import math
 from functools import partial
 
@@ -310,10 +311,16 @@ def test_a_collate_fn_that_only_pads_keeps_the_samples_places(workers):
         (lambda samples: padded(samples + [each for each in samples if len(each[0]) == 6]), 5 / 9),
     ],
 )
-def test_a_collate_fn_that_sorts_drops_or_adds_needs_ids(collate_fn, accuracy):
-    with pytest.warns(DeepmlWarning, match="collate_fn.*ids") as caught:
-        assert scored(ClassificationReport(), collate_fn=collate_fn) == pytest.approx(accuracy)
-    assert len(caught) == 1
+def test_a_collate_fn_that_sorts_drops_or_adds_needs_ids(collate_fn, accuracy, tmp_path):
+    report = ClassificationReport()
+    assert scored(report, collate_fn=collate_fn) == pytest.approx(accuracy)
+    report.save(tmp_path / "report")
+    for each in (report, ClassificationReport.load(tmp_path / "report")):
+        assert each.interval("accuracy").value == pytest.approx(accuracy)
+        assert sum(kind.samples for kind in each.confusions()) > 0
+        for naming in (each.worst, each.mistakes, each.cases, functools.partial(each.subset, [0])):
+            with pytest.raises(ValueError, match=r"collate_fn.*ids="):
+                naming()
 
 
 def test_a_reports_subclass_gets_the_places_of_shuffled_samples():

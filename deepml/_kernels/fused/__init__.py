@@ -59,17 +59,35 @@ def launch_for(
 ) -> Launch | None:
     """Return the launch of `make(batch, *options)` for this batch, or None if it has none."""
     plan, preds, target, *resizing = batch
-    # A compiled kernel assumes the alignment and the divisible sizes that it first saw.
+    # A compiled kernel assumes the divisible sizes and the alignment that it first saw.
     signature = (
         *(make, plan, preds.device, *options, *resizing),
-        *(preds.shape, preds.stride(), preds.dtype, preds.data_ptr() % 16),
-        *(target.shape, target.stride(), target.dtype, target.data_ptr() % 16),
+        *(preds.shape, preds.stride(), preds.dtype, target.shape, target.stride(), target.dtype),
+        *(preds.data_ptr() % 16 == 0, target.data_ptr() % 16 == 0),
     )
     if (launcher := _launchers.get(signature)) is None and signature not in _launchers:
-        if len(_launchers) >= _MOST_LAUNCHERS:
-            _launchers.pop(next(iter(_launchers)), None)
-        launcher = _launchers[signature] = _new_launcher(make, batch, options)
+        if is_capturing():
+            launcher = _for_a_capture(signature, batch)
+        else:
+            if len(_launchers) >= _MOST_LAUNCHERS:
+                _launchers.pop(next(iter(_launchers)), None)
+            launcher = _launchers[signature] = _new_launcher(make, batch, options)
     return launcher and partial(launcher, preds, target)
+
+
+def _for_a_capture(signature: tuple[Any, ...], batch: Batch | UpsampledBatch) -> Launcher | None:
+    """Find a launcher that assumes less alignment: a capture may copy its warm-up's inputs."""
+    *rest, preds, target = signature
+    for aligned in ((preds, False), (False, target), (False, False)):
+        if (*rest, *aligned) in _launchers:
+            return _launchers[(*rest, *aligned)]
+    if 0 in batch.plan.preds_shape:
+        return None
+    raise RuntimeError(
+        "A CUDA graph cannot capture the first update on inputs of these shapes, strides and "
+        "dtypes, which compiles and checks a kernel. Run one such batch before the capture, and "
+        "then call reset()."
+    )
 
 
 def _new_launcher(
@@ -79,12 +97,6 @@ def _new_launcher(
     is_supported = all(dtype in _FLOATS or not dtype.is_floating_point for dtype in dtypes)
     if 0 in batch.plan.preds_shape or not is_supported:
         return None
-    if is_capturing():
-        raise RuntimeError(
-            "A CUDA graph cannot capture the first update on inputs of these shapes, strides and "
-            "dtypes, which compiles and checks a kernel. Run one such batch before the capture, "
-            "and then call reset()."
-        )
     launcher = make(batch, *options)
     if launcher is None or launcher.name in _failed:
         return None
