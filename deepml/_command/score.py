@@ -123,7 +123,8 @@ def _run(parser: argparse.ArgumentParser, out: Path | None, json: bool, **option
         from deepml._command.output import page, writing
         from deepml._readers import files
 
-    prepared = writing.prepared(out) if out else contextlib.nullcontext()
+    inputs = [*paths, Path(options["labels"])] if options["labels"] else paths
+    prepared = writing.prepared(out, inputs) if out else contextlib.nullcontext()
     with files.quiet(), without_native_output(), prepared:
         study = _study(paths, options)
         if out:

@@ -172,6 +172,33 @@ def test_an_out_that_cannot_be_written_is_refused_before_the_work(tmp_path, caps
     assert "report.html is a folder" in refusal(capsys, "score", "no", "no", "--out", tmp_path)
 
 
+@pytest.mark.parametrize("way", ["plain", "detour", "link", "hard link", "linked folder"])
+def test_an_input_is_never_written_over(way, tmp_path, capsys):
+    run, link, columns = tmp_path / "run", tmp_path / "link", ("--truth", "target", "--pred", "id")
+    (tmp_path / "a.csv").write_text("id,target\n0,0\n1,1\n")
+    printed(capsys, "score", tmp_path / "a.csv", *columns, "--out", run)
+    given, out, before = run / "cases.csv", run, (run / "cases.csv").read_bytes()
+    if way == "detour":
+        out = tmp_path / "new/../run"
+    elif way == "linked folder":
+        (out := link).symlink_to(run)
+    elif way != "plain":
+        (link.symlink_to if way == "link" else link.hardlink_to)(given)
+        given = link
+    assert "which this command reads" in refusal(capsys, "score", given, *columns, "--out", out)
+    assert "which this command reads" in refusal(
+        capsys, "score", "a", "b", "--labels", given, "--out", out
+    )
+    assert (run / "cases.csv").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_of_someone_else_is_never_written_over(name, tmp_path, capsys):
+    (tmp_path / name).write_text("mine")
+    assert f"write over {tmp_path / name}" in refusal(capsys, "score", "a", "b", "--out", tmp_path)
+    assert (tmp_path / name).read_text() == "mine"
+
+
 def test_compare(tmp_path, capsys):
     pred, truth = folders(tmp_path, CASES)
     for name, preds in (("a", pred), ("b", truth)):

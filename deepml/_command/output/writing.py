@@ -5,13 +5,14 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from deepml._command import saved
 from deepml._command.output import page
 from deepml._command.output.page import Study
+from deepml.reports import storage
 from deepml.reports.rendering import report_page
 from deepml.reports.rendering.report_page import Contents
 
@@ -19,12 +20,11 @@ FILES = "report.npz", "classes.csv", "cases.csv", "report.html"
 
 
 @contextlib.contextmanager
-def prepared(out: Path) -> Iterator[None]:
+def prepared(out: Path, inputs: Sequence[Path]) -> Iterator[None]:
     """Refuses before the work if `out` cannot be written. A failure leaves no new folder."""
     new = [folder for folder in (out, *out.parents) if not folder.exists()]
-    if taken := [out / name for name in FILES if (out / name).is_dir()]:
-        raise ValueError(f"{taken[0]} is a folder. Move it, or choose another --out.")
     with _naming(f"into {out}"):
+        _refuse_losses(out.resolve(), inputs)  # Unresolved, new/../old would look empty.
         out.mkdir(parents=True, exist_ok=True)
         _stage(out).cleanup()
     for left in out.glob(".????????.partial"):  # By a run that was killed as it wrote.
@@ -36,6 +36,25 @@ def prepared(out: Path) -> Iterator[None]:
             for made in new:
                 made.rmdir()
         raise
+
+
+def _refuse_losses(out: Path, inputs: Sequence[Path]) -> None:
+    """Raise unless all that would be replaced is an earlier run's output, and no input."""
+    fix = "Move it, or choose another --out."
+    taken = [out / name for name in FILES if (out / name).exists()]
+    for path in taken:
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder. {fix}")
+        if any(each.exists() and each.samefile(path) for each in inputs):
+            raise ValueError(f"--out would write over {path}, which this command reads. {fix}")
+    if taken:
+        try:
+            storage.kind_of(out / FILES[0])
+        except (ValueError, FileNotFoundError):
+            raise ValueError(
+                f"--out would write over {taken[0]}, and no report of deepml's shows that an "
+                f"earlier run wrote it. {fix}"
+            ) from None
 
 
 def write(out: Path, study: Study, title: str) -> None:
