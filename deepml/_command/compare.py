@@ -26,7 +26,7 @@ def _run(a: str, b: str, key: str | None) -> int:
 
     first, second = saved.models(a, b)
     before, after = ([run.report for run in runs] for runs in (first, second))
-    found = compare(before, after, key or first[0].usual_key)
-    saved.shared_settings(first + second)
-    print(found, flush=True)
+    key = key or first[0].usual_key
+    saved.check_units(first + second, [key])
+    print(compare(before, after, key), flush=True)
     return 0

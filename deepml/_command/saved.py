@@ -11,8 +11,8 @@ from deepml import reports
 from deepml._command.stray_labels import with_shared_classes
 from deepml._readers import sheets
 from deepml._readers.masks import few_quoted
-from deepml._warnings import warn
 from deepml.reports import storage
+from deepml.reports.folders.scoring import MEASURED
 from deepml.reports.report import Report, examined
 from deepml.reports.words import counted
 
@@ -54,25 +54,38 @@ def models(*places: str) -> list[list[SavedRun]]:
     return [[run._replace(report=next(alike)) for run in seeds] for seeds in found]
 
 
+def check_units(runs: Sequence[SavedRun], keys: Sequence[str]) -> None:
+    """Raise if a key depends on a unit in which the runs differ."""
+    for key in filter(MEASURED.__contains__, keys):
+        setting = "volumes" if key == "volume_error" else "unit"
+        if len(units := {run.settings[setting] for run in runs if setting in run.settings}) > 1:
+            raise ValueError(
+                f"The reports measure {key} in {' and in '.join(sorted(units))}. Score all with "
+                "one --spacing."
+            )
+
+
 def shared_settings(runs: Sequence[SavedRun]) -> dict[str, str]:
-    """Those in which the runs agree. The reports check their other options themselves."""
+    """Return the settings in which the runs agree."""
     stated = [run.settings for run in runs]
-    if len(units := {each["unit"] for each in stated if "unit" in each}) > 1:
-        warn(f"The reports measure in {' and in '.join(sorted(units))}. Give all one --spacing.")
     return {k: said for k, said in stated[0].items() if all(each.get(k) == said for each in stated)}
 
 
 def by_subgroup(models: Models, path: Path, by: str) -> dict[str, Models]:
-    """For each value of the column, the models on its samples. The first column has the ids."""
-    sheet = sheets.read(path, [0, by])
-    value_of = dict(zip(sheet.ids(0), sheet.texts[by], strict=True))
+    """Return, for each value of the column, the models on its samples."""
+    sheet = sheets.read(path, [0, 1, by])
+    # R and pandas put unnamed row numbers first, unless those are all that can be the ids.
+    is_numbered = sheet.header[0] in ("", "Unnamed: 0") and "".join(sheet.texts[0]).isdecimal()
+    column = int(is_numbered and sheets.folded(sheet.header[1]) != sheets.folded(by))
+    value_of = dict(zip(sheet.ids(column), sheet.texts[by], strict=True))
     found: dict[str, Models] = collections.defaultdict(dict)
     for name, reports_of_seeds in models.items():
         members = collections.defaultdict(list)
         for each in examined(reports_of_seeds[0]).snapshot.names.ids:
-            members[value_of.get(str(each), "")].append(each)
+            # cases.csv has an apostrophe before an id that looks like a formula.
+            members[value_of.get(str(each), value_of.get(f"'{each}", ""))].append(each)
         if lacking := members.get(""):
-            fix = f"Its first column must hold the ids, and has {few_quoted(value_of, 3)}"
+            fix = f"Its first named column must hold the ids, and has {few_quoted(value_of, 3)}"
             if (first := str(lacking[0])) in value_of:
                 row = sheet.rows[list(value_of).index(first)]
                 fix = f"Fill in the empty cells, as in row {row}, with 'unknown' if need be"

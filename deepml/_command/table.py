@@ -61,6 +61,7 @@ def _run(
     runs = dict(zip(places, saved.models(*places.values()), strict=True))
     every = [run for seeds in runs.values() for run in seeds]
     chosen = [key.strip() for key in (keys or every[0].usual_key).split(",") if key.strip()]
+    saved.check_units(every, chosen)
     reports = {name: [run.report for run in seeds] for name, seeds in runs.items()}
     tables = {"": table(reports, chosen, baseline=baseline, **style)}
     if subgroups and by:  # The table of all cases has checked the options.

@@ -13,6 +13,10 @@ WHITES = 1, 255, 65535
 _USUAL_VOIDS = 255, 65535, -1, -100
 
 _GIVE_COLOURS = 'Give each class its colour in a file for --labels, as in "road": "#804080".'
+_IS_COLOURED = (
+    f"is a colour mask, or has 3 layers. {_GIVE_COLOURS} For layers, save one file each, and pass "
+    "--class-files."
+)
 
 
 class Decoder:
@@ -93,7 +97,7 @@ class Decoder:
         """The label of each code that is present, by the first reading in which all are known."""
         readings = list(self._readings(mask, present, is_truth))
         if not readings:
-            raise MaskError(f"is a colour mask. {_GIVE_COLOURS}")
+            raise MaskError(_IS_COLOURED)
         for values in readings:
             if self._known.issuperset(values):
                 return values
@@ -163,6 +167,6 @@ def label_sets(mask: MaskFile) -> list[frozenset[int]]:
     """The labels in a mask, under each way to read it."""
     _check_count(mask)
     if not mask.numbers:
-        raise MaskError(f"is a colour mask. {_GIVE_COLOURS}")
+        raise MaskError(_IS_COLOURED)
     present = RunLengths(mask.codes.ravel("K")).present()
     return [frozenset(numbers[present].tolist()) for numbers in mask.numbers]

@@ -149,7 +149,10 @@ def of_channels(array: Array) -> MaskFile:
     if array.shape[-1] in (2, 4):
         array, alpha = array[..., :-1], array[..., -1]
         if (alpha != (np.iinfo(alpha.dtype).max if alpha.dtype.kind in "iu" else 1)).any():
-            raise MaskError("is partly transparent. Save the labels alone, without alpha.")
+            raise MaskError(
+                f"is partly transparent, or has {array.shape[-1] + 1} layers. Save one label for "
+                "each voxel, without alpha, or one file for each layer, which --class-files takes."
+            )
     if all(np.array_equal(array[..., 0], other) for other in np.moveaxis(array, -1, 0)[1:]):
         return of_numbers(array[..., 0])
     if array.shape[-1] != 3 or not _fits_a_byte(array):

@@ -1,16 +1,25 @@
 """A sheet's labels and columns of scores -> numbered classes."""
 
+import contextlib
+import itertools
 import re
-from collections.abc import Sequence
+import string
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
 
+from deepml._readers import sheets
 from deepml._readers.masks import Array, few_quoted
 from deepml._readers.sheets import Sheet, as_number, folded, in_order, warn_of_spellings
 from deepml._warnings import warn
 
 MOST_CLASSES = 32_768
+# As programs write one. With a leading zero or an unsigned exponent, as 01 or 3E10, it is a code.
+_NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,99})(\.\d*)?([eE][+-]\d\d?)?")
+# Of the rows that do not have the commonest prediction. An SVM's scores contradict far fewer.
+_MOST_DISAGREEING = 0.2
 
 
 class Classified(NamedTuple):
@@ -26,31 +35,44 @@ def classified(
 ) -> Classified:
     columns = [sheet.filled(name) for name in (truth, pred) if name]
     found = [set(column) for column in columns]
-    label_of = {cell: cell for cell in set().union(*found)}
-    if all(re.fullmatch(r"(0|-?[1-9]\d*)(\.0+)?", cell) for cell in label_of):
-        label_of = {cell: cell.partition(".")[0] for cell in label_of}  # As pandas writes integers.
+    positive = positive and positive.strip()
+    label_of = _labels_of(found[0], set().union(*found, [positive or ""]))
     _look(sheet, *({label_of[cell] for cell in cells} for cells in found))
-    labels = in_order(set(label_of.values()))
+    labels = in_order({label_of[cell] for cells in found for cell in cells})
     by_label = _columns_of(labels, scores) if len(scores) > 1 else {}
     names = in_order({*labels, *by_label})
 
     if positive is None and set(names) <= {"0", "1"}:
         positive = "1"
     if positive is not None:
-        names = _two_sides(names, label_of.get(positive.strip(), positive.strip()))
+        names = _two_sides(names, label_of.get(positive, positive))
         if len(scores) == 1:
-            _look_at_the_side(scores[0], *names)
+            _check_the_side(sheet, scores[0], *names)
     elif len(scores) == 1 or len(names) == 1:
         raise ValueError(
             f"{sheet.path} has the labels {few_quoted(names)}. Name the positive one of two with "
             "--positive, or give --scores a column for each label."
         )
     number = {name: at for at, name in enumerate(names)}
-    code = {cell: number[label] for cell, label in label_of.items()}
+    code = {cell: number[label_of[cell]] for cells in found for cell in cells}
     target, *guessed = (np.fromiter(map(code.__getitem__, each), np.int64) for each in columns)
     ordered = [by_label[name] for name in names] if by_label else scores
     stacked = np.stack([sheet.numbers[name] for name in ordered], 1) if scores else None
     return Classified(names, positive is not None, target, next(iter(guessed), None), stacked)
+
+
+def _whole(cell: str) -> str | None:
+    is_whole = _NUMBER.fullmatch(cell) and Fraction(cell).denominator == 1
+    return str(Fraction(cell)) if is_whole else None
+
+
+def _labels_of(true: set[str], cells: set[str]) -> dict[str, str]:
+    """Return each cell's label. 1.0 is 1, except in a truth of codes such as 250.0 and 250.1."""
+    whole = {cell: _whole(cell) for cell in cells}
+    if all(whole[cell] for cell in true):
+        return {cell: number or cell for cell, number in whole.items()}
+    spelled = {whole[cell]: cell for cell in sorted(true) if whole[cell]}
+    return {cell: cell if cell in true else spelled.get(whole[cell], cell) for cell in whole}
 
 
 def _look(sheet: Sheet, true: set[str], guessed: set[str] | None = None) -> None:
@@ -69,10 +91,13 @@ def _look(sheet: Sheet, true: set[str], guessed: set[str] | None = None) -> None
         )
     warn_of_spellings(labels, "classes")
     if guessed and true.isdisjoint(guessed):
-        warn(
+        message = (
             f"The predictions ({few_quoted(sorted(guessed))}) share no label with the truth "
             f"({few_quoted(sorted(true))}). Write the labels alike in both columns."
         )
+        if len(true) > 1:
+            raise ValueError(message)
+        warn(message)  # All samples are of one class, which a model may miss.
 
 
 def _two_sides(names: list[str], positive: str) -> list[str]:
@@ -84,9 +109,23 @@ def _two_sides(names: list[str], positive: str) -> list[str]:
     return [*(others or ["0" if positive == "1" else f"not {positive}"]), positive]
 
 
-def _look_at_the_side(column: str, negative: str, positive: str) -> None:
-    last_words = rf"(^|[\W_]){re.escape(negative)}$"
-    if re.search(last_words, column, re.I) and not folded(column).endswith(folded(positive)):
+def _check_the_side(sheet: Sheet, column: str, negative: str, positive: str) -> None:
+    """Refuse the negative label's column where its complement proves it, and else go by name."""
+    sides, scores = {negative: column}, sheet.numbers[column]
+    for other in sheet.header if sheet.path.is_file() else ():  # A pipe can be read only once.
+        if _by_name([negative, positive], [column, other]) != sides | {positive: other}:
+            continue
+        sums = np.zeros(1)
+        with contextlib.suppress(ValueError):  # It need not hold numbers.
+            sums = scores + sheets.read(sheet.path, [], [other]).numbers[other]
+        if any(np.allclose(sums, total, rtol=0.02) for total in (1, 100)):
+            raise ValueError(
+                f"{column!r} is the score of {negative!r}, but one column must be that of the "
+                f"positive label {positive!r}. Pass --scores {other!r}, or change --positive."
+            )
+    is_longer = len(positive) > len(negative) and folded(column).endswith(folded(positive))
+    last_words = rf"(^|\W){re.escape(negative.replace('_', ' '))}$"
+    if re.search(last_words, column.replace("_", " "), re.IGNORECASE) and not is_longer:
         warn(
             f"{column!r} is read as the score of {positive!r}, but is named after {negative!r}. "
             "Check --positive and --scores."
@@ -94,22 +133,54 @@ def _look_at_the_side(column: str, negative: str, positive: str) -> None:
 
 
 def _columns_of(labels: list[str], columns: Sequence[str]) -> dict[str, str]:
-    """Each label's column. One that is left over is of a class that no row has."""
-    plain = {column: folded(column) for column in columns}
-    found = {}
-    for label in labels:
-        ending = re.compile(rf"(?<!\d(?=\d)){re.escape(folded(label))}$")  # 11 does not end in 1.
-        if fitting := [column for column, name in plain.items() if ending.search(name)]:
-            found[label] = min(fitting, key=lambda each: (len(each), not each.endswith(label)))
-    if len(set(found.values())) == len(labels):
-        start = found[labels[0]][: -len(labels[0])]
-        spare = {each.removeprefix(start): each for each in columns if each not in found.values()}
-        return spare | found
+    """Return each label's column: by name, or else by order if the labels count from 0."""
+    if named := _by_name(labels, columns):
+        return named
     numbered = {str(at): column for at, column in enumerate(columns)}
     if numbered.keys() >= set(labels):
         return numbered
-    lacking = [label for label in labels if label not in found] or labels
+    lacking = [label for label in labels if not any(folded(label) in folded(c) for c in columns)]
     raise ValueError(
-        f"Each label needs one of --scores whose name ends in it, as p_cat does in cat. There is "
-        f"none for {few_quoted(lacking)} among {few_quoted(columns)}."
+        f"Each label needs one of --scores that is named after it, as p_cat is after cat. There is "
+        f"none for {few_quoted(lacking or labels)} among {few_quoted(columns)}."
     )
+
+
+def _by_name(labels: list[str], columns: Sequence[str]) -> dict[str, str] | None:
+    """A label ends its column's name, but for a shared ending or what follows the first number."""
+    backwards = zip(*(column[::-1] for column in columns), strict=False)
+    shared = "".join(x[0] for x in itertools.takewhile(lambda x: len(set(x)) == 1, backwards))
+    cuts = range(len(shared.rstrip(string.digits)), -1, -1)  # No cut parts a number.
+    ways = [{each: each[: len(each) - cut] for each in columns} for cut in cuts]
+    ways.append({each: re.sub(r"(?<=\d)\D.*", "", each) for each in columns})
+    return next(filter(None, (_by_ending(labels, stems) for stems in ways)), None)
+
+
+def _by_ending(labels: list[str], stems: Mapping[str, str]) -> dict[str, str] | None:
+    """`stems` has a name for each column. One that is left over is of a class that no row has."""
+    plain = {column: folded(stem) for column, stem in stems.items()}
+    found = {}
+    for label in labels:
+        ending = re.compile(rf"(?<!\d(?=\d)){re.escape(folded(label))}$")  # 11 does not end in 1.
+        if not (fitting := [column for column, name in plain.items() if ending.search(name)]):
+            return None
+        found[label] = min(fitting, key=lambda c: (len(stems[c]), not stems[c].endswith(label)))
+    start, used = stems[found[labels[0]]][: -len(labels[0])], set(found.values())
+    found = {stems[each].removeprefix(start): each for each in stems if each not in used} | found
+    return found if len(used) == len(labels) and len(found) == len(stems) else None
+
+
+def warn_of_disagreement(pred: Array, scores: Array) -> None:
+    """Warn if the scores cannot be those that the predictions came from."""
+    if scores.shape[1] == 1:
+        order = np.lexsort([pred, scores[:, 0]])
+        # As the cut rises past a row, a predicted 1 starts to disagree and a predicted 0 stops.
+        disagreeing = (pred == 0).sum() + (2 * pred[order] - 1).cumsum().min(initial=0)
+    else:
+        disagreeing = (scores[np.arange(len(pred)), pred] < scores.max(1)).sum()
+    if disagreeing > _MOST_DISAGREEING * (len(pred) - np.bincount(pred).max()) + 1:
+        warn(
+            f"The scores disagree with --pred in {disagreeing / len(pred):.1%} of the rows"
+            f"{', even at the best cut' if scores.shape[1] == 1 else ''}. Check that each column "
+            "is its own label's score, and not that of the predicted label."
+        )

@@ -12,24 +12,33 @@ from typing import NamedTuple, TextIO
 import numpy as np
 
 from deepml._readers.masks import Array, few
-from deepml._readers.text import opened
+from deepml._readers.text import MOST_BYTES, opened
 from deepml._warnings import warn
 
 _PIECE = 512  # Rows. Few enough that the cells of other columns never pile up.
 _FIRST_ROW = "The first row must name the columns, so remove any title above it."
+_MISSING = re.compile(r"[#<-]?(n/?a|nan|null)>?", re.IGNORECASE)
 
 
 class Sheet(NamedTuple):
     """Its columns go by the names that were asked for."""
 
     path: Path
+    header: list[str]
     rows: Array  # The number of each, as a spreadsheet shows it.
     texts: dict[str | int, list[str]]
     numbers: dict[str | int, Array]
 
     def filled(self, name: str | int) -> list[str]:
-        if "" in (cells := self.texts[name]):
-            raise _empty(self.path, self.rows[cells.index("")], name)
+        """Return a column's cells. Refuse an empty one, and among numbers one such as NA."""
+        distinct = set(cells := self.texts[name])
+        missing = set(filter(_MISSING.fullmatch, distinct))
+        others = distinct - missing
+        if not (missing and others and all(math.isfinite(as_number(cell)) for cell in others)):
+            missing = distinct & {""}
+        if missing:
+            at = min(map(cells.index, missing))
+            raise _missing(self.path, self.rows[at], name, cells[at])
         return cells
 
     def ids(self, name: str | int) -> list[str]:
@@ -47,7 +56,7 @@ class Sheet(NamedTuple):
 def read(path: Path, texts: Sequence[str | int], numbers: Sequence[str] = ()) -> Sheet:
     """A column is asked for by its name or its place. Empty rows are passed over."""
     with opened(path, "CSV") as file:
-        pieces = _pieces(path, file)
+        pieces = _pieces(path, file, {folded(n) for n in (*texts, *numbers) if type(n) is str})
         first = next(pieces)
         header = first[1][0]
         places = {name: _place(path, header, name) for name in (*texts, *numbers)}
@@ -64,7 +73,7 @@ def read(path: Path, texts: Sequence[str | int], numbers: Sequence[str] = ()) ->
     if not any(map(len, numbering)):
         raise ValueError(f"{path} has no row below its header.")
     joined = {name: np.concatenate(parts) for name, parts in values.items()}
-    return Sheet(path, np.concatenate(numbering), words, joined)
+    return Sheet(path, header, np.concatenate(numbering), words, joined)
 
 
 def folded(name: str) -> str:
@@ -95,20 +104,26 @@ def _plain(cells: list[str]) -> list[str]:
     return list(map(str.strip, cells))
 
 
-def _pieces(path: Path, file: TextIO) -> Iterator[tuple[Array, list[list[str]]]]:
-    """From the header on: the numbers of some rows, and their cells."""
+def _pieces(path: Path, file: TextIO, names: set[str]) -> Iterator[tuple[Array, list[list[str]]]]:
+    """Yield the numbers and the cells of some rows at a time, from the header on."""
     lines = enumerate(file, 1)
-    start, first = next((each for each in lines if each[1].strip(',;" \t\r\n')), (1, ""))
-    sniffer = csv.Sniffer()
-    sniffer.preferred = ["\t", ";", ","]  # A name holds a comma more often than either other.
+    start, first = next((x for x in lines if x[1].replace('""', "").strip(",; \t\r\n")), (1, ""))
+    head = [first, *itertools.islice(file, _PIECE)]  # A quoted name may span lines.
+    csv.field_size_limit(MOST_BYTES)
     try:
-        delimiter = sniffer.sniff(first[:4096].replace('"', ""), ",;\t").delimiter
-    except csv.Error:
+        headers = {d: next(csv.reader(head, delimiter=d, skipinitialspace=True)) for d in "\t;,"}
+    except csv.Error as error:
+        raise ValueError(f"{path}, row {start}: {error}. Save it as CSV in UTF-8.") from None
+    # The delimiter is the one that gives the names asked for, and otherwise the most columns.
+    delimiter = max(
+        headers, key=lambda d: (len(names.intersection(map(folded, headers[d]))), len(headers[d]))
+    )
+    if len(headers[delimiter]) < 2:
         raise ValueError(
             f"{path} starts with {first.strip()[:60]!r}, and not with columns that commas, "
             f"semicolons or tabs part. {_FIRST_ROW}"
-        ) from None
-    rest = itertools.chain([first], file)
+        )
+    rest = itertools.chain(head, file)
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
     for row in itertools.count(start, _PIECE):
         piece: list[list[str]] = []
@@ -162,7 +177,7 @@ def _numbers(path: Path, name: str | int, rows: Array, cells: list[str]) -> Arra
     if not np.isfinite(values).all():
         at = int(np.isfinite(values).argmin())
         if not cells[at].strip():
-            raise _empty(path, rows[at], name)
+            raise _missing(path, rows[at], name, "")
         fix = "Write decimals with a point, and no comma" if "," in cells[at] else "Correct it"
         raise ValueError(
             f"{path}, row {rows[at]}: {name!r} is {cells[at]!r}, and no finite number. {fix}."
@@ -177,6 +192,7 @@ def as_number(cell: str) -> float:
         return math.nan
 
 
-def _empty(path: Path, row: int, name: str | int) -> ValueError:
+def _missing(path: Path, row: int, name: str | int, cell: str) -> ValueError:
     column = f"column {name + 1}" if isinstance(name, int) else repr(name)
-    return ValueError(f"{path}, row {row}: {column} is empty. Fill it in, or remove the row.")
+    fault = f"is {cell!r}, which among numbers is a missing value" if cell else "is empty"
+    return ValueError(f"{path}, row {row}: {column} {fault}. Fill it in, or remove the row.")

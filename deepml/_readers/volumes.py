@@ -61,7 +61,8 @@ def nrrd(path: Path) -> MaskFile:
         for key, name in said.items()
         if key.startswith("segment") and key.endswith("_name")  # 3D Slicer's, after ":=".
     }
-    if segments and (layers := reader.GetNumberOfComponents()) > 1:
+    layers = reader.GetNumberOfComponents()
+    if layers > 1 and (segments or "list" in said.get("kinds", "").lower()):
         raise MaskError(
             f"keeps its segments in {layers} layers, as 3D Slicer does where they overlap. Export "
             "one label map, or one file for each segment, which --class-files takes."

@@ -18,7 +18,9 @@ RANDOM = np.random.default_rng(0)
 TRUE = RANDOM.integers(3, size=40)
 LOGITS = RANDOM.normal(size=(40, 3)) + np.eye(3)[TRUE]
 CHANCES, OTHER = softmax(LOGITS, 1), np.where(RANDOM.random(40) < 0.7, TRUE, 0)
-CLEAN = "file,True label,guess,p\na,NA,NA,0.5\nb,01,1,0.25\nc,1,1,1e-3\nd,é,NA,1\ne,01,01,0\n"
+CLEAN = (
+    "file,True label,guess,p\na,NA,NA,0.5\nb,01,1,0.25\nc,1,1,1e-3\nd,é,é,1\nf,é,NA,1\ne,01,01,0\n"
+)
 COLUMNS = "--truth", "True label", "--pred", "guess", "--id", "file"
 
 
@@ -56,14 +58,22 @@ def assert_values(contents, wanted):
         (["wildcat", "cat", "big dog"], ["p_wildcat", "P_Cat", "p_big_dog"], CHANCES),
         (["11", "1", "0"], ["s11", "s1", "s0"], LOGITS),
         (["0", "1", "2"], ["p10", "p1", "p2"], CHANCES),
+        (["0", "1", "2"], ["p1", "p2", "p3"], CHANCES),
+        (["0", "2", "1"], ["class_0_prob", "class_2_prob", "class_1_prob"], CHANCES),
+        (["2", "1", "0"], ["P(2)", "P(1)", "P(0)"], CHANCES),
+        (["1", "0", "2"], ["p_1.0", "p_0.0", "p_2.0"], CHANCES),
+        (["1", "2", "3"], ["p_1.0", "p_2.0", "p_3.0"], CHANCES),
+        (["2", "0", "1"], ["2_fox", "0_cat", "1_dog"], CHANCES),
+        (["dog", "cat", "fox"], ["dog_score", "cat_score", "fox_score"], CHANCES),
     ],
 )
 def test_a_column_of_scores_for_each_label(labels, columns, scores, has_pred, sheet, capsys):
     names = np.array(labels)
-    path = sheet(y=names[TRUE], guess=names[OTHER], **dict(zip(columns, scores.T, strict=True)))
+    guess = np.append(TRUE[:2], scores.argmax(1)[2:]) if has_pred else scores.argmax(1)
+    path = sheet(y=names[TRUE], guess=names[guess], **dict(zip(columns, scores.T, strict=True)))
     given = ["--scores", ",".join(columns), *(["--pred", "guess"] if has_pred else [])]
     found = as_json(capsys, "score", path, "--truth", "y", *given)
-    assert_values(found, expected(TRUE, OTHER if has_pred else scores.argmax(1), CHANCES))
+    assert_values(found, expected(TRUE, guess, CHANCES))
     assert {row["class"]: row["samples"] for row in found["classes"]} == dict(
         zip(labels, np.bincount(TRUE), strict=True)
     )
@@ -93,6 +103,53 @@ def test_binary_tasks(given, sheet, capsys):
     logits = {"z_well": LOGITS[:, 0], "z_ill": LOGITS[:, 1], "margin": margin}
     path = sheet(**truths, **logits, p=p, q=1 - p, decided=(p > 0.5) * 1)
     assert_values(as_json(capsys, "score", path, *given.split()), expected(true, margin > 0, p))
+
+
+@pytest.mark.parametrize(
+    ("true", "guess", "recalls"),
+    [
+        ("0 0 1 1", "-0.0 0.0 1.0 -0.0", {"1": 0.5}),
+        ("0.000000e+00 1.000000e+00", "0 1", {"1": 1}),
+        ("-1 +1 +1", "-1.0 1.0 ?", {"1": 0.5, "-1": 1, "?": 0}),
+        ("1 1.5 2", "1.0 1.5 2.0", {"1": 1, "1.5": 1, "2": 1}),
+        ("250.1 250.10 250.0", "250.1 250.1 250.0", {"250.1": 1, "250.10": 0, "250.0": 1}),
+        ("250.0 250.00 250.1", "250.0 250.0 250.1", {"250.0": 1, "250.00": 0, "250.1": 1}),
+        ("1E1 10", "10 10", {"1E1": 0, "10": 1}),
+    ],
+)
+def test_whole_numbers_are_compared_as_numbers(true, guess, recalls, sheet, capsys):
+    path = sheet(y=true.split(), guess=guess.split())
+    found = as_json(capsys, "score", path, "--truth", "y", "--pred", "guess")
+    assert {row["class"]: row["recall"] for row in found["classes"]} == recalls
+
+
+@pytest.mark.parametrize(
+    ("labels", "columns"), [("0 1", "p0 p1"), ("inactive active", "p_inactive p_active")]
+)
+def test_the_other_labels_column_is_refused(labels, columns, sheet, capsys):
+    labels, (wrong, right), p = np.array(labels.split()), columns.split(), CHANCES[:, 1]
+    true = (TRUE == 1) * 1
+    path = sheet(y=labels[true], model0=p, model1=p / 2, **{wrong: (1 - p).round(2), right: p})
+    given = "score", path, "--truth", "y", "--positive", labels[1], "--scores"
+    assert f"Pass --scores {right!r}" in refusal(capsys, *given, wrong)
+    for column in (right, "model0"):
+        assert_values(as_json(capsys, *given, column), {"auroc": metrics.roc_auc_score(true, p)})
+
+
+@pytest.mark.filterwarnings("always::deepml._warnings.DeepmlWarning")
+def test_scores_that_contradict_the_predictions(sheet, capsys):
+    def said(scores, **columns):
+        given = "--truth", "y", "--pred", "guess", "--scores", scores
+        return printed(capsys, "score", sheet(**columns), *given).err
+
+    p = (np.arange(100) + 0.25) / 100
+    assert not said("p", y=p.round(), guess=(p > 0.2) * 1, p=p)
+    # The confidence in the predicted label: no cut beats calling the 10 positives negative.
+    p = np.append(p[:45].repeat(2), p[50::5])
+    assert "in 10.0% of the rows" in said("p", y=p.round(), guess=p.round(), p=np.maximum(p, 1 - p))
+    guess = CHANCES.argmax(1)
+    swapped = dict(zip(["p1", "p0", "p2"], CHANCES.T, strict=True))
+    assert f"in {(guess < 2).mean():.1%} of" in said("p0,p1,p2", y=TRUE, guess=guess, **swapped)
 
 
 def test_predicted_labels_need_no_threshold(sheet, capsys):
@@ -135,7 +192,7 @@ def test_labels_that_only_one_model_predicts(naming, sheet, capsys, tmp_path):
     true, guess = np.array(["cat", "dog", "fox"])[[TRUE, OTHER]]
     preds = {"a": ["?", *guess[1:]], "b": guess, "c": [*true[:-2], "zebu", "eel"]}
     named = {"y": true, "file": np.arange(40)[::-1], "patient": np.arange(40) // 4}
-    named |= zip(["cat", "dog", "fox"], CHANCES.T, strict=True)
+    named |= zip(["cat", "dog", "fox"], np.eye(3)[OTHER].T, strict=True)
     for model, pred in preds.items():
         given = "--truth", "y", "--pred", "guess", *naming, "--out", tmp_path / model
         scores = ["--scores", "cat,dog,fox"] if model == "b" else []
@@ -166,6 +223,10 @@ FORMS = {
     "names": CLEAN.replace("file,True label,guess", " FILE ,true_label,Guess "),
     "quotes": re.sub(r"[^,\n]+", r' "\g<0>"', CLEAN),
     "joined files": CLEAN.replace("\nc,", "\nfile,True label,guess,p\nc,"),
+    "a delimiter in a name": CLEAN.replace(",p\n", ',"p; a; b; c; d; e"\n'),
+    "and without quotes": CLEAN.replace(",p\n", ",p; a; b; c; d; e\n"),
+    "a line break in the first name": CLEAN.replace("file", '"\nfi\nle"'),
+    "a long cell": CLEAN.replace("0.25", "x" * 140_000),
     "a parted accent": CLEAN.replace("é", "e\u0301"),
 }
 
@@ -174,7 +235,7 @@ FORMS = {
 def test_forms_of_a_csv(form, sheet, capsys):
     found = as_json(capsys, "score", sheet(FORMS[form]), *COLUMNS)
     recalls = {row["class"]: row["recall"] for row in found["classes"]}
-    assert recalls == {"1": 1, "01": 0.5, "NA": 1, "é": 0}
+    assert recalls == {"1": 1, "01": 0.5, "NA": 1, "é": 0.5}
 
 
 NUMBERS = "--truth", "p", "--pred", "p", "--regression"
@@ -199,6 +260,11 @@ NUMBERS = "--truth", "p", "--pred", "p", "--regression"
         (CLEAN, ("--truth", "guess", "--scores", "p"), "Name the positive one"),
         (CLEAN, (*COLUMNS, "--positive", "1"), "must name one of two labels"),
         ("y,a,b\ncat,0,1\ndog,1,0", ("--truth", "y", "--scores", "a,b"), "none for 'cat', 'dog'"),
+        ("y,a\n0,0\n1,NA", ("--truth", "y", "--pred", "a"), "row 3: 'a' is 'NA'.* missing"),
+        ("y,a\n0,0\n#N/A,1", ("--truth", "y", "--pred", "a"), "row 3: 'y' is '#N/A'"),
+        ("y,a\n0,nan\n1,1.0", ("--truth", "y", "--pred", "y", "--group", "a"), "row 2: 'a' is"),
+        ("y,a\ncat,0\ndog,1", ("--truth", "y", "--pred", "a"), "share no label"),
+        ("p,q\n1.004,\n2,\n4,\n7,", NUMBERS, "row 5 is the sum"),
         (CLEAN, ("--pred", "guess"), "one CSV with --truth"),
         (CLEAN, (*COLUMNS, "--ignore", "0"), "--ignore is no option for a CSV"),
         (CLEAN, ("other.csv", *COLUMNS), "A CSV stands alone"),
@@ -224,8 +290,7 @@ def test_another_encoding_and_the_limits(sheet, capsys, monkeypatch):
     [
         ("a,A\nb,b", [], "different classes"),
         ("a,a.\nb,b", [], "different classes"),
-        ("a,0\nb,1", [], "share no label"),
-        ("1,2\n2,2\n4,1\n7,5", ["--regression"], "Row 5 is the sum"),
+        ("a,0\na,1", [], "share no label"),
     ],
 )
 def test_cells_that_may_be_meant_otherwise(content, given, said, sheet, capsys):

@@ -145,13 +145,40 @@ def test_faults_of_the_arguments(root, capsys, monkeypatch):
     assert "the limit is 1" in refusal(capsys, *arguments(root, *by_site(root)))
 
 
-@pytest.mark.filterwarnings("always::deepml._warnings.DeepmlWarning")
-def test_reports_in_other_units_are_warned_of(root, tmp_path, capsys):
-    given = "--labels", root / "dataset.json", "--spacing", "2,2", "--out", tmp_path
-    printed(capsys, "score", root / "truth", root / "truth", *given)
-    out, err = printed(capsys, "table", tmp_path, root / "Ours")
-    assert "in mm and in pixels" in err
-    assert "Unit" not in out
+def test_reports_in_other_units(root, tmp_path, capsys):
+    both = root / "Ours/fold_0", root / "truth", "--missing", "skip", "--metrics", "hd"
+    printed(capsys, "score", *both, "--out", tmp_path / "a")
+    printed(capsys, "score", *both, "--spacing", "2,2", "--out", tmp_path / "b")
+    for command, flag in ("table", "--keys"), ("compare", "--key"):
+        given = command, tmp_path / "a", tmp_path / "b", flag
+        assert "hd in mm and in pixels" in refusal(capsys, *given, "hd")
+        assert "Unit" not in printed(capsys, *given, "iou").out
+
+
+def test_one_folder_in_two_units(tmp_path, capsys):
+    for name in "a.nii", "b.npy":
+        save(tmp_path / name, np.uint8(TRUTH[..., None]))
+    said = refusal(capsys, "score", tmp_path, tmp_path, "--metrics", "hd")
+    assert "a is measured in mm, and b in pixels" in said
+
+
+@pytest.mark.parametrize(
+    ("ids", "meta"),
+    [
+        ("1 2", '"","id","site"\n"1",2,"b"\n"2",1,"a"'),
+        ("0 1", "Unnamed: 0,id,site\n0,1,b\n1,0,a"),
+        ("0 1", ",site\n0,a\n1,b"),
+        ("x y", ",age,site\nx,3,a\ny,3,b"),
+        ("-abc =d", "id,site\n'-abc,a\n=d,b"),
+    ],
+)
+def test_the_ids_of_subgroups(ids, meta, tmp_path, capsys):
+    report = ClassificationReport()
+    report.update([1, 0], [1, 1], ids=ids.split())
+    report.save(tmp_path / "report.npz")
+    (tmp_path / "meta.csv").write_text(meta)
+    out = printed(capsys, "table", tmp_path, *by_site(tmp_path), "--format", "json").out
+    assert {row["subgroup"]: row["value"] for row in json.loads(out)["rows"]} == {"a": 1, "b": 0}
 
 
 def test_a_csv_of_predictions_is_sent_to_score_first(tmp_path, capsys):

@@ -213,11 +213,13 @@ def test_slicers_names_under_other_values(both, tmp_path, capfd):
     assert counts(score_folders(*both, labels=labels)) == PERFECT
 
 
-def test_slicers_layers(both, capfd):
-    fields = RAW, "kinds: list domain domain domain", "Segment0_Name:=a", "Segment1_Name:=b"
-    layers = np.stack([VOLUME.T > 0, VOLUME.T > 1], -1)
-    nrrd(both[1] / "a.seg.nrrd", layers.tobytes(), *fields, sizes="2 9 11 7")
-    assert "keeps its segments in 2 layers" in refusal(capfd, "score", both[1], both[1])
+@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("kind", ["list\nSegment0_Name:=a", "list", "vector"])
+def test_layers_are_named(kind, count, both, capfd):
+    fields = RAW, "kinds: " + re.sub(r"^\w+", r"\g<0> domain domain domain", kind)
+    layers = np.stack([at < VOLUME.T for at in range(count)], -1)
+    nrrd(both[1] / "a.seg.nrrd", layers.tobytes(), *fields, sizes=f"{count} 9 11 7")
+    assert re.search(f"{count} layers.*--class-files", refusal(capfd, "score", both[1], both[1]))
 
 
 @pytest.mark.parametrize(

@@ -57,8 +57,14 @@ def _of_quantities(
     sheet: Sheet, sides: list[str], ids: Any, groups: Any, settings: dict[str, str]
 ) -> Study:
     target, pred = (sheet.numbers[name] for name in sides)
-    if len(target) > 3 and all(np.isclose(x[-1], x[:-1].sum()) and x[-1] for x in (target, pred)):
-        warn(f"Row {sheet.rows[-1]} is the sum of the others. If it is no sample, remove it.")
+    # The cells may have been rounded after they were added up.
+    if len(target) > 3 and all(
+        abs(x[:-1].sum() - x[-1]) < 1e-3 * abs(x[-1]) for x in (target, pred)
+    ):
+        raise ValueError(
+            f"{sheet.path}, row {sheet.rows[-1]} is the sum of the others. Remove it or, if it is "
+            "a sample, move it up."
+        )
     report = RegressionReport(output_names=sides[:1])
     report.update(pred, target, ids, groups)
 
@@ -90,6 +96,8 @@ def _of_labels(
         if found.is_binary and scores.shape[1] == 2:
             pred = scores.argmax(1) if pred is None else pred
             scores = np.diff(scores) if are_logits else scores[:, 1:]
+        if found.pred is not None:
+            predictions.warn_of_disagreement(found.pred, scores)
         options["from_logits"] = are_logits
         options["metrics"] = {"auroc": AUROC(classes), "ap": MeanAveragePrecision(classes)}
         headline["auroc"] = "AUROC"

@@ -94,6 +94,12 @@ class Job(NamedTuple):
             doubts.look(loaded)
             pair, placement = loaded.pair, loaded.placement
             placements[pair.id] = placement
+            first, other = next(iter(placements.items()))
+            if self.loaders[0].measures and other.unit != placement.unit:
+                raise ValueError(
+                    f"{first} is measured in {other.unit}, and {pair.id} in {placement.unit}. "
+                    "Save all truths with a voxel size, or pass --spacing."
+                )
             parts[pair.of_class].update(
                 loaded.pred[None],
                 loaded.truth[None],

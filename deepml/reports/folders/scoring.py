@@ -24,8 +24,8 @@ PathLike = str | os.PathLike[str]
 DISTANCES = "hd", "hd95", "assd"
 LESION_WISE = "lesion_dice", "lesion_hd95"
 DETECTION = "lesion_f1", "lesion_precision", "lesion_recall"
-_OVERLAPS = "case_dice", "precision", "recall"
-METRICS = *_OVERLAPS, *DISTANCES, "nsd", *LESION_WISE, *DETECTION, "volume_error"
+MEASURED = *DISTANCES, "nsd", *LESION_WISE, "volume_error"  # These depend on the voxel's size.
+METRICS = "case_dice", "precision", "recall", *MEASURED, *DETECTION
 _MOST_WORKERS_BY_DEFAULT = 4
 
 
@@ -155,7 +155,7 @@ def prepare(
 
     skips = missing == "skip" and not all(each.pred and each.has_truth for each in paired.pairs)
     binary = Decoder(counted(1)._replace(void=found.void), skips, any_white=True)
-    measures = any(key not in (*_OVERLAPS, *DETECTION) for key in rules.metrics)
+    measures = any(key in MEASURED for key in rules.metrics)
     loaders = [
         Loader(Decoder(part, skips), binary, skips, given_spacing, geometry == "ignore", measures)
         for part in [found.as_regions([name]) for name in paired.classes] or [found]
