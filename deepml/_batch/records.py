@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from deepml._batch.arguments import as_list, one_of
 from deepml._batch.listed import LISTS
 from deepml._batch.tensors import as_tensor
 
 Array = NDArray[Any]
 IouType = Literal["bbox", "segm"]
 BoxFormat = Literal["xyxy", "xywh", "cxcywh"]
+BoxFormats = BoxFormat | tuple[BoxFormat, BoxFormat]  # For both sides, or for preds and target.
+
+# A box in [0, 1] may reach over the image's edge, and no image is only a few pixels wide.
+_MOST_IN_UNIT, _FEWEST_PIXELS = 1.5, 8
 
 
 class Objects(NamedTuple):
@@ -26,7 +31,50 @@ class Objects(NamedTuple):
     masks: list[Array]  # For each image (objects, H, W), whose nonzero pixels count; or none
     scores: Array
     crowd: Array
-    area: Array  # NaN where it is not stated
+    area: Array  # In pixels. NaN for a mask whose own area counts, and for a box without a scale.
+
+
+def parse_box_format(given: Any) -> BoxFormats:
+    """Return one name if both sides share it, so that the states' names have one spelling."""
+    names = as_list(given)
+    if len(names) not in (1, 2):
+        raise ValueError(f"box_format must be one name, or two for preds and target, got {given}.")
+    for name in names:
+        one_of("box_format", name, get_args(BoxFormat))
+    return names[0] if names[0] == names[-1] else (names[0], names[1])
+
+
+def as_xywh(given: Array, box_format: BoxFormat) -> Array:
+    boxes = given.astype(np.float64)
+    x, y, width, height = boxes.T
+    for start, length in ((x, width), (y, height)):
+        if box_format == "xyxy":
+            length -= start
+        elif box_format == "cxcywh":
+            start -= length / 2
+    return boxes
+
+
+def with_box_areas(found: Objects, true: Objects) -> tuple[Objects, Objects]:
+    """Return both sides with their boxes' areas in pixels. Raise if only one lies in [0, 1]."""
+    own, other = (side.boxes[:, 2] * side.boxes[:, 3] for side in (found, true))
+    tops = [side.boxes.max(initial=0) for side in (found, true)]
+    for name, side, top in zip(("preds", "target"), (found, true), tops, strict=True):
+        # Whole numbers, such as [0, 0, 1, 1], are a placeholder in pixels.
+        if top <= _MOST_IN_UNIT and max(tops) > _FEWEST_PIXELS and (side.boxes % 1).any():
+            raise ValueError(
+                f"The boxes of {name} lie in [0, 1], and those of the other side reach "
+                f"{max(tops):g}. Multiply them by the image's width and height."
+            )
+    if 0 < (tops[1] or tops[0]) <= _MOST_IN_UNIT and tops[0] <= _FEWEST_PIXELS:
+        # Only the stated areas tell how many pixels an image has.
+        area = np.where(true.area > 1, true.area, np.nan)
+        pixels = np.full(1 + max(side.image.max(initial=0) for side in (found, true)), np.nan)
+        np.fmax.at(pixels, true.image, area / np.where(other > 0, other, np.nan))
+        own = own * pixels[found.image]
+    else:
+        area = np.where(np.isnan(true.area), other, true.area)
+    return found._replace(area=own), true._replace(area=area)
 
 
 def check_lists(preds: Any, target: Any) -> None:
@@ -129,19 +177,13 @@ class Reader:
         given = self._column("boxes", None, 4)
         if not np.isfinite(given).all():
             self._refuse(~np.isfinite(given).min(1), "boxes", given, "Boxes must be finite.")
-        boxes = given.astype(np.float64)
-        x, y, width, height = boxes.T
-        for start, length in ((x, width), (y, height)):
-            if box_format == "xyxy":
-                length -= start
-            elif box_format == "cxcywh":
-                start -= length / 2
+        boxes = as_xywh(given, box_format)
         self._refuse(
-            np.minimum(width, height) < 0,
+            np.minimum(boxes[:, 2], boxes[:, 3]) < 0,
             "boxes",
             given,
-            f'Read as "{box_format}", it has a negative side. Check box_format: COCO\'s files '
-            'have "xywh", and torchvision has "xyxy".',
+            f'Read as "{box_format}", it has a negative side. Check box_format for each side: '
+            'torchvision\'s preds against COCO\'s target need box_format=("xyxy", "xywh").',
         )
         return boxes
 

@@ -17,7 +17,8 @@ _FIRST_FLAGS = (
     *("--protocol", "--labels", "--classes", "--ignore", "--metrics", "--tolerance", "--help"),
     *("--id-pattern", "--group-pattern", "--missing", "--workers", "--out", "--json"),
 )
-_OF_A_CSV = "truth_column", "pred", "scores", "id", "group", "positive", "regression"
+_OF_A_CSV = "truth_column", "pred", "scores", "id", "group", "positive", "regression", "threshold"
+_OF_BOXES = "box_format", "max_detections"
 
 
 def add(commands: Any) -> None:
@@ -89,10 +90,17 @@ def add(commands: Any) -> None:
     flag("--geometry", choices=["ignore"], help="pair voxels as stored, whatever the headers say")
     flag("--workers", metavar="N", type=int, help="threads that read files (default: up to 4)")
 
+    flag = parser.add_argument_group("COCO's boxes").add_argument
+    flag("--box-format", choices=["xywh", "xyxy", "cxcywh"], help="of the results (default: xywh)")
+    flag("--max-detections", metavar="N", type=int, help="for each image and class (default: 100)")
+
     flag = parser.add_argument_group("columns of a CSV").add_argument
     flag("--truth", metavar="COL", dest="truth_column", help="the true labels, as any text")
     flag("--pred", metavar="COL", help="the predicted labels; otherwise the scores decide")
-    flag("--scores", metavar="COLS", help="the positive label's, or one that ends in each label")
+    flag("--scores", metavar="COLS", help="the positive label's, or one named after each label")
+    flag(
+        "--threshold", metavar="X", type=float, help="a score above it predicts the positive label"
+    )
     flag("--positive", metavar="LABEL", help="of two labels; it makes the task binary")
     flag("--regression", action="store_true", help="--truth and --pred hold quantities")
     flag("--id", metavar="COL", help="the samples' names (default: their order)")
@@ -149,11 +157,13 @@ def _study(paths: list[Path], options: dict[str, Any]) -> Any:
         if (pattern := columns.pop(name)) is not None:
             options[f"{name}_pattern"] = pattern
     _refuse(columns, "PREDS and TRUTH. A CSV stands alone, and holds both")
+    of_boxes = {name: options.pop(name) for name in _OF_BOXES}
     if any(path.suffix.lower() == ".json" and not path.is_dir() for path in paths):
         _refuse(options, "COCO's JSON")
         if len(paths) > 2:
             raise ValueError("Give one file of results, and then the annotations.")
-        return boxes.study(*paths)
+        return boxes.study(paths[0], paths[1], **of_boxes)
+    _refuse(of_boxes, "masks")
     return (objects if options["instances"] else masks).study(**options)
 
 

@@ -3,16 +3,17 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from deepml._batch import records
+from deepml._batch.arguments import as_list
 from deepml._batch.options import digest
-from deepml._batch.records import BoxFormat, IouType, Objects
+from deepml._batch.records import BoxFormats, IouType, Objects
 from deepml._batch.tally import FLAGS, NAN_SCORES, Vote
 from deepml._engine.source import Listed, Source
 from deepml._engine.states import State
@@ -20,11 +21,13 @@ from deepml._kernels.objects import marks
 from deepml._per_sample.base import PER_SAMPLE, Rows, Samples, no_rows
 from deepml._stats.resampling import Array
 
+NO_SIZES = 'The scores by size need pixels, but the boxes lie in [0, 1] and have no "area".'
+
 
 class Rules(NamedTuple):
     classes: int
     iou_type: IouType
-    box_format: BoxFormat
+    box_format: BoxFormats
     thresholds: tuple[float, ...]  # They ascend.
     cap: int
 
@@ -67,6 +70,11 @@ class Detections(Samples):
             part[:] = part[_stable_order(falling[part])]
         outcome_of = (own & marks.MATCHED > 0).cumsum() - 1
         return ByScore(order, ends, images_of(self.counts)[order], own[order], outcome_of[order])
+
+    def lacks_sizes(self) -> bool:
+        """Whether there are objects, but none is small, medium or large."""
+        sizes = sum(1 << size for size in (marks.SMALL, marks.MEDIUM, marks.LARGE))
+        return len(self.objects) > 0 and not (self.objects & sizes).any()
 
     def by_rank(self) -> "Detections":
         """With places in their class for scores, which two models have on one scale."""
@@ -127,13 +135,14 @@ class DetectionRows(Rows):
         rules, (found, true) = self._rules, self._read(source)
         # As in pycocotools, a threshold of 1 forgives rounding.
         least = np.minimum(rules.thresholds, 1 - 1e-10)
-        kept, own, outcomes, objects = greedy.match(found, true, rules.classes, least, rules.cap)
-        self._look_for_slips(found, true)
+        matches = greedy.match(found, true, rules.classes, least, rules.cap)
+        kept, own, outcomes, objects, places = matches
+        self._check_target(source.target, true)
 
         per_image = functools.partial(np.bincount, minlength=len(source.given))
         image, counts = found.image[kept], ~true.crowd
-        # Enough to tell whether two reports are of the same images.
-        sums = per_image(true.image, np.sqrt(objects + 1))
+        # Negative, unlike in earlier releases, whose sums left out the places.
+        sums = -per_image(true.image, np.sqrt(objects + 1) * (places + 1))
         flags = np.zeros(FLAGS, np.int64)
         flags[NAN_SCORES] = np.count_nonzero(np.isnan(found.scores))
         state = (
@@ -147,15 +156,20 @@ class DetectionRows(Rows):
     def _read(self, source: Listed) -> tuple[Objects, Objects]:
         records.check_lists(source.given, source.target)
         preds = records.Reader(source.given, "preds", source.name_of)
-        found = preds.objects(*self._rules[:3])
-        true = records.Reader(source.target, "target", source.name_of).objects(*self._rules[:3])
+        classes, iou_type, box_format, *_ = self._rules
+        formats = as_list(box_format)
+        found = preds.objects(classes, iou_type, formats[0])
+        target = records.Reader(source.target, "target", source.name_of)
+        true = target.objects(classes, iou_type, formats[-1])
+        if iou_type == "bbox":
+            return records.with_box_areas(found, true)
         for at, (own, other) in enumerate(zip(found.masks, true.masks, strict=True)):
             if len(own) and len(other) and own.shape[1:] != other.shape[1:]:
                 sizes = f"are {own.shape[1:]}, and the target's {other.shape[1:]}"
                 raise preds.error(at, "masks", f"{sizes}. Resize the predicted ones.")
         return found, true
 
-    def _look_for_slips(self, found: Objects, true: Objects) -> None:
+    def _check_target(self, given: list[Any], true: Objects) -> None:
         most_objects = np.bincount(true.image).max(initial=0)
         if most_objects > self._rules.cap:
             groups = (true.image * self._rules.classes + true.labels)[~true.crowd]
@@ -163,16 +177,16 @@ class DetectionRows(Rows):
         if most_objects > self._rules.cap:
             self._warn_once(
                 f"An image has {most_objects} objects of one class, but only its best "
-                f"{self._rules.cap} detections count. Raise max_detections.",
+                f"{self._rules.cap} detections count. Raise max_detections, or in the shell "
+                "--max-detections.",
                 "cap",
             )
-        low, high = sorted(side.boxes.max(initial=0) for side in (found, true))
-        # A side that reaches a little over the image's edge is no box in pixels.
-        if 0 < low <= 1 and high > 2:
+        stated = (as_list(record["difficult"]) for record in given if "difficult" in record)
+        if sum(each in (1, "1") for each in itertools.chain(*stated)) > true.crowd.sum():
             self._warn_once(
-                "The boxes of one side lie in [0, 1], and those of the other do not. Give both in "
-                "pixels.",
-                "unit boxes",
+                'Objects that are marked "difficult" count like any other, as in pycocotools. To '
+                'ignore them, as VOC does, give the same marks as "iscrowd".',
+                "difficult",
             )
 
     def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Detections:
@@ -192,3 +206,12 @@ class DetectionRows(Rows):
             and score_counts.equal(counts)
             and np.array_equal(matched, images_of(outcome_counts))
         )
+
+
+def fingerprints(rows: Mapping[str, Tensor]) -> Tensor:
+    """Return (N, 2): a sum of each image's kinds of objects, and one of their places or NaN."""
+    first = next(name for name in rows if name.startswith("target_marks_"))
+    sums, name = rows[first], first.replace("target_marks", "objects")
+    images = images_of(rows[name + PER_SAMPLE])
+    kinds = np.bincount(images, np.sqrt(rows[name].numpy() + 1), len(sums))
+    return torch.column_stack([torch.from_numpy(kinds).double(), sums.where(sums < 0, np.nan)])

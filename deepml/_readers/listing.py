@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from deepml._readers.coco import ONLY_COCO
 from deepml._readers.files import SUFFIXES, suffix_of
 from deepml._readers.images import JPEG_SUFFIXES
 
@@ -34,6 +35,11 @@ ById = dict[str | None, list[FoundFile]]
 def masks_in(
     folder: Path, naming: Naming, ending: str, classes: Sequence[str] | None
 ) -> list[FoundFile]:
+    found = sorted(_files(folder)) if folder.is_dir() else []
+    if all(file.suffix in JPEG_SUFFIXES for file in found) and any(
+        path.suffix.lower() in (".xml", ".txt") for path in (folder, *folder.rglob("*"))
+    ):
+        raise ValueError(f"{folder} holds no masks, but XML or text. {ONLY_COCO}.")
     if not folder.is_dir():
         cause = (
             "is a file. Give the folder that holds the masks" if folder.exists() else "is not there"
@@ -41,7 +47,7 @@ def masks_in(
         raise ValueError(f"{folder} {cause}.")
     files = [
         file
-        for file in sorted(_files(folder))
+        for file in found
         if file.key.endswith(ending)
         and not (naming.no_mask and re.search(naming.no_mask, file.key))
     ]

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from deepml._batch.arguments import one_of, positive_int, shares
-from deepml._batch.records import BoxFormat, IouType, check_lists
+from deepml._batch.records import BoxFormats, IouType, check_lists, parse_box_format
 from deepml._batch.tally import FLAGS, NAN_SCORES, Vote
 from deepml._engine import names
 from deepml._engine.metric import StreamingMetric
@@ -22,7 +22,7 @@ from deepml._kernels.objects.marks import MOST_CLASSES
 from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Scoring, Values, taken
 from deepml._per_sample.detection_scores import COCO_THRESHOLDS, SUMMARY, Cut, DetectionScore
-from deepml._per_sample.detections import DetectionRows, Detections, Rules
+from deepml._per_sample.detections import NO_SIZES, DetectionRows, Detections, Rules
 from deepml._per_sample.wording import Wording
 
 __all__ = ["DetectionAP"]
@@ -39,7 +39,7 @@ class DetectionAP(StreamingMetric):
         num_classes: Labels run from 0 to `num_classes - 1`. A class without objects is NaN, and
             leaves the mean.
         iou_type: "bbox" for boxes, or "segm" for masks.
-        box_format: "xyxy", "xywh" or "cxcywh", in pixels.
+        box_format: "xyxy", "xywh" or "cxcywh", in pixels. A pair is for preds and target.
         iou_thresholds: Those to average over. None is COCO's ten, from 0.5 to 0.95.
         max_detections: How many of an image's best detections count in each class.
         average: "macro", or None for one value a class.
@@ -64,7 +64,7 @@ class DetectionAP(StreamingMetric):
         num_classes: int,
         *,
         iou_type: IouType = "bbox",
-        box_format: BoxFormat = "xyxy",
+        box_format: BoxFormats = "xyxy",
         iou_thresholds: float | Sequence[float] | None = None,
         max_detections: int = 100,
         average: Literal["macro", "none"] | None = "macro",
@@ -78,7 +78,7 @@ class DetectionAP(StreamingMetric):
         if self.num_classes > MOST_CLASSES:
             raise ValueError(f"num_classes must be at most {MOST_CLASSES:,}, got {num_classes:,}.")
         one_of("iou_type", iou_type, ("bbox", "segm"))
-        one_of("box_format", box_format, ("xyxy", "xywh", "cxcywh"))
+        box_format = parse_box_format(box_format)
         average = None if average == "none" else average
         one_of("average", average, ("macro", None))
         given = COCO_THRESHOLDS if iou_thresholds is None else iou_thresholds
@@ -146,6 +146,8 @@ class DetectionAP(StreamingMetric):
         if state[0][NAN_SCORES]:
             return dict.fromkeys(SUMMARY, math.nan)
         detections = self._detections(state)
+        if detections.lacks_sizes():
+            self._checker.warn_once(NO_SIZES)
         return {key: self._values(detections, cut).overall.item() for key, cut in SUMMARY.items()}
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:

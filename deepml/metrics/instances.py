@@ -22,8 +22,11 @@ from deepml._per_sample.case_means import CaseMean, summable
 from deepml._per_sample.summing import SumMetric
 from deepml._per_sample.terms import Terms
 from deepml._per_sample.wording import Wording
+from deepml._readers.decoding import WHITES
 
 __all__ = ["InstanceMatching", "PanopticQuality"]
+
+_FEWEST_SLICES = 8  # Fewer samples may resemble their neighbours by chance.
 
 
 class _OfLabelMaps(SumMetric):
@@ -35,6 +38,7 @@ class _OfLabelMaps(SumMetric):
     _adds_up, _of_masks, _works_on_host = False, True, True
     _name: str  # It spells all that the terms depend on.
     _shape: tuple[int, int]
+    _components = False
 
     @abstractmethod
     def _check_shape(self, shape: tuple[int, ...]) -> None: ...
@@ -66,7 +70,34 @@ class _OfLabelMaps(SumMetric):
             self._check_shape(tuple(preds.shape))
         # NumPy has no bfloat16.
         sides = ((x.float() if x.dtype == torch.bfloat16 else x).cpu() for x in (preds, target))
-        return zip(*(side.numpy() for side in sides), strict=True)
+        predicted, true = (side.numpy() for side in sides)
+        is_named = source.info.ids is not None or source.info.positions is not None
+        # Binary slices of a scan are alike, and yet are often scored one by one.
+        if true.ndim == 3 and len(true) >= _FEWEST_SLICES and not (is_named or self._components):
+            self._check_batch_axis(true)
+        return zip(predicted, true, strict=True)
+
+    def _check_batch_axis(self, target: Array) -> None:
+        """Warn if each sample is far more like the next one than like a distant one."""
+        if "batch axis" not in self._checker.warned:
+            near, far = (
+                np.count_nonzero(target != np.roll(target, n, 0)) for n in (1, len(target) // 2)
+            )
+            if 2 * near < far:
+                self._checker.warn_once(
+                    f"The batch axis looks missing: the target {target.shape} is read as "
+                    f"{len(target)} samples, but its objects run on from one to the next. Pass "
+                    "preds[None] and target[None]. If they are samples, pass lists of them.",
+                    "batch axis",
+                )
+            self._checker.clear("batch axis")
+
+
+def _parts(mask: Array) -> Array:
+    """Number a mask's connected parts."""
+    from scipy import ndimage
+
+    return ndimage.label(mask != 0, np.ones([3] * mask.ndim))[0]
 
 
 def _check_whole(side: str, values: Array, fix: str, lowest: float = -np.inf) -> None:
@@ -143,20 +174,33 @@ class InstanceMatching(_OfLabelMaps):
     def _terms(self, preds: Array, target: Array) -> Array:
         maps, fix = [preds, target], "Number the objects from 1, or cut scores: preds > 0.5."
         if self._components:
-            from scipy import ndimage
-
             for side, each in zip(("preds", "target"), maps, strict=True):
                 _check_whole(side, each, fix, 0)
-            maps = [ndimage.label(each != 0, np.ones([3] * each.ndim))[0] for each in maps]
+            maps = [_parts(each) for each in maps]
         elif np.bool_ in (preds.dtype, target.dtype):
-            self._checker.warn_once(
-                "A mask of True and False is one object. To match its connected parts, pass "
-                "components=True."
+            raise ValueError(
+                "A mask of True and False numbers no objects. To match its connected parts, pass "
+                "components=True. If it is one object, pass mask.long()."
             )
         values, pixels = overlaps(maps)
-        for side, each in zip(("preds", "target"), values, strict=True):
+        for side, each, whole in zip(("preds", "target"), values, maps, strict=True):
             _check_whole(side, each, fix, 0)
+            if not self._components and side not in self._checker.warned:
+                self._check_numbering(side, set(each.tolist()) - {0}, whole)
         return segments.of_instances(values, pixels, self._thresholds)
+
+    def _check_numbering(self, side: str, numbers: set[float], labels: Array) -> None:
+        """Warn of a binary mask with several parts, until this side has shown numbered objects."""
+        if len(numbers) > 1:
+            self._checker.clear(side)
+        elif numbers & {*WHITES} and _parts(labels).max() > 1:
+            self._checker.warn_once(
+                f"A mask of 0 and {max(numbers):g} counts as one object, but has several parts. "
+                "If the masks are binary, number their parts, or pass components=True. In the "
+                "shell, use --metrics lesion_f1.",
+                "binary",
+            )
+            self._checker.clear(side)
 
     def _scores(self, terms: Tensor) -> Tensor:
         """(..., terms, 1) -> (..., 1)"""
@@ -258,6 +302,14 @@ class PanopticQuality(_OfLabelMaps):
         values, pixels = overlaps([side[..., at] for side in (preds, target) for at in (0, 1)])
         for side, each in zip(("preds", "preds", "target", "target"), values, strict=True):
             _check_whole(side, each, "Give each pixel's class and instance.")
+        # As a class, the second number would leave at most a background void.
+        void, swapped = (set(each.tolist()) - {*self._classes} for each in values[2:])
+        if len(void) > 2 > len(swapped) and 2 * len(void) > len(set(values[2].tolist())):
+            self._checker.warn_once(
+                "Most objects of the target are void: their first number is in neither things "
+                "nor stuffs. The class comes before the instance, so CoNIC's and MONAI's maps "
+                "need .flip(-1)."
+            )
         return segments.of_panoptic(values, pixels, np.array(self._classes), self._things)
 
     def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:

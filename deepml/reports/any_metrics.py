@@ -12,6 +12,7 @@ from deepml._batch.tally import FLAGS
 from deepml._engine.source import Source
 from deepml._engine.states import State
 from deepml._per_sample.base import Rows, Scoring
+from deepml._per_sample.detections import fingerprints
 from deepml._per_sample.terms import TermRows
 from deepml.reports.contents import Labelling
 from deepml.reports.ledger import widened
@@ -94,7 +95,7 @@ class MetricReport(Report):
 
     def _targets(self, snapshot: Snapshot) -> Tensor:
         rows = snapshot.scores.rows
-        return rows["target_marks" if "target_marks" in rows else next(iter(rows))].flatten(1)
+        return rows["target_marks"].flatten(1) if "target_marks" in rows else fingerprints(rows)
 
     def _labelling(self, snapshot: Snapshot) -> Labelling:
         weighted = "weighted " if self._weighted else ""

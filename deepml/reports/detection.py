@@ -10,11 +10,12 @@ from torch import Tensor
 
 from deepml._batch.arguments import positive_int
 from deepml._batch.options import ClassNames, Settings, parse_class_names
-from deepml._batch.records import BoxFormat, IouType, check_lists
+from deepml._batch.records import BoxFormats, IouType, check_lists, parse_box_format
 from deepml._batch.tally import FLAGS
 from deepml._engine.source import AnySource
 from deepml._per_sample.base import Scoring
 from deepml._per_sample.detection_scores import COCO_THRESHOLDS, SUMMARY, DetectionScore
+from deepml._per_sample.detections import NO_SIZES, fingerprints
 from deepml._per_sample.wording import Wording, words_of
 from deepml.metrics import DetectionAP
 from deepml.reports import contents, members
@@ -49,11 +50,12 @@ class DetectionReport(Report):
         *,
         class_names: ClassNames = None,
         iou_type: IouType = "bbox",
-        box_format: BoxFormat = "xyxy",
+        box_format: BoxFormats = "xyxy",
         max_detections: int = 100,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        box_format = parse_box_format(box_format)
         self._of_the_metric: dict[str, Any] = {"iou_type": iou_type, "box_format": box_format}
         self._of_the_metric["max_detections"] = positive_int("max_detections", max_detections)
         self.num_classes = positive_int("num_classes", num_classes)
@@ -85,7 +87,7 @@ class DetectionReport(Report):
         return super()._source(preds, target, info)
 
     def _targets(self, snapshot: Snapshot) -> Tensor:
-        return next(iter(snapshot.scores.rows.values()))
+        return fingerprints(snapshot.scores.rows)
 
     def _case_counts(self, snapshot: Snapshot, label: int) -> Mapping[str, Tensor]:
         tables = _tables(snapshot).items()
@@ -105,13 +107,20 @@ class DetectionReport(Report):
             f"{options['max_detections']:,} detections for each image and class.",
             "A class without objects leaves the mean.",
         ]
+        if _map(snapshot).samples.lacks_sizes():
+            words.append(NO_SIZES)
         counts = {name: torch.from_numpy(count) for name, count in counts.items()}
         return contents.Labelling(self._unit, self._row_names, counts, words)
 
 
-def _tables(snapshot: Snapshot) -> dict[str, Any]:
-    """Sparse (classes, images)."""
+def _map(snapshot: Snapshot) -> DetectionScore:
     score = snapshot.scores["map"]
     assert isinstance(score, DetectionScore)
+    return score
+
+
+def _tables(snapshot: Snapshot) -> dict[str, Any]:
+    """Return the counts as sparse (classes, images)."""
+    score = _map(snapshot)
     misses, false_alarms = score.mistakes
     return {"objects": score.objects, "misses": misses, "false_alarms": false_alarms}

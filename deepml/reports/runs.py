@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from deepml._batch.arguments import one_of
 from deepml._engine.names import Id, Names, places
@@ -86,6 +87,14 @@ class Runs:
             return None
         return None if a.other_samples(b) else (a, b)
 
+    def overlap(self, other: "Runs") -> int:
+        """Count the samples that both have. Mere positions name the same only if targets agree."""
+        shared, both = list(set(self.names.ids) & set(other.names.ids)), (self, other)
+        if any(runs.names.ids == list(range(len(runs.names.ids))) for runs in both):
+            a, b = (runs._reports[0].targets[places(runs.names, shared)] for runs in both)
+            return 0 if _differing(a, b) else len(shared)
+        return len(shared)
+
     def differs_in_groups(self, other: "Runs") -> bool:
         return self.names.ids == other.names.ids and self.names.groups != other.names.groups
 
@@ -149,6 +158,12 @@ def _odd_classes(a: Examined, b: Examined) -> str:
     return f" Only one has {few_quoted(sorted(ours ^ theirs))}." if ours != theirs else ""
 
 
+def _differing(a: Tensor, b: Tensor) -> list[int]:
+    """Return the rows in which two reports' targets differ. NaN is a part that is not known."""
+    same = a.isclose(b, 1e-6, 0) | a.isnan() | b.isnan() if a.is_floating_point() else a == b
+    return (~same).any(1).nonzero()[:, 0].tolist()
+
+
 def _other_samples(left: Examined, right: Examined, sides: tuple[str, str]) -> str | None:
     a, b = left.snapshot, right.snapshot
     ids = a.names.ids
@@ -160,9 +175,7 @@ def _other_samples(left: Examined, right: Examined, sides: tuple[str, str]) -> s
                     f"The reports differ in ids: {len(extra)} are only in {side}, such as "
                     f"{extra[:3]}."
                 )
-    first, second = left.targets, right.targets
-    same = first.isclose(second, 1e-6, 0) if first.is_floating_point() else first == second
-    if differing := (~same).any(1).nonzero()[:, 0].tolist():
+    if differing := _differing(left.targets, right.targets):
         return (
             f"The reports differ in the targets of {len(differing)} samples, such as "
             f"{[ids[row] for row in differing[:3]]}. Without ids, both need the same order."

@@ -41,16 +41,25 @@ class Field:
             return pair and (pair[1], pair[0])
         if (a, b) not in self._pairs:
             self._pairs[a, b] = self.rows[a].paired_with(self.rows[b])
-            if lacking := self.lacking(a, b):
-                warn(f"{lacking} Score all models on the same {self.first.sample}s.")
+            if self._pairs[a, b] and (caution := self.caution(a, b)):
+                warn(f"{caution} Score all models on the same {self.first.sample}s.")
         return self._pairs[a, b]
 
-    def lacking(self, a: str, b: str) -> str | None:
-        if (pair := self.pair(a, b)) in (None, (self.rows[a], self.rows[b])):
+    def caution(self, a: str, b: str) -> str | None:
+        """Say so if two models share some of their samples, but not all."""
+        pair, names = self.pair(a, b), words.listed(sorted([a, b]))
+        if pair == (self.rows[a], self.rows[b]):
             return None
-        assert pair is not None
-        shared = words.counted(len(pair[0].names.ids), self.first.sample)
-        return f"{words.listed(sorted([a, b]))} are paired on the {shared} that both have."
+        count = self.rows[a].overlap(self.rows[b])
+        shared = words.counted(count, self.first.sample)
+        if pair:
+            return f"{names} are paired on the {shared} that both have."
+        return (
+            f"{names} share {shared}, but differ in others, in targets or in weights. Their test "
+            "takes them to be independent, so do not rely on it."
+            if count
+            else None
+        )
 
     def check(self, cell: str, method: Way) -> None:
         for key, label, _ in self.columns:

@@ -92,7 +92,7 @@ def _cautions(found: Standings) -> list[str]:
             f"Despite a small p, the difference's interval holds 0 for {words.listed(undecided)}, "
             "so that is undecided."
         )
-    return cautions + _lacking(found)
+    return cautions + _overlaps(found)
 
 
 def paragraph(found: Standings, cell: str) -> str:
@@ -107,7 +107,7 @@ def paragraph(found: Standings, cell: str) -> str:
     else:
         said.append(f"The table shows the {_SPREADS[cell]}, and any test is of the means.")
     said += methods.seeds(models, tested=bool(found.tests))
-    said += methods.tests(models, list(found.tests.values()), asked) + _lacking(found)
+    said += methods.tests(models, list(found.tests.values()), asked) + _overlaps(found)
     if field.rivals:
         said.append(
             f"Each model was tested against {visible(str(field.baseline))}, and those p-values "
@@ -137,5 +137,5 @@ def _tests(found: Standings) -> str:
     return words.counted(sum(not math.isnan(p) for p in found.p_values.values()), "test")
 
 
-def _lacking(found: Standings) -> list[str]:
-    return list(dict.fromkeys(filter(None, (found.field.lacking(a, b) for a, b, _ in found.tests))))
+def _overlaps(found: Standings) -> list[str]:
+    return list(dict.fromkeys(filter(None, (found.field.caution(a, b) for a, b, _ in found.tests))))

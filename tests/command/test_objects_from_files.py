@@ -50,7 +50,7 @@ def test_objects_in_colour_and_more_than_a_file_may_have_classes(tmp_path, capsy
 
 def test_slips_with_instances(tmp_path, capsys):
     both = folders(tmp_path, {"a": ((PRED > 0) * 255, TRUTH)})
-    with pytest.warns(DeepmlWarning, match="No prediction has several objects"):
+    with pytest.warns(DeepmlWarning, match="0 and 255 counts as one object.*lesion_f1"):
         score_folders(*both, instances=True)
     assert "has no classes" in refusal(capsys, "score", *both, "--instances", "--ignore", 9)
     assert "above 0" in refusal(capsys, "score", *both, "--instances", "--match-iou", 50)
@@ -104,6 +104,97 @@ def test_cocos_json(results, tmp_path, capsys):
     assert by_class == {"cat": 1, "dog": None, "=<s>": pytest.approx(half)}
     sizes = [values(found)[key] for key in ("map", "map_small", "map_medium", "map_large")]
     assert sizes == pytest.approx([(1 + half) / 2, half, 1, None])
+
+
+def scene():
+    """Three images with two objects each, and results that are all right."""
+    truth = {
+        "images": [{"id": n, "file_name": f"val/{n % 3 + 1:03}.jpg"} for n in (1, 2, 3)],
+        "categories": [{"id": n, "name": name} for n, name in enumerate(["cat", "cat", "dog"])],
+        "annotations": [
+            {"id": 2 * n + c, "image_id": n, "category_id": c, "bbox": [50 * n, 90 * c, 20, 30]}
+            for n in (1, 2, 3)
+            for c in (1, 2)
+        ],
+    }
+    return [each | {"score": 0.5} for each in truth["annotations"]], truth
+
+
+def changed(rows, **changes):
+    return [row | {key: change(row[key]) for key, change in changes.items()} for row in rows]
+
+
+def test_results_are_matched_by_their_names(tmp_path, capsys):
+    def scored(results):
+        return values(as_json(capsys, "score", *written(tmp_path, results, truth)))["map"]
+
+    results, truth = scene()
+    whole = {
+        "images": [{"id": n % 3, "file_name": f"D:\\{n % 3 + 1:03}.png"} for n in (1, 2, 3)],
+        "categories": [{"id": 1, "name": "cat"}, {"id": 0, "name": "Dog"}],
+        "annotations": changed(results, image_id=lambda n: n % 3, category_id=lambda c: c % 2),
+    }
+    assert scored(whole) == 1
+    whole["categories"][1]["name"] = "fox"
+    assert "detections for 'fox'" in refusal(capsys, "score", *written(tmp_path, whole, truth))
+    named = [r | {"file_name": f"{r['image_id'] % 3 + 1:03}.jpg"} for r in results]
+    assert scored(changed(named, image_id=lambda n: n % 3 + 1)) == 1
+    for stem, image_id in (("{}.b", "{}.b".format), ("{:05}", int)):
+        truth["images"] = [{"id": n, "file_name": stem.format(n + 1) + ".jpg"} for n in (1, 2, 3)]
+        assert scored(changed(results, image_id=lambda n, to=image_id: to(n + 1))) == 1
+
+
+@pytest.mark.filterwarnings("always::deepml._warnings.DeepmlWarning")
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"bbox": lambda b: [*b[:2], b[0] + 20, b[1] + 30]}, "--box-format xyxy"),
+        ({"bbox": lambda b: [b[0] + 10, b[1] + 15, 20, 30]}, "--box-format cxcywh"),
+        ({"category_id": lambda c: c - 1}, "under other categories"),
+        ({"image_id": lambda n: n % 3 + 1}, "as a file's stem"),
+        ({"bbox": lambda b: [0, 0, 9, 9]}, ""),
+    ],
+)
+def test_results_that_fit_when_read_otherwise(changes, said, tmp_path, capsys):
+    results, truth = scene()
+    both = written(tmp_path, changed(results, **changes), truth)
+    warned = printed(capsys, "score", *both).err
+    assert said in warned if said else not warned
+    if said.startswith("--"):
+        assert values(as_json(capsys, "score", *both, *said.split(), "--out", tmp_path))["map"] == 1
+        assert '<rect x="50" y="90" width="20"' in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.filterwarnings("always::deepml._warnings.DeepmlWarning")
+def test_crowds_the_cap_and_an_id_of_0(tmp_path, capsys):
+    results, truth = scene()
+    truth["annotations"] = [row | {"iscrowd": row["id"] > 4} for row in truth["annotations"]]
+    truth["annotations"][0]["id"] = 0
+    out, err = printed(capsys, "score", *written(tmp_path, results, truth))
+    assert '67% of the objects have "iscrowd"' in err
+    assert "the id 0" in out
+    many = [results[0] | {"bbox": [20 * n, 0, 10, 10]} for n in range(200)]
+    both = written(tmp_path, many, truth | {"annotations": many})
+    assert "--max-detections" in printed(capsys, "score", *both).err
+    assert values(as_json(capsys, "score", *both, "--max-detections", 200))["map"] == 1
+
+
+def test_ids_that_are_text_break_ties_as_text(tmp_path, capsys):
+    truth = ANNOTATIONS | {"images": changed(ANNOTATIONS["images"], id=str)}
+    found = as_json(capsys, "score", *written(tmp_path, RESULTS, truth))
+    assert found["classes"][0]["map"] == 0.5  # The false box of "10" comes before "9".
+
+
+def test_other_formats_of_boxes_are_named(tmp_path, capsys):
+    results, truth = written(tmp_path)
+    (studio := tmp_path / "studio.json").write_text('[{"id": 1, "annotations": [], "data": {}}]')
+    for name in "voc/a.xml", "yolo/a.txt", "yolo/a.jpg":
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("<a>")
+    voc, yolo = tmp_path / "voc", tmp_path / "yolo"
+    pairs = [(results, each) for each in (studio, voc, voc / "a.xml")]
+    for both in *pairs, (studio, truth), (yolo, yolo), (voc / "a.xml", voc / "a.xml"):
+        assert "from COCO's JSON alone" in refusal(capsys, "score", *both)
 
 
 def test_no_detections_at_all(tmp_path, capsys):

@@ -153,6 +153,7 @@ def test_what_is_no_list_of_dicts_is_refused(preds):
     [
         {"iou_type": "keypoints"},
         {"box_format": "yxyx"},
+        {"box_format": ["xyxy"] * 3},
         {"iou_thresholds": [50]},
         {"iou_thresholds": []},
         {"max_detections": [1, 10, 100]},
@@ -172,15 +173,52 @@ def test_a_nan_score_gives_nan_even_beyond_the_cap():
 
 
 def test_two_slips_are_warned_of_once():
-    metric, unit = DetectionAP(1, max_detections=1), [0.1, 0.1, 0.5, 0.5]
-    metric.update([found(unit)], [true(unit, unit, iscrowd=[0, 1])])
+    metric = DetectionAP(1, max_detections=1)
+    metric.update([found(BOX)], [true(BOX, FAR, iscrowd=[0, 1], difficult=[0, 1])])
     for batch, message in (
-        (([found(unit)], [true(BOX)]), r"lie in \[0, 1\]"),
-        (([found(BOX)], [true(BOX, FAR)]), "2 objects of one class"),
+        (([found(BOX)], [true(BOX, difficult=torch.ones(1))]), '"difficult".*"iscrowd"'),
+        (([found(BOX)], [true(BOX, FAR)]), "2 objects of one class.*--max-detections"),
     ):
         with pytest.warns(UserWarning, match=message):
             metric.update(*batch)
         metric.update(*batch)
+
+
+def test_a_format_for_each_side():
+    batch = [found([20, 40, 30, 48])], [true([20, 40, 10, 10])]
+    with pytest.raises(ValueError, match=r'box_format=\("xyxy", "xywh"\)'):
+        DetectionAP(1).update(*batch)
+    assert DetectionAP(1, box_format=("xyxy", "xywh")).clone()(*batch) == pytest.approx(0.7)
+    twice = DetectionAP(1, box_format=["xyxy"] * 2)
+    assert twice.metric_state.keys() == DetectionAP(1).metric_state.keys()
+
+
+def test_boxes_in_the_unit_square_on_one_side():
+    unit = [0.1, 0.1, 0.5, 1.02]
+    with pytest.raises(ValueError, match=r"preds lie in \[0, 1\]"):
+        DetectionAP(1).update([found(unit)], [true(BOX)])
+    with pytest.raises(ValueError, match=r"target lie in \[0, 1\]"):
+        DetectionAP(1).update([found(BOX)], [true(unit)])
+    assert DetectionAP(1)([found(BOX)], [true([0, 0, 1, 1])]) == 0
+
+
+def test_boxes_in_the_unit_square_have_sizes_only_by_their_area():
+    images = zip(*objects.detections(30, np.random.default_rng(0)), strict=True)
+    sides = [pair for pair in images if pair[1]["boxes"][:, 2:].prod(1).any()]
+    preds, target = zip(*sides, strict=True)
+    for each in target:
+        each["area"] = each["boxes"][:, 2:].prod(1)
+    kept = [{key: each[key][each["area"] > 0] for key in each} for each in target]
+    wanted = objects.coco(preds, kept)
+    del wanted["classes"]
+    batch = [[each | {"boxes": each["boxes"] / 256} for each in side] for side in (preds, kept)]
+    assert fed(DetectionAP(5, box_format="xywh"), batch).summary() == pytest.approx(wanted)
+    for each in batch[1]:
+        del each["area"]
+    wanted |= {key: math.nan for key in wanted if key.endswith(("small", "medium", "large"))}
+    with pytest.warns(UserWarning, match="by size need pixels"):
+        summary = fed(DetectionAP(5, box_format="xywh"), batch).summary()
+    assert summary == pytest.approx(wanted, nan_ok=True)
 
 
 def test_the_state_takes_under_12_bytes_a_detection():

@@ -1,5 +1,7 @@
 """Numbered objects, panoptic maps and volumes, beyond the registry's laws."""
 
+from functools import partial
+
 import numpy as np
 import objects
 import pytest
@@ -76,6 +78,7 @@ def test_weights_repeat_images():
     [
         (InstanceMatching, row(0.7), row(1), "preds holds 0.7"),
         (InstanceMatching, row(np.nan), row(1), "preds holds nan"),
+        (InstanceMatching, row(True), row(1), "components=True"),
         (InstanceMatching, row(1), row(-1), "target holds -1"),
         (InstanceMatching, row(1, 2), row(1), "of one shape"),
         (InstanceMatching, row(1)[0], row(1)[0], r"preds\[None\]"),
@@ -91,9 +94,35 @@ def test_refusals(metric, preds, target, message):
         metric().update(preds, target)
 
 
-def test_a_boolean_mask_is_likely_meant_as_components():
-    with pytest.warns(UserWarning, match="components=True"):
-        assert InstanceMatching()(row(True, False, True), row(1, 0, 1)) == 1
+@pytest.mark.parametrize("white", [1.0, 255])
+def test_a_binary_mask_with_several_parts_is_warned_of(white):
+    mask, metric = row(white, 0, white), InstanceMatching()
+    assert metric(row(white, white, 0), row(white, white, 0)) == 1
+    with pytest.warns(UserWarning, match="several parts.*components=True") as caught:
+        metric.update(mask, mask)
+    assert len(caught) == 1
+    numbered = torch.cat([row(1, 0, 2), mask])
+    assert InstanceMatching()(numbered, numbered) == 1
+
+
+@pytest.mark.parametrize("is_panoptic", [False, True])
+def test_a_missing_batch_axis_is_warned_of(is_panoptic):
+    rng = np.random.default_rng(0)
+    whole = rng.integers(1, 9, (4, 6, 6)).repeat(4, 0)
+    if is_panoptic:
+        whole = np.stack([whole[:, 0] % 2, whole[:, 0]], -1)
+    make = partial(PanopticQuality, [0, 1], []) if is_panoptic else InstanceMatching
+    with pytest.warns(UserWarning, match="batch axis looks missing"):
+        make().update(whole, whole)
+    for clean in (whole[None], rng.permutation(whole), list(whole)):
+        assert make()(clean, clean) == 1
+
+
+def test_panoptic_maps_with_the_instance_first_are_warned_of():
+    right = row([0, 0], *([1 + at % 2, at] for at in range(1, 9)))
+    with pytest.warns(UserWarning, match="Most objects of the target are void"):
+        PanopticQuality([1, 2], []).update(right.flip(-1), right.flip(-1))
+    assert PanopticQuality([1], [])(right, right) == 1
 
 
 def test_panoptic_void_and_crowds_by_hand():

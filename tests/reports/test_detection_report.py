@@ -6,11 +6,12 @@ import numpy as np
 import objects
 import pytest
 import torch
+from project import STORED
 from registry import fed
 
 from benchmarks import detectors
 from deepml.metrics import DetectionAP
-from deepml.reports import DetectionReport, MetricReport, SegmentationReport, compare
+from deepml.reports import DetectionReport, MetricReport, SegmentationReport, compare, table
 
 BOX, FAR = [0, 0, 10, 10], [50, 50, 60, 60]
 
@@ -85,6 +86,41 @@ def test_another_scale_of_scores_or_format_of_boxes_is_the_same_model():
     assert (result.difference, result.low, result.high, result.p_value) == (0, 0, 0, 1)
     with pytest.raises(ValueError, match="differ in the targets"):
         compare(report_of(preds, target), report_of(preds, target[::-1]), "map")
+
+
+@pytest.mark.parametrize("iou_type", ["bbox", "segm"])
+@pytest.mark.parametrize("in_any_report", [False, True])
+def test_reports_against_other_objects_are_not_compared(iou_type, in_any_report):
+    def scored(x, y):
+        masks = np.zeros((1, 70, 70), bool)
+        masks[0, y : y + 10, x : x + 10] = True
+        each = record([x, y, x + 10, y + 10]) | {"masks": masks}
+        report = DetectionReport(1, iou_type=iou_type)
+        if in_any_report:
+            report = MetricReport({"map": DetectionAP(1, iou_type=iou_type)})
+        return fed(report, ([each], [each], ["a"]))
+
+    with pytest.raises(ValueError, match="differ in the targets"):
+        compare(scored(3, 5), scored(5, 3), "map")
+    assert "share 1 " in str(table({"a": scored(3, 5), "b": scored(5, 3)}, "map", baseline="a"))
+
+
+def test_a_report_of_an_earlier_release_is_compared_by_its_kinds_of_objects():
+    old = DetectionReport.load(STORED / "detection_report_2.npz")
+    new = DetectionReport(**old._options())
+    dog = record(BOX, label=old.class_names.index("dog"))
+    new.update([dog, dog], [dog, dog], ids=["a", "b"])
+    assert compare(old, new, "map").difference == pytest.approx(1 - 0.7 * 51 / 101)
+
+
+def test_a_pair_of_formats_is_stored_and_sizes_need_pixels(tmp_path):
+    report = DetectionReport(1, box_format=("xyxy", "cxcywh"))
+    report.update([record([0, 0, 0.5, 0.5])], [record([0.25, 0.25, 0.5, 0.5])])
+    report.save(tmp_path / "report.npz")
+    found = DetectionReport.load(tmp_path / "report.npz").to_dict()
+    assert found["summary"]["map"]["value"] == 1
+    assert math.isnan(found["summary"]["mar_small"]["value"])
+    assert "by size need pixels" in found["convention"]
 
 
 def test_a_subset_without_the_nan_score_has_a_value():

@@ -6,10 +6,11 @@ import io
 import numpy as np
 import pytest
 from cases import dice_report, errors, right_on
+from registry import fed
 from scipy import stats
 
 from deepml._warnings import DeepmlWarning
-from deepml.reports import compare, table
+from deepml.reports import RegressionReport, compare, table
 
 ORGANS = [f"organ_{letter}" for letter in "abcdefghi"]
 
@@ -90,6 +91,12 @@ def test_a_row_that_lacks_a_case_is_paired_on_the_rest():
     assert (row["paired"], site["paired"]) == (True, False)
     assert (row["difference"], row["p_uncorrected"]) == (wanted.difference, wanted.p_value)
     assert "Caution: a and b are paired on the 59 samples" in contents["convention"]
+    assert "Caution: a and site share 50 samples" in contents["convention"]
+
+
+def test_two_sites_that_are_numbered_from_0_share_nothing():
+    a, b = (fed(RegressionReport(), ([0.0] * n, np.arange(n) + n)) for n in (20, 30))
+    assert "share" not in table({"a": a, "b": b}, "mae").to_dict()["convention"]
 
 
 def test_many_tests_get_enough_swaps():

@@ -2,50 +2,114 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
 
+from deepml._batch.arguments import positive_int
+from deepml._batch.records import BoxFormat, as_xywh
 from deepml._command.output import page, pictures
 from deepml._command.output.page import Study
 from deepml._readers import coco
 from deepml._readers.coco import Coco, Record
 from deepml._readers.masks import Array, few
+from deepml._warnings import remaking, warn
+from deepml.metrics import DetectionAP
 from deepml.reports import DetectionReport
 from deepml.reports.words import counted
 
 _BATCH = 256
 _MOST_DRAWN = 100
+# Another reading of the results is told of if its mAP at an IoU of 0.5 is this high, and this many
+# times the given one. Chance stays below the first, and the confusions of a fair model the second.
+_FAIR_AP, _GAIN = 0.1, 3
 
 
-def study(results: Path, annotations: Path) -> Study:
-    found = coco.read(results, annotations)
-    report = DetectionReport(len(found.classes), class_names=found.classes, box_format="xywh")
-    ids = list(found.images)
-    for start in range(0, len(ids), _BATCH):
-        batch = slice(start, start + _BATCH)
-        report.update(found.preds[batch], found.target[batch], ids[batch])
-    scope = f"{counted(len(ids), 'image')}, by the rules of COCO."
+def study(
+    results: Path, annotations: Path, box_format: BoxFormat | None, max_detections: int | None
+) -> Study:
+    cap = 100 if max_detections is None else positive_int("--max-detections", max_detections)
+    box_format = box_format or "xywh"
+    found = coco.read(results, annotations, box_format)
+    options: dict[str, Any] = {"box_format": (box_format, "xywh"), "max_detections": cap}
+    report = DetectionReport(len(found.classes), class_names=found.classes, **options)
+    _feed(report, found)
+    contents = report.to_dict()
+    _warn_of_other_readings(found, box_format, contents["summary"]["map_50"]["value"])
+    crowds = np.concatenate([each["iscrowd"] != 0 for each in found.target])
+    if 2 * crowds.sum() > len(crowds):
+        warn(
+            f'{crowds.mean():.0%} of the objects have "iscrowd": 1, so they and the detections on '
+            "them are ignored. CVAT marks painted masks so. For single objects, set it to 0."
+        )
+    scope = f"{counted(len(found.images), 'image')}, by the rules of COCO."
     if without := sum(not len(each["labels"]) for each in found.preds):
         scope += f" Without a detection, so that their objects are missed: {without:,}."
+    if found.has_id_0:
+        scope += " An annotation has the id 0, which pycocotools never matches, so it may differ."
     settings = {
         "unit": "pixels",
-        "match": "of boxes, at an IoU from 0.5 to 0.95, with at most 100 for each image and class",
+        "match": f"of boxes, at an IoU from 0.5 to 0.95, at most {cap:,} for each image and class",
         "crowds": "ignored, with the detections on them",
         "empty_cases": "a class without objects is left out; on an empty image all boxes are false",
     }
     about = "Ranked by misses and false alarms at IoU 0.5. Crowds are dashed, and low scores faint."
     return Study(
         report,
-        report.to_dict(),
+        contents,
         scope,
         settings,
         {"map": "mAP", "map_50": "mAP at an IoU of 0.5"},
-        lambda: [page.worst_cases(about, _figures(found, report))],
+        lambda: [page.worst_cases(about, _figures(found, report, box_format))],
         lambda: report.to_csv(per="sample"),
     )
 
 
-def _figures(found: Coco, report: DetectionReport) -> Iterator[str]:
+def _feed(metric: Any, found: Coco) -> None:
+    ids = list(found.images)
+    for start in range(0, len(ids), _BATCH):
+        batch = slice(start, start + _BATCH)
+        metric.update(found.preds[batch], found.target[batch], ids[batch])
+
+
+def _warn_of_other_readings(found: Coco, box_format: BoxFormat, given: float) -> None:
+    """Warn if the results score far better when they are read in another way."""
+    if not _GAIN * given < 1:
+        return
+    for advice, other, other_format in _other_readings(found, box_format):
+        metric = DetectionAP(
+            len(found.classes),
+            box_format=(other_format, "xywh"),
+            iou_thresholds=0.5,
+            sync_on_compute=False,
+        )
+        try:
+            with remaking():  # The report has given the warnings.
+                _feed(metric, other)
+        except ValueError:  # The boxes cannot have that format.
+            continue
+        if (value := metric.compute().item()) > max(_FAIR_AP, _GAIN * given):
+            return warn(f"map_50 is {given:.3f}, but could be {value:.3f}. {advice}")
+
+
+def _other_readings(found: Coco, box_format: BoxFormat) -> Iterator[tuple[str, Coco, BoxFormat]]:
+    for other in get_args(BoxFormat):
+        if other != box_format:
+            yield f"The boxes fit better as {other}. Pass --box-format {other}.", found, other
+    by_id = dict(zip(map(str, found.images), found.preds, strict=True))
+    nothing = {key: column[:0] for key, column in found.preds[0].items()}
+    by_stem = [by_id.get(str(coco.stem_of(image)), nothing) for image in found.images.values()]
+    advice = 'Each "image_id" fits better as a file\'s stem. Give each result its "file_name".'
+    yield advice, found._replace(preds=by_stem), box_format
+    preds, target = (
+        [each | {"labels": 0 * each["labels"]} for each in side]
+        for side in (found.preds, found.target)
+    )
+    advice = 'The boxes match, but under other categories. Check the results\' "category_id".'
+    yield advice, found._replace(preds=preds, target=target), box_format
+
+
+def _figures(found: Coco, report: DetectionReport, box_format: BoxFormat) -> Iterator[str]:
     for name, _ in report.worst(page.WORST_CASES):
         rows, lines = report.subset([name]).cases(), []
         for key, title in ("misses", "Misses"), ("false_alarms", "False alarms"):
@@ -53,7 +117,8 @@ def _figures(found: Coco, report: DetectionReport) -> Iterator[str]:
             each = few([f"{row['class']} {row[key]:,}" for row in most], 5)
             lines.append(f"{title}: {each or 'none'}")
         image, at = found.images[name], list(found.images).index(name)
-        sides = {"truth": found.target[at], "prediction": found.preds[at]}
+        predicted = found.preds[at] | {"boxes": as_xywh(found.preds[at]["boxes"], box_format)}
+        sides = {"truth": found.target[at], "prediction": predicted}
         boxes = np.concatenate([side["boxes"] for side in sides.values()])
         size = (boxes[:, :2] + boxes[:, 2:]).max(0, initial=1)
         views = {title: _drawn(side, size) for title, side in sides.items()}

@@ -35,6 +35,7 @@ def study(
     group: str | None,
     positive: str | None,
     regression: bool,
+    threshold: float | None,
 ) -> Study:
     columns = list(dict.fromkeys(filter(None, map(str.strip, (scores or "").split(",")))))
     if not truth_column or not (pred or columns):

@@ -8,7 +8,16 @@ from deepml._batch.records import Objects
 from deepml._kernels import jit
 from deepml._kernels.jit import Array
 from deepml._kernels.objects import ious
-from deepml._kernels.objects.marks import BEST_1, BEST_10, IGNORED, KEPT, LABEL, MATCHED, RANGES
+from deepml._kernels.objects.marks import (
+    ALL,
+    BEST_1,
+    BEST_10,
+    IGNORED,
+    KEPT,
+    LABEL,
+    MATCHED,
+    RANGES,
+)
 
 
 class Matches(NamedTuple):
@@ -16,6 +25,7 @@ class Matches(NamedTuple):
     marks: Array
     outcomes: Array  # (those that have matched, thresholds)
     object_marks: Array  # Of all objects, crowds too.
+    places: Array  # For each object, a number that changes if it moves.
 
 
 def match(found: Objects, true: Objects, classes: int, thresholds: Array, cap: int) -> Matches:
@@ -26,14 +36,14 @@ def match(found: Objects, true: Objects, classes: int, thresholds: Array, cap: i
     count = _rank(groups, order, scores, cap, true_groups, marks, first, ends)
     kept, marks = order[:count], marks[:count].copy()
     pairs = ious.Pairs(kept, first, ends, objects)
-    iou, areas, true_areas = ious.measure(found, true, pairs)
+    iou, areas, true_areas, places = ious.measure(found, true, pairs)
 
     object_marks = np.zeros(len(objects), np.int32)
-    _mark(true.labels, np.where(np.isnan(true.area), true_areas, true.area), object_marks)
+    _mark(true.labels, true_areas, object_marks)
     _mark(found.labels[kept], areas[kept], marks)
     outcomes = np.zeros((count, len(thresholds)), np.uint8)
     count = _greedy(*pairs[1:], iou, object_marks, true.crowd, thresholds, marks, outcomes)
-    return Matches(kept, marks, outcomes[:count].copy(), object_marks)
+    return Matches(kept, marks, outcomes[:count].copy(), object_marks, places)
 
 
 def _grouped(side: Objects, classes: int) -> tuple[Array, Array]:
@@ -81,7 +91,7 @@ def _rank(
 @jit.loop
 def _mark(labels: Array, areas: Array, marks: Array) -> None:
     for at, area in enumerate(areas):
-        marks[at] |= labels[at] << LABEL
+        marks[at] |= labels[at] << LABEL | np.isnan(area) << ALL  # An unknown area has no size.
         for size, (low, high) in enumerate(RANGES):
             marks[at] |= (low <= area <= high) << size
 

@@ -9,6 +9,8 @@ from deepml._kernels import jit
 from deepml._kernels.jit import Array
 from deepml._kernels.masks.words import count_bits, equal_bits
 
+_UNLIKE_WEIGHTS = np.sqrt([2, 3, 5, 7])  # So that swapping x and y changes a sum.
+
 
 class Pairs(NamedTuple):
     """Detection `kept[k]` has the pairs from `ends[k]` on, with `objects` from `first[k]` on."""
@@ -19,15 +21,16 @@ class Pairs(NamedTuple):
     objects: Array
 
 
-def measure(found: Objects, true: Objects, pairs: Pairs) -> tuple[Array, Array, Array]:
-    """The pairs' IoUs, the detections' areas and the objects' areas."""
+def measure(found: Objects, true: Objects, pairs: Pairs) -> tuple[Array, Array, Array, Array]:
+    """Return the pairs' IoUs, both sides' areas, and for each object a number for where it lies."""
     iou = np.empty(pairs.ends[len(pairs.kept)])
     if found.masks:
         own, other = _Packed.of(found.masks), _Packed.of(true.masks)
         _of_masks(own, other, true.crowd, pairs, iou)
-        return iou, own.area, other.area
+        places = np.hypot(other.area, other.skipped)
+        return iou, own.area, np.where(np.isnan(true.area), other.area, true.area), places
     _of_boxes(found.boxes, true.boxes, true.crowd, *pairs, iou)
-    return iou, found.boxes[:, 2] * found.boxes[:, 3], true.boxes[:, 2] * true.boxes[:, 3]
+    return iou, found.area, true.area, np.sqrt(true.boxes**2 @ _UNLIKE_WEIGHTS)
 
 
 @jit.part

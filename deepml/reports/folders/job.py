@@ -9,9 +9,7 @@ from deepml._readers import loading, numbering
 from deepml._readers.ahead import ahead
 from deepml._readers.doubts import Doubts
 from deepml._readers.loading import Loaded, Loader, Misfit, Placement
-from deepml._readers.masks import Array
 from deepml._readers.pairing import Pair, Pairing
-from deepml._warnings import warn
 from deepml.metrics import (
     AverageSurfaceDistance,
     DiceCoefficient,
@@ -71,17 +69,10 @@ class Job(NamedTuple):
     def _of_objects(self) -> Scored:
         least: _Options = {"iou_threshold": self.protocol.match_iou}
         metrics = {key: InstanceMatching(**least, score=key) for key in _OF_OBJECTS}
-        report, are_binary = MetricReport(metrics, sync_on_compute=False), {"truth", "pred"}
-        doubts = Doubts({})
+        report, doubts = MetricReport(metrics, sync_on_compute=False), Doubts({})
         for loaded in self.loaded(self.paired.pairs, "Scoring"):
             doubts.look(loaded._replace(segments={}))
             report.update(loaded.pred, loaded.truth, *_id_and_group(loaded.pair))
-            are_binary = {side for side in are_binary if _is_binary(getattr(loaded, side))}
-        if are_binary:
-            warn(
-                f"No {'truth' if 'truth' in are_binary else 'prediction'} has several objects. "
-                "If the masks are binary, number their parts, or use --metrics lesion_f1."
-            )
         return Scored(report, {})
 
     def _of_classes(self) -> Scored:
@@ -125,10 +116,6 @@ class Job(NamedTuple):
 
 def _id_and_group(pair: Pair) -> tuple[list[str], list[str] | None]:
     return [pair.id], None if pair.group is None else [pair.group]
-
-
-def _is_binary(mask: Array) -> bool:
-    return not ((mask > 0) & (mask < mask.max())).any()
 
 
 def _empty_report(rules: Protocol, void: tuple[int, ...]) -> SegmentationReport:
