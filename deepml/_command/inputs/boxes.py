@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -20,9 +20,7 @@ from deepml.reports.words import counted
 
 _BATCH = 256
 _MOST_DRAWN = 100
-# Another reading of the results is told of if its mAP at an IoU of 0.5 is this high, and this many
-# times the given one. Chance stays below the first, and the confusions of a fair model the second.
-_FAIR_AP, _GAIN = 0.1, 3
+_FAIR_AP = 0.1  # At an IoU of 0.5. Chance stays far below it.
 
 
 def study(
@@ -72,41 +70,45 @@ def _feed(metric: Any, found: Coco) -> None:
         metric.update(found.preds[batch], found.target[batch], ids[batch])
 
 
-def _warn_of_other_readings(found: Coco, box_format: BoxFormat, given: float) -> None:
+class _Reading(NamedTuple):
+    found: Coco
+    box_format: BoxFormat
+    advice: str
+    gain: float = 2  # It is told of if it scores this many times as high as the given reading.
+
+
+def _warn_of_other_readings(found: Coco, box_format: BoxFormat, map_50: float) -> None:
     """Warn if the results score far better when they are read in another way."""
-    if not _GAIN * given < 1:
-        return
-    for advice, other, other_format in _other_readings(found, box_format):
-        metric = DetectionAP(
-            len(found.classes),
-            box_format=(other_format, "xywh"),
-            iou_thresholds=0.5,
-            sync_on_compute=False,
-        )
+    for other in _other_readings(found, box_format):
+        if not other.gain * map_50 < 1:
+            continue
+        options: dict[str, Any] = {"iou_thresholds": 0.5, "sync_on_compute": False}
+        metric = DetectionAP(len(found.classes), box_format=(other.box_format, "xywh"), **options)
         try:
             with remaking():  # The report has given the warnings.
-                _feed(metric, other)
+                _feed(metric, other.found)
         except ValueError:  # The boxes cannot have that format.
             continue
-        if (value := metric.compute().item()) > max(_FAIR_AP, _GAIN * given):
-            return warn(f"map_50 is {given:.3f}, but could be {value:.3f}. {advice}")
+        if (value := metric.compute().item()) > max(_FAIR_AP, other.gain * map_50):
+            return warn(f"map_50 is {map_50:.3f}, but could be {value:.3f}. {other.advice}")
 
 
-def _other_readings(found: Coco, box_format: BoxFormat) -> Iterator[tuple[str, Coco, BoxFormat]]:
+def _other_readings(found: Coco, box_format: BoxFormat) -> Iterator[_Reading]:
     for other in get_args(BoxFormat):
         if other != box_format:
-            yield f"The boxes fit better as {other}. Pass --box-format {other}.", found, other
+            yield _Reading(found, other, f"The boxes fit better with --box-format {other}.")
     by_id = dict(zip(map(str, found.images), found.preds, strict=True))
     nothing = {key: column[:0] for key, column in found.preds[0].items()}
     by_stem = [by_id.get(str(coco.stem_of(image)), nothing) for image in found.images.values()]
     advice = 'Each "image_id" fits better as a file\'s stem. Give each result its "file_name".'
-    yield advice, found._replace(preds=by_stem), box_format
+    yield _Reading(found._replace(preds=by_stem), box_format, advice)
     preds, target = (
         [each | {"labels": 0 * each["labels"]} for each in side]
         for side in (found.preds, found.target)
     )
     advice = 'The boxes match, but under other categories. Check the results\' "category_id".'
-    yield advice, found._replace(preds=preds, target=target), box_format
+    # Any model gains by this, and one that has half of its labels right up to four times.
+    yield _Reading(found._replace(preds=preds, target=target), box_format, advice, gain=5)
 
 
 def _figures(found: Coco, report: DetectionReport, box_format: BoxFormat) -> Iterator[str]:
