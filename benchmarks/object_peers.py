@@ -99,9 +99,9 @@ def panopticapi(preds, target, things, stuffs, folder):
         for at, (guess, true) in enumerate(zip(preds, target, strict=True))
     ]
 
-    def score():
+    def score(isthing=None):
         with quietly():
             found = pq_compute_single_core(0, pairs, folder / "true", folder / "guess", categories)
-        return found.pq_average(categories, None)[0]
+        return found.pq_average(categories, isthing)[0]
 
     return score

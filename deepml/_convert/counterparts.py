@@ -19,6 +19,7 @@ from deepml._batch.tally import FLAGS, NAN_SCORES, Form, Vote
 from deepml._convert.averages import OverTargets, StockAveraging
 from deepml._engine import averaging
 from deepml._engine.averaging import Averaging, Counts
+from deepml._engine.compiled import after_pending_updates
 from deepml._engine.metric import StreamingMetric
 from deepml._engine.source import Source
 from deepml._engine.states import State
@@ -48,6 +49,14 @@ class Counterpart(StreamingMetric):
     _task: ClassVar[str]
     # The stock options that decide the value, besides the classes, the threshold and the void.
     _options: ClassVar[tuple[str, ...]] = ()
+    _stock_states: ClassVar[tuple[str, ...]] = ("confmat",)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "_task" in vars(cls):
+            cls.__jit_unused_properties__ = [*cls.__jit_unused_properties__, *cls._stock_states]
+            for name in cls._stock_states:
+                setattr(cls, name, property(lambda self, name=name: self._stock_state(name)))
 
     def __init__(self, *, num_classes: int = 1, **options: Any) -> None:
         if num_classes == 1 and self._task != "Binary":
@@ -61,6 +70,17 @@ class Counterpart(StreamingMetric):
         return wording.of(
             f"torchmetrics' {type(self).__name__}({options})", vars(self)["_settings"]
         )
+
+    def _stock_state(self, name: str) -> Tensor:
+        """Return a copy of what the stock class would hold in this state."""
+        if name == "confmat":
+            return self.confusion_matrix
+        after_pending_updates()
+        tally = self._tally
+        counts = averaging.exact_counts(self._form, tally[FLAGS:], self._is_logits(tally))
+        is_pooled = self._task == "Multiclass" and self._averaging.average == "micro"
+        count = getattr(counts, name)
+        return count.sum(0, keepdim=True) if is_pooled and self._top_k == 1 else count.clone()
 
     def __copy__(self) -> "Counterpart":
         copied = object.__new__(type(self))
@@ -98,6 +118,7 @@ class Counterpart(StreamingMetric):
 
 class _Averaged(Counterpart, metrics.ConfusionMetric):
     _options: ClassVar[tuple[str, ...]] = "average", "top_k", "zero_division"
+    _stock_states: ClassVar[tuple[str, ...]] = Counts._fields
     _all_absent_value: float | None = 0.0
     _averaging_of_top_k: type[StockAveraging] = StockAveraging
 
@@ -196,6 +217,7 @@ class _Specificity(_Averaged, metrics.Specificity):
 
 class _JaccardIndex(_Averaged, metrics.IoU):
     _options = "average", "zero_division"
+    _stock_states = ("confmat",)
     _all_absent_value = math.nan
 
     def _left_out(self) -> tuple[int, ...]:
@@ -237,6 +259,7 @@ class _ConfusionMatrix(Counterpart, metrics.ConfusionMatrix):
 
 class _Ranking(Counterpart):
     _options = ("average",)
+    _stock_states = ()
     if TYPE_CHECKING:  # TorchScript would try to compile the annotation.
         _averaging: Averaging
 

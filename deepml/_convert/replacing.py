@@ -1,10 +1,14 @@
 """Finding the stock metrics in a container, and putting their counterparts in their places."""
 
+import collections
+import inspect
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.aggregation import BaseAggregator
 from torchmetrics.metric import CompositionalMetric
 from torchmetrics.wrappers import ClasswiseWrapper, Running
 from torchmetrics.wrappers.abstract import WrapperMetric
@@ -12,6 +16,7 @@ from torchmetrics.wrappers.abstract import WrapperMetric
 from deepml._convert.counterparts import counterpart
 from deepml._engine import stock
 from deepml._engine.metric import StreamingMetric
+from deepml._warnings import warn
 
 T = TypeVar("T")
 
@@ -20,7 +25,7 @@ _WRAPPERS = WrapperMetric, CompositionalMetric
 
 
 class _Place(NamedTuple):
-    """`holder[key]` is a module or a container. `owner` is the nearest module around it."""
+    """`holder[key]` is an object that may hold metrics. `owner` is the nearest module around it."""
 
     holder: Any
     key: Any
@@ -39,9 +44,10 @@ def convert(metrics: T, *, strict: bool = False) -> T:
     persistent.
 
     Args:
-        metrics: A metric, or a dict, list, `MetricCollection` or other module that holds some. A
-            container is changed in place and returned.
-        strict: Raise a ValueError that names each metric that would stay, and change nothing.
+        metrics: A metric, or any object that holds some: a dict, a list, a `MetricCollection`, a
+            module or a callback. Such an object is changed in place and returned.
+        strict: Raise a ValueError, and change nothing, if there is no metric or one would stay.
+            Aggregators such as `MeanMetric` may stay.
 
     >>> import torch
     >>> from torchmetrics import F1Score
@@ -49,16 +55,24 @@ def convert(metrics: T, *, strict: bool = False) -> T:
     >>> f1(torch.tensor([0, 1, 1, 1]), torch.tensor([0, 1, 1, 2]))
     tensor(0.7500)
     """
-    if not isinstance(metrics, _CONTAINERS):
+    if not _may_hold_metrics(metrics):
         kind = "a class; call it" if isinstance(metrics, type) else type(metrics).__name__
-        raise TypeError(f"convert takes a metric, or a dict or module that holds some, got {kind}.")
+        raise TypeError(f"convert takes a metric, or an object that holds some, got {kind}.")
     root = [metrics]
-    places = list(_places(_Place(root, 0, metrics, None, "", None), set()))
+    places = list(_places(_Place(root, 0, metrics, None, "", None)))
+    if not any(isinstance(place.item, Metric) for place in places):
+        message = (
+            f"convert found no metric in this {type(metrics).__name__}. Call it where the metrics "
+            "are made, such as at the end of __init__ or setup."
+        )
+        if strict:
+            raise ValueError(message)
+        warn(message)
     # By id, because == makes a new metric of two.
     places_of: dict[int, list[_Place]] = {}
     for place in places:
         if isinstance(place.item, Metric) and not isinstance(
-            place.item, (StreamingMetric, *_WRAPPERS)
+            place.item, (StreamingMetric, BaseAggregator, *_WRAPPERS)
         ):
             places_of.setdefault(id(place.item), []).append(place)
     new, staying = {}, []
@@ -85,24 +99,38 @@ def convert(metrics: T, *, strict: bool = False) -> T:
 convert.__module__, __test__ = "deepml", {"convert": convert}
 
 
-def _places(place: _Place, seen: set[tuple[int, str | None]]) -> Iterator[_Place]:
-    """This one and all within it. A module's plain lists and dicts may hold metrics too."""
-    yield place
-    item, owner, obstacle = place.item, place.owner, place.obstacle
-    if (id(item), obstacle) in seen or isinstance(item, StreamingMetric):
-        return
-    seen.add((id(item), obstacle))
-    if isinstance(item, Running) or (isinstance(item, Metric) and not isinstance(item, _WRAPPERS)):
-        obstacle = f"It is part of a {type(item).__name__}, which may read its states."
-    owner, holder = (item, vars(item)) if isinstance(item, nn.Module) else (owner, item)
-    for key, inner in holder.items() if isinstance(holder, dict) else enumerate(holder):
-        if isinstance(inner, _CONTAINERS):
-            path = place.path if key == "_modules" else f"{place.path}.{key}".lstrip(".")
-            yield from _places(_Place(holder, key, inner, owner, path, obstacle), seen)
+def _may_hold_metrics(item: Any) -> bool:
+    is_code = inspect.isclass(item) or inspect.ismodule(item) or inspect.isroutine(item)
+    has_attributes = isinstance(getattr(item, "__dict__", None), dict) and not is_code
+    is_data = isinstance(item, Tensor | Dataset | DataLoader)
+    return isinstance(item, _CONTAINERS) or (has_attributes and not is_data)
+
+
+def _places(root: _Place) -> Iterator[_Place]:
+    """Yield this place, and all within it that may hold metrics."""
+    waiting, seen = collections.deque([root]), set()
+    while waiting:
+        yield (place := waiting.popleft())
+        item, obstacle = place.item, place.obstacle
+        if (id(item), obstacle) in seen or isinstance(item, StreamingMetric):
+            continue
+        seen.add((id(item), obstacle))
+        if isinstance(item, Running) or (
+            isinstance(item, Metric) and not isinstance(item, _WRAPPERS)
+        ):
+            obstacle = f"It is part of a {type(item).__name__}, which may read its states."
+        owner = item if isinstance(item, nn.Module) else place.owner
+        holder = item if isinstance(item, dict | list | tuple) else vars(item)
+        for key, inner in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            # Such an object is mostly the holder's owner, as a LightningModule's `_trainer` is.
+            is_private = str(key).startswith("_") and not isinstance(inner, _CONTAINERS)
+            if _may_hold_metrics(inner) and not is_private:
+                path = place.path if key == "_modules" else f"{place.path}.{key}".lstrip(".")
+                waiting.append(_Place(holder, key, inner, owner, path, obstacle))
 
 
 def _replacement(places: list[_Place]) -> Metric:
-    """For the metric that stands in all these places."""
+    """Return the counterpart of the metric in these places, or raise why it has to stay."""
     metric = places[0].item
     new = counterpart(metric, **stock.sync_options(metric))
     stock.check_replaceable(metric)

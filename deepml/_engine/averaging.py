@@ -37,21 +37,22 @@ Formula = Callable[[Counts], Tensor]
 def counts_of(form: Form, cells: Tensor, logits: Vote) -> Counts:
     wide = wide_float(cells.device)
     if cells.dtype == wide:
-        return Counts(*_counts(cells, form, logits))
+        return exact_counts(form, cells, logits)
     return Counts(*linear(_stacked_counts, cells, form, logits, wide).unbind())
 
 
 def _stacked_counts(cells: Tensor, form: Form, logits: Vote, wide: torch.dtype) -> Tensor:
-    return torch.stack(_counts(cells, form, logits)).to(wide)
+    return torch.stack(exact_counts(form, cells, logits)).to(wide)
 
 
-def _counts(cells: Tensor, form: Form, logits: Vote) -> tuple[Tensor, ...]:
+def exact_counts(form: Form, cells: Tensor, logits: Vote) -> Counts:
+    """Return each class's counts in the dtype of a tally's cells."""
     hits, predicted, targets = form.margins(cells, logits)
     if form.layout == "binary":
         tp, tn = hits[..., 1], hits[..., 0]
-        return tp, predicted[..., 1] - tp, targets[..., 1] - tp, tn
+        return Counts(tp, predicted[..., 1] - tp, targets[..., 1] - tp, tn)
     fp = predicted - hits
-    return hits, fp, targets - hits, targets.sum(-1, keepdim=True) - targets - fp
+    return Counts(hits, fp, targets - hits, targets.sum(-1, keepdim=True) - targets - fp)
 
 
 def iou(counts: Counts) -> Tensor:

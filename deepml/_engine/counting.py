@@ -83,7 +83,8 @@ class CountingMetric(StreamingMetric):
         return self._matrix(self._tally, self._is_logits(self._tally))[..., :-1].clone()
 
     def __getattr__(self, name: str) -> Any:
-        if name == "confusion_matrix":  # The property has raised, and Python dropped the reason.
+        # Such a property has raised, and Python dropped the reason.
+        if name in ("confusion_matrix", "confmat") and hasattr(type(self), name):
             self._matrix(self._tally, False)
         return super().__getattr__(name)
 

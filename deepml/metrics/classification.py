@@ -42,6 +42,7 @@ __all__ = [
     "F1Score",
     "FBetaScore",
     "MatthewsCorrCoef",
+    "NegativePredictiveValue",
     "Precision",
     "Recall",
     "Specificity",
@@ -198,6 +199,20 @@ class Specificity(ConfusionMetric):
     @built_in
     def score(self, counts: Counts) -> Tensor:
         return counts.tn / (counts.tn + counts.fp)
+
+
+class NegativePredictiveValue(ConfusionMetric):
+    """tn / (tn + fn), for scores (N, C, ...) or labels (N, ...). See `ConfusionMetric`.
+
+    >>> NegativePredictiveValue()(torch.tensor([1, 0, 0, 0, 0]), torch.tensor([1, 1, 0, 0, 0]))
+    tensor(0.7500)
+    """
+
+    _description = "the negative predictive value"
+
+    @built_in
+    def score(self, counts: Counts) -> Tensor:
+        return counts.tn / (counts.tn + counts.fn)
 
 
 class F1Score(ConfusionMetric):

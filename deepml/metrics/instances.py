@@ -243,7 +243,8 @@ class PanopticQuality(_OfLabelMaps):
         things: The classes whose instances are told apart.
         stuffs: The classes that have one segment an image, whatever their instances.
         score: "pq", or one of its factors: "sq" (the matches' mean IoU) and "rq" (their F1).
-        average: "macro", or None for one value a class: the sorted things, then the sorted stuffs.
+        average: "macro" for the mean of all classes, "things" or "stuff" for the mean of those, or
+            None for one value a class: the sorted things, then the sorted stuffs.
 
     >>> target = torch.tensor([[[[1, 1], [1, 1], [1, 1], [5, 0]]]])
     >>> preds = torch.tensor([[[[1, 9], [1, 9], [5, 0], [5, 0]]]])
@@ -252,7 +253,8 @@ class PanopticQuality(_OfLabelMaps):
     """
 
     _description = (
-        "the {0._score} of panoptic quality (Kirillov et al. 2019), by panopticapi's rules"
+        "the {0._score} of panoptic quality (Kirillov et al. 2019){0._scope}, "
+        "by panopticapi's rules"
     )
     plot_legend_name = "Class"
 
@@ -262,21 +264,26 @@ class PanopticQuality(_OfLabelMaps):
         stuffs: Collection[int],
         *,
         score: Literal["pq", "sq", "rq"] = "pq",
-        average: Literal["macro", "none"] | None = "macro",
+        average: Literal["macro", "things", "stuff", "none"] | None = "macro",
         sample_weights: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(sample_weights=sample_weights, **kwargs)
         one_of("score", score, ("pq", "sq", "rq"))
         average = None if average == "none" else average
-        one_of("average", average, ("macro", None))
+        one_of("average", average, ("macro", "things", "stuff", None))
         things, stuffs = set(as_list(things)), set(as_list(stuffs))
         if not things | stuffs or not all(type(label) is int for label in things | stuffs):
             raise ValueError(f"things and stuffs must hold class numbers, got {things | stuffs}.")
         if things & stuffs:
             raise ValueError(f"Class {min(things & stuffs)} is in both things and stuffs.")
         self._classes, self._things = (*sorted(things), *sorted(stuffs)), len(things)
-        self._score, self._averaging = score, Averaging(average)
+        averaged = {"things": things, "stuff": stuffs}.get(str(average), things | stuffs)
+        if not averaged:
+            raise ValueError(f"average={average!r} needs a class of that kind, but there is none.")
+        left_out = tuple(at for at, label in enumerate(self._classes) if label not in averaged)
+        self._score, self._averaging = score, Averaging("macro" if average else None, left_out)
+        self._scope = f" over the {average} alone" if left_out else ""
         self._name = f"segments_{digest(self._classes, self._things)}"
         self._shape = 4, len(self._classes)
         self._declare("flags", FLAGS)

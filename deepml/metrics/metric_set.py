@@ -1,5 +1,6 @@
 """Several metrics of any kind, updated together."""
 
+import copy
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
@@ -28,6 +29,8 @@ class MetricSet(nn.Module):
     >>> metrics.compute()
     {'acc': tensor(0.7500), 'iou/0': tensor(0.5000), 'iou/1': tensor(0.6667)}
     """
+
+    _prefix = ""  # What `clone` has put before the members' names.
 
     def __init__(self, metrics: Mapping[str, nn.Module]) -> None:
         super().__init__()
@@ -84,6 +87,15 @@ class MetricSet(nn.Module):
         """Forget all batches."""
         self.members.reset()
 
+    def clone(self, prefix: str | None = None) -> "MetricSet":
+        """Return a deep copy. A `prefix` goes before its names, in the place of an earlier one."""
+        cloned = copy.deepcopy(self)
+        if prefix is not None:
+            metrics = {prefix + key.removeprefix(self._prefix): m for key, m in cloned.items()}
+            cloned.__setstate__(cloned.__getstate__() | {"metrics": metrics})
+            cloned._prefix = prefix
+        return cloned
+
     def keys(self) -> KeysView[str]:
         """The members' names."""
         return self.members.given.keys()
@@ -97,7 +109,7 @@ class MetricSet(nn.Module):
         return self.members.given.items()
 
     def __getitem__(self, key: str) -> nn.Module:
-        return self.members.given[key]
+        return self.members.given[key if key in self.keys() else self._prefix + key]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())

@@ -1,6 +1,7 @@
 """`convert` on collections, wrappers and modules, and what it leaves alone."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -136,7 +137,7 @@ def changed(change):
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (tm.MeanMetric, "none of the stock classes"),
+        (stock.BinaryCalibrationError, "none of the stock classes"),
         (Subclass, "none of the stock classes"),
         (tm.MeanSquaredError, "differentiable"),
         (lambda: f1(multidim_average="samplewise"), "only with multidim_average='global'"),
@@ -160,6 +161,34 @@ def test_what_stays_and_why(make, reason):
     assert is_ours(convert(metrics)["usual"])
     assert metrics["odd"] is odd
     assert not any(map(is_ours, odd if isinstance(odd, tuple) else odd.modules()))
+
+
+def test_any_object_may_hold_the_metrics():
+    trainer = SimpleNamespace(f1=f1())
+    callback = SimpleNamespace(_f1=f1(), helper=SimpleNamespace(all=[f1()]), _trainer=trainer)
+    callback.helper.callback, callback.losses = callback, [tm.MeanMetric(), tm.RunningMean()]
+    assert convert([callback], strict=True) == [callback]
+    assert is_ours(callback._f1)
+    assert is_ours(callback.helper.all[0])
+    assert not is_ours(trainer.f1)
+    assert convert(callback, strict=True) is callback  # A second call finds ours.
+
+
+@pytest.mark.parametrize("holder", [nn.Linear(1, 1), SimpleNamespace(f1=None), {}])
+def test_finding_no_metric_is_told(holder):
+    with pytest.warns(UserWarning, match="no metric .* where the metrics are made"):
+        assert convert(holder) is holder
+    with pytest.raises(ValueError, match=r"no metric .* where the metrics are made"):
+        convert(holder, strict=True)
+
+
+def test_the_stock_states_are_only_read():
+    metric = convert(stock.BinaryRecall())
+    metric.update([1, 0], [1, 1])
+    metric.tp.zero_()
+    with pytest.raises(AttributeError):
+        metric.tp = torch.zeros(1)
+    assert metric.compute() == 0.5
 
 
 def test_a_class_is_refused():

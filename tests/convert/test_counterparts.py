@@ -102,6 +102,12 @@ def test_any_batches_give_the_stock_value_of_the_whole(name):
         size = chance.choice([2, 5, 12])
         for batch in zip(preds.split(size), target.split(size), strict=True):
             assert_same(ours(*batch), stock(*batch), name, options)
+        for state in {"tp", "fp", "tn", "fn", "confmat"}:
+            assert hasattr(ours, state) == hasattr(stock, state)
+            if hasattr(stock, state):
+                torch.testing.assert_close(
+                    getattr(ours, state), getattr(stock, state), msg=f"{options}"
+                )
         assert_same(ours.compute(), stock(preds, target), name, options)
 
 

@@ -65,6 +65,7 @@ BY_CLASS = OF_SHAPES | {
     m.FBetaScore: flat(sk.fbeta_score, beta=2),
     m.Precision: flat(sk.precision_score),
     m.Recall: flat(sk.recall_score),
+    m.NegativePredictiveValue: flat(sk.precision_score, pos_label=False),
     m.Specificity: flat(sk.recall_score, pos_label=False),
     m.BoundaryIoU: boundary_iou,
     m.AUROC: ranked(sk.roc_auc_score),

@@ -10,7 +10,7 @@ from scipy import ndimage
 from scipy.optimize import linear_sum_assignment
 
 from deepml._kernels.objects import assignment, overlaps
-from deepml.metrics import InstanceMatching, PanopticQuality, VolumeError
+from deepml.metrics import InstanceMatching, MetricSet, PanopticQuality, VolumeError
 from deepml.reports import MetricReport, SegmentationReport
 
 
@@ -135,6 +135,19 @@ def test_panoptic_void_and_crowds_by_hand():
     assert pq.compute() == pytest.approx(1 / (1 + (1 + 2) / 2))
     by_class = PanopticQuality([1], [2], average=None)
     assert by_class(row(car, car), row(void, [2, 0]))[0] == 0  # Half on void is not enough.
+
+
+def test_things_and_stuff_by_hand():
+    car, sky, road = [1, 1], [2, 0], [3, 0]
+    batch = row(car, car, car, sky, sky, road), row(car, car, sky, sky, sky, road)
+    parts = {part: PanopticQuality([1], [2, 3], average=part) for part in ("things", "stuff")}
+    wanted = pytest.approx({"things": 2 / 3, "stuff": (2 / 3 + 1) / 2})
+    assert MetricSet(parts)(*batch) == wanted
+    report = MetricReport(parts)
+    assert report(*batch) == wanted
+    assert "over the things alone" in report.methods_text()
+    with pytest.raises(ValueError, match="average='stuff' needs a class"):
+        PanopticQuality([1], [], average="stuff")
 
 
 def test_only_panoptic_quality_needs_a_report_without_classes():

@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 import torchmetrics as stock
@@ -129,3 +131,15 @@ def test_a_member_that_is_replaced_gets_the_later_batches():
     metrics.members[0] = later
     metrics.update(torch.tensor([0, 1]), torch.tensor([0, 1]))
     assert later.compute() == metrics.compute()["it"] == 1
+
+
+def test_a_clone_has_its_own_state_and_one_prefix():
+    metrics = MetricSet({"acc": m.Accuracy(), "mean": MeanPrediction()})
+    metrics.update(torch.tensor([1.0, 0]), torch.tensor([1, 1]))
+    train = metrics.clone(prefix="train_")
+    val = pickle.loads(pickle.dumps(train)).clone(prefix="val_")
+    val.update(torch.tensor([1.0, 1]), torch.tensor([1, 1]))
+    assert metrics.clone().compute() == {"acc": 0.5, "mean": 0.5}
+    assert train.clone().compute() == {"train_acc": 0.5, "train_mean": 0.5}
+    assert val.compute() == {"val_acc": 0.75, "val_mean": 0.75}
+    assert val["acc"] is val["val_acc"]

@@ -52,7 +52,11 @@ def test_panoptic_maps(seed, tmp_path):
         objects.panoptic(5, np.random.default_rng(seed)),
         (objects.THINGS, objects.STUFFS),
     )
-    peer = object_peers.panopticapi(*batch, *classes, tmp_path)()
+    scored = object_peers.panopticapi(*batch, *classes, tmp_path)
+    peer, parts = scored(), {"things": scored(isthing=True), "stuff": scored(isthing=False)}
     for score in ("pq", "sq", "rq"):
+        for average, part in parts.items():
+            metric = m.PanopticQuality(*classes, score=score, average=average)
+            assert metric(*batch) == pytest.approx(part[score])
         assert m.PanopticQuality(*classes, score=score)(*batch) == pytest.approx(peer[score])
         assert np.nanmean(objects.panoptic_quality(*batch, score)) == pytest.approx(peer[score])

@@ -95,6 +95,11 @@ def specificity(truth, guess):
     return np.mean(np.nan_to_num(matrices[:, 0, 0] / matrices[:, 0].sum(1)))
 
 
+def negative_predictive_value(truth, guess):
+    classes = np.union1d(truth, guess)
+    return np.mean([sk.precision_score(truth != c, guess != c, zero_division=0) for c in classes])
+
+
 def per_class_iou(truth, guess):
     scores = sk.jaccard_score(truth, guess, labels=range(4), average=None)
     return np.where(np.isin(range(4), [truth, guess]), scores, np.nan)
@@ -285,6 +290,9 @@ CASES = {
         partial(m.FBetaScore, 3, False, beta=2, average="micro"),
         multilabel,
         on_signs(sk.fbeta_score, beta=2),
+    ),
+    "npv": Case(
+        partial(m.NegativePredictiveValue, 4, **void), masks, on_labels(negative_predictive_value)
     ),
     "specificity": Case(partial(m.Specificity, 4, **void), masks, on_labels(specificity)),
     "balanced_accuracy": Case(
