@@ -16,7 +16,7 @@ def add(commands: Any) -> None:
 
 
 def _run(device: str | None) -> int:
-    from deepml._check.run import DeviceCheck
+    from deepml._check import DeviceCheck
 
     check = DeviceCheck(device)
     for line in check.lines():

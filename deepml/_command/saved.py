@@ -10,7 +10,7 @@ from typing import NamedTuple
 from deepml import reports
 from deepml._command.stray_labels import with_shared_classes
 from deepml._readers import sheets
-from deepml._readers.masks import few_quoted
+from deepml._readers.text import few_quoted
 from deepml.reports import storage
 from deepml.reports.folders.scoring import MEASURED
 from deepml.reports.report import Report, examined

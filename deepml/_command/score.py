@@ -129,11 +129,11 @@ def _run(parser: argparse.ArgumentParser, out: Path | None, json: bool, **option
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
     with without_collecting():
         from deepml._command.output import page, writing
-        from deepml._readers import files
+        from deepml._readers import formats
 
     inputs = [*paths, Path(options["labels"])] if options["labels"] else paths
     prepared = writing.prepared(out, inputs) if out else contextlib.nullcontext()
-    with files.quiet(), without_native_output(), prepared:
+    with formats.quiet_libraries(), without_native_output(), prepared:
         study = _study(paths, options)
         if out:
             *preds, last = (path.resolve().name for path in paths)

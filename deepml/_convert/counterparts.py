@@ -24,7 +24,7 @@ from deepml._engine.metric import StreamingMetric
 from deepml._engine.source import Source
 from deepml._engine.states import State
 from deepml._kernels import fused
-from deepml._kernels.ranks.levels import Levels
+from deepml._kernels.ranks import Levels
 from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Scoring
 from deepml._per_sample.wording import Wording

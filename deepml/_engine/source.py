@@ -24,7 +24,7 @@ from deepml._batch.upsampled import (
 from deepml._engine.faults import refuse_bad_values, with_weights
 from deepml._kernels import counts, fused
 from deepml._kernels.counts import AnyBatch, Tallies
-from deepml._kernels.rows import Entries, read_rows, room
+from deepml._kernels.rows import Entries, pixels_per_strip, read_rows
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class Source:
         self, settings: Settings, weights: Tensor | None
     ) -> Iterator[tuple[Tensor, Entries]]:
         batch = self.batch(settings)
-        for samples, pieces in batch.strips(room(batch)):
+        for samples, pieces in batch.strips(pixels_per_strip(batch)):
             for piece in pieces:
                 yield _checked_rows(piece, None if weights is None else weights[samples])
 

@@ -36,7 +36,7 @@ class Entries(NamedTuple):
         return map(Entries, *(part.split(step) for part in self if part is not None))
 
 
-def room(batch: Batch) -> int:
+def pixels_per_strip(batch: Batch) -> int:
     """How many pixels to read as rows at once."""
     scores = 4 * _PIECE if on_host(batch.raw_preds) else _PIECE_ON_A_DEVICE
     return max(1, scores // batch.plan.preds_shape[1])

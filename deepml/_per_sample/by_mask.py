@@ -26,7 +26,7 @@ from deepml._per_sample.terms import Terms
 from deepml._per_sample.wording import Wording
 
 if TYPE_CHECKING:
-    from deepml._kernels.masks.reading import Sample
+    from deepml._kernels.masks.packing import Sample
 
 
 class MaskMetric(SumMetric):
@@ -175,14 +175,14 @@ def _read(
     with_background: bool,
 ) -> tuple[Tensor, list[list["Sample"]]]:
     """The flags, and the samples under each reading that the stream's vote can still choose."""
-    from deepml._kernels.masks.reading import read
+    from deepml._kernels.masks.packing import read_samples
 
     batch = source.batch(settings)
     if batch.plan.binary and batch.plan.scores:
         flags = source.count(settings)[0][:FLAGS]
         undecided = settings.from_logits is None and not flags[OUTSIDE_UNIT]
-        return flags, read(batch, size, spacings, (0, 1) if undecided else (1,), False)[1]
-    found, readings = read(batch, size, spacings, (0,), with_background)
+        return flags, read_samples(batch, size, spacings, (0, 1) if undecided else (1,), False)[1]
+    found, readings = read_samples(batch, size, spacings, (0,), with_background)
     flags = torch.tensor(found, device=source.preds.device)
     faults.refuse_bad_values(batch, flags)
     return flags, readings

@@ -13,7 +13,7 @@ from deepml._engine.faults import refuse_bad_values
 from deepml._engine.source import Source
 from deepml._engine.states import State
 from deepml._kernels.likelihood.calibration import binned
-from deepml._kernels.rows import read_rows, room
+from deepml._kernels.rows import pixels_per_strip, read_rows
 from deepml._per_sample.base import Values
 from deepml._per_sample.sums import Histogram, Sums, Weights
 from deepml._per_sample.terms import Summed
@@ -29,7 +29,7 @@ def gap_terms(
     samples, labels = batch.plan.preds_shape[0], batch.plan.target_shape[1]
     flags = source.preds.new_zeros(FLAGS, dtype=torch.int64)
     terms = flags.new_zeros(samples, 2, bins + 1 if settings.per_image else 3, labels, dtype=wide)
-    for rows_at, pieces in batch.strips(room(batch)) if source.preds.numel() else ():
+    for rows_at, pieces in batch.strips(pixels_per_strip(batch)) if source.preds.numel() else ():
         for piece in pieces:
             found, rows = read_rows(piece)
             refuse_bad_values(piece, found)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from deepml._engine.averaging import Averaging
-from deepml._kernels.objects import marks
+from deepml._kernels import marks
 from deepml._per_sample import support
 from deepml._per_sample.base import Basis, Score, Values
 from deepml._per_sample.detections import Detections, images_of
@@ -125,7 +125,7 @@ class DetectionScore(Score):
     @np.errstate(invalid="ignore")
     def _by_class(self, weights: Array) -> Array:
         """(classes, rows), of weights (images, rows)."""
-        from deepml._kernels.objects import curves
+        from deepml._kernels import coco
 
         objects, steps = self.objects @ weights, self._outcomes.shape[1]
         if self.cut.recall:
@@ -134,7 +134,7 @@ class DetectionScore(Score):
         sums = np.zeros_like(objects)
         for label in np.flatnonzero(objects.any(1)):
             own = (part[ends[label] : ends[label + 1]] for part in ranked)
-            curves.average_precision(
+            coco.average_precision(
                 *own, self._outcomes, self.cut.size, weights, objects[label], sums[label]
             )
         return np.where(objects > 0, sums / (101 * steps), np.nan)

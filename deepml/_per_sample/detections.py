@@ -17,7 +17,7 @@ from deepml._batch.records import BoxFormats, IouType, Objects
 from deepml._batch.tally import FLAGS, NAN_SCORES, Vote
 from deepml._engine.source import Listed, Source
 from deepml._engine.states import State
-from deepml._kernels.objects import marks
+from deepml._kernels import marks
 from deepml._per_sample.base import PER_SAMPLE, Rows, Samples, no_rows
 from deepml._stats.resampling import Array
 
@@ -130,12 +130,12 @@ class DetectionRows(Rows):
         return source.memo[self._rules]
 
     def _matched(self, source: Listed) -> State:
-        from deepml._kernels.objects import greedy
+        from deepml._kernels import coco
 
         rules, (found, true) = self._rules, self._read(source)
         # As in pycocotools, a threshold of 1 forgives rounding.
         least = np.minimum(rules.thresholds, 1 - 1e-10)
-        matches = greedy.match(found, true, rules.classes, least, rules.cap)
+        matches = coco.match(found, true, rules.classes, least, rules.cap)
         kept, own, outcomes, objects, places = matches
         self._check_target(source.target, true)
 

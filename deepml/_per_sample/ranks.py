@@ -15,7 +15,7 @@ from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
 from deepml._engine.states import State
 from deepml._kernels import rows as scored
-from deepml._kernels.ranks.levels import Levels
+from deepml._kernels.ranks import Levels
 from deepml._per_sample import support
 from deepml._per_sample.base import Basis, Frame, Rows, Samples, Score, Values, no_rows
 from deepml._per_sample.sums import Histogram, Weights

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from deepml._readers.masks import Array, few_quoted
+from deepml._readers.masks import Array
 from deepml._readers.sheets import folded
-from deepml._readers.text import opened
+from deepml._readers.text import few_quoted, opened
 
 Record = dict[str, Array]
 Id = int | str

@@ -1,17 +1,28 @@
 """A pair of files -> the arrays that a report takes."""
 
+import collections
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from tqdm import tqdm
 
-from deepml._readers import files, geometry
-from deepml._readers.decoding import Decoder
+from deepml._readers import formats, geometry, labels
 from deepml._readers.geometry import GeometryError, GivenSpacing
-from deepml._readers.masks import Array, MaskFile, blaming
+from deepml._readers.labels import (
+    WHITES,
+    Decoder,
+    Labels,
+    LabelValues,
+    label_sets,
+    soft_values_message,
+)
+from deepml._readers.masks import MOST_LABELS, Array, MaskFile, blaming
 from deepml._readers.pairing import Pair
+from deepml._warnings import warn
 
 _ZERO_IS_WHITE = (
     "is a TIFF whose zero is white, and programs disagree on what that means. Its stored values "
@@ -98,7 +109,7 @@ class Loader(NamedTuple):
         return Loaded(pair, pred, truth, opened.placement, opened.doubts, palettes, segments)
 
     def opened(self, pair: Pair) -> Opened | Misfit:
-        truth = files.read(pair.truth)
+        truth = formats.read_mask(pair.truth)
         with blaming(pair.truth):
             codes = geometry.squeezed(truth.codes)
             spacing = geometry.voxel_size(truth, self.spacing)
@@ -107,7 +118,7 @@ class Loader(NamedTuple):
         masks = {"truth": truth._replace(codes=codes.transpose(axes))}
         fit = geometry.Aligned(codes)
         if pair.pred:
-            pred = files.read(pair.pred)
+            pred = formats.read_mask(pair.pred)
             with blaming(pair.pred):
                 try:
                     fit = geometry.aligned(pred, truth, self.trusts_voxels)
@@ -136,9 +147,76 @@ class Loader(NamedTuple):
             yield "white", f"{pair.truth} {_WHITE_IS_ONE}"
 
 
-def refusal(misfits: list[Misfit]) -> ValueError:
+def misfit_error(misfits: list[Misfit]) -> ValueError:
     faults, fixes = (dict.fromkeys(part) for part in zip(*misfits, strict=True))
     if len(faults) == 1:
         return ValueError(" ".join([*faults, *fixes]))
     heading = f"{len(faults):,} predictions do not lie on their truths' grids. For each:"
     return ValueError("\n  ".join([" ".join([heading, *fixes]), *faults]))
+
+
+# Reads ahead on a few threads. The decoders release the GIL.
+
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def read_ahead(
+    work: Callable[[Item], Result], items: Sequence[Item], workers: int, title: str, unit: str
+) -> Iterator[Result]:
+    """In order, and with a bar on a terminal. At most `workers` + 1 results wait in memory."""
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="deepml-reader")
+    try:
+        waiting = collections.deque(pool.submit(work, item) for item in items[: workers + 1])
+        with tqdm(total=len(items), desc=title, unit=unit, leave=False, disable=None) as bar:
+            for place in range(workers + 1, len(items) + workers + 1):
+                result = waiting.popleft().result()
+                waiting.extend(pool.submit(work, item) for item in items[place : place + 1])
+                yield result
+                bar.update()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+# Where no option names the classes, they are the labels that occur. That takes one more pass.
+
+
+# More labels than this beside a binary truth are the greys of a probability map.
+_MOST_STRAY_LABELS = 8
+
+
+def find_labels(pairs: list[Pair], void: LabelValues, workers: int) -> Labels:
+    paths = [path for pair in pairs for path in (pair.truth, pair.pred) if path]
+    readings = list(read_ahead(_label_sets, paths, workers, "Finding the labels", "file"))
+    # A grey palette may hold the labels or only show them. The other files tell which.
+    certain = frozenset(void).union(*(first for first, *others in readings if not others))
+    held = {
+        path: next((found for found in sets if found <= certain), sets[0]) - set(void)
+        for path, sets in zip(paths, readings, strict=True)
+    }
+    values = set().union(*held.values())
+    if values <= {0, *WHITES} and all(len(found - {0}) < 2 for found in held.values()):
+        return labels.labels_from_values([1])
+
+    fullest = max(held, key=lambda path: len(held[path]))
+    true_values = set().union(*(held[pair.truth] for pair in pairs))
+    if len(true_values - {0}) < 2 and len(held[fullest]) > _MOST_STRAY_LABELS:
+        raise ValueError(f"{fullest} {soft_values_message(sorted(held[fullest]))}")
+    if len(values) > MOST_LABELS:
+        raise ValueError(
+            f"The files hold {len(values):,} different values, and the limit is {MOST_LABELS:,}. "
+            f"Check that they are masks, starting with {fullest}."
+        )
+    if 255 in values and len(values) > 2:
+        warn(
+            f"255 is scored as one of {len(values)} classes. If it marks void, pass --ignore 255. "
+            "If it is the white of smoothed masks, apply a threshold to them."
+        )
+    return labels.labels_from_values(values)
+
+
+def _label_sets(path: Path) -> list[frozenset[int]]:
+    mask = formats.read_mask(path)
+    with blaming(path):
+        return label_sets(mask)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -73,14 +73,6 @@ def library(module: str, path: Path, package: str | None = None) -> Any:
 
 def spelled(label: int) -> str:
     return f"#{label - COLOUR:06x}" if label >= COLOUR else str(label)
-
-
-def few(items: Sequence[str], most: int) -> str:
-    return ", ".join([*items[:most], "..."] if len(items) > most else items)
-
-
-def few_quoted(items: Iterable[object], most: int = 5) -> str:
-    return few(list(map(repr, items)), most)
 
 
 def spelled_size(shape: Sequence[int]) -> str:

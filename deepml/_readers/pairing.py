@@ -1,17 +1,125 @@
-"""Finds which masks belong together. No file is opened here."""
+"""Finds the masks in a folder, and the id of each."""
 
 import collections
 import itertools
+import os
 import re
+import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from deepml._readers import listing
-from deepml._readers.images import JPEG_FAULT, JPEG_SUFFIXES
-from deepml._readers.listing import ById, FoundFile, Naming
-from deepml._readers.masks import few
+from deepml._readers.coco import ONLY_COCO
+from deepml._readers.formats import JPEG_FAULT, JPEG_SUFFIXES, SUFFIXES, suffix_of
+from deepml._readers.text import few_listed
 from deepml._warnings import warn
+
+
+class Naming(NamedTuple):
+    """Regular expressions. A file's key is its relative path, with slashes and without suffix."""
+
+    id_pattern: str | None = None  # Finds the id in the name. Otherwise the key is the id.
+    not_in_id: str | None = None  # Is taken out of the key first.
+    no_mask: str | None = None  # Matches the keys of files that are passed over.
+    truth_ending: str = ""  # What the name of each true mask ends with.
+
+
+class _ListedFile(NamedTuple):
+    path: Path
+    key: str
+    suffix: str
+    of_class: str = ""  # Of a class file, whose key is that of its folder.
+
+
+_ById = dict[str | None, list[_ListedFile]]
+
+
+def _list_masks(
+    folder: Path, naming: Naming, ending: str, classes: Sequence[str] | None
+) -> list[_ListedFile]:
+    found = sorted(_files(folder)) if folder.is_dir() else []
+    if all(file.suffix in JPEG_SUFFIXES for file in found) and any(
+        path.suffix.lower() in (".xml", ".txt") for path in (folder, *folder.rglob("*"))
+    ):
+        raise ValueError(f"{folder} holds no masks, but XML or text. {ONLY_COCO}.")
+    if not folder.is_dir():
+        cause = (
+            "is a file. Give the folder that holds the masks" if folder.exists() else "is not there"
+        )
+        raise ValueError(f"{folder} {cause}.")
+    files = [
+        file
+        for file in found
+        if file.key.endswith(ending)
+        and not (naming.no_mask and re.search(naming.no_mask, file.key))
+    ]
+    if not files:
+        kinds = f"named *{ending}.png" if ending else f"that end in {', '.join(SUFFIXES)}"
+        raise ValueError(f"{folder} holds no masks. Give a folder with files {kinds}.")
+    if classes is None:
+        return files
+    class_files = []
+    for file in files:
+        case, _, stem = file.key.removesuffix(".seg").rpartition("/")
+        if not case and not classes:
+            raise ValueError(
+                f"{file.path} is in no case's folder, as --class-files needs. If it holds all the "
+                "classes of a case, name them with --labels."
+            )
+        if case and (stem in classes or not classes):
+            class_files.append(file._replace(key=case, of_class=stem))
+    return class_files or files
+
+
+def _group_by_id(files: list[_ListedFile], naming: Naming) -> _ById:
+    found: _ById = collections.defaultdict(list)
+    for file in sorted(files, key=lambda file: (file.of_class, file.suffix in JPEG_SUFFIXES)):
+        key = re.sub(naming.not_in_id, "", file.key) if naming.not_in_id else file.key
+        stem, suffix = key.rpartition("/")[2], file.path.name[-len(file.suffix) :]
+        texts = [key] if file.of_class else [stem, stem + suffix]
+        same = found[_first_match(naming.id_pattern, *texts) if naming.id_pattern else key]
+        # A JPEG beside a mask of its name is the photograph.
+        if file.suffix not in JPEG_SUFFIXES or all(f.suffix in JPEG_SUFFIXES for f in same):
+            same.append(file)
+    return dict(found)
+
+
+def _without_seg(own: _ById, others: _ById) -> _ById:
+    """3D Slicer's a.seg.nrrd is the case a, unless the other side has an a.seg too."""
+    short = {name: name.removesuffix(".seg") for name in own.keys() - others.keys() if name}
+    free = {name: bare for name, bare in short.items() if bare in others and bare not in own}
+    return {free.get(name or "", name): files for name, files in own.items()}
+
+
+def _files(folder: Path) -> Iterator[_ListedFile]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    for place, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        here = Path(place)
+        above = {folder.joinpath(step).resolve() for step in here.relative_to(folder).parents}
+        if here.resolve() in above:  # A link that leads back up.
+            folders.clear()
+            continue
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for name in names:
+            if (suffix := suffix_of(name)) and not name.startswith("."):
+                relative = (here / name).relative_to(folder).as_posix()[: -len(suffix)]
+                text = os.fsencode(relative).decode("utf-8", "backslashreplace")
+                # macOS stores an accent apart from its letter.
+                yield _ListedFile(here / name, unicodedata.normalize("NFC", text), suffix)
+
+
+def _first_match(pattern: str, *texts: str) -> str | None:
+    """In the first text that matches: the pattern's groups, or without any the whole match."""
+    for text in texts:
+        if match := re.search(unicodedata.normalize("NFC", pattern), text):
+            return "_".join(filter(None, match.groups())) or match[0] or None
+    return None
+
+
+# Finds which masks belong together. No file is opened here.
+
 
 Missing = Literal["skip", "empty"] | None
 
@@ -37,7 +145,7 @@ class Pairing(NamedTuple):
     pooled: bool = False  # Whether the predictions come from several folders.
 
 
-def pair(
+def pair_files(
     preds: Sequence[Path],
     truth: Path,
     naming: Naming,
@@ -106,24 +214,26 @@ def pair(
         raise ValueError("\n".join(_listed(*fault) for fault in faults.items() if fault[1]))
     if extra:
         some = "1 prediction has" if len(extra) == 1 else f"{len(extra):,} predictions have"
-        warn(f"{some} no truth, and no score: {few([str(f.path) for f in sorted(extra)], 3)}.")
+        warn(
+            f"{some} no truth, and no score: {few_listed([str(f.path) for f in sorted(extra)], 3)}."
+        )
     return Pairing(pairs, classes, len(truths) - len(names), len(preds) > 1)
 
 
 def _sides(
     preds: Sequence[Path], truth: Path, naming: Naming, classes: Sequence[str] | None
-) -> tuple[ById, ById, Sequence[str]]:
+) -> tuple[_ById, _ById, Sequence[str]]:
     """The truths, the predictions, and the classes of the class files."""
-    true = listing.masks_in(truth, naming, naming.truth_ending, classes)
-    guessed = [file for folder in preds for file in listing.masks_in(folder, naming, "", classes)]
+    true = _list_masks(truth, naming, naming.truth_ending, classes)
+    guessed = [file for folder in preds for file in _list_masks(folder, naming, "", classes)]
     if classes and not any(file.of_class for file in (*true, *guessed)):
         raise ValueError(
             f"--class-files finds no file such as {truth / 'CASE' / classes[0]}.nii.gz on either "
             "side. Name each file after its class, or leave the option out."
         )
     classes = classes or sorted({file.of_class for file in true if file.of_class})
-    truths, guesses = listing.by_id(true, naming), listing.by_id(guessed, naming)
-    return listing.without_seg(truths, guesses), listing.without_seg(guesses, truths), classes
+    truths, guesses = _group_by_id(true, naming), _group_by_id(guessed, naming)
+    return _without_seg(truths, guesses), _without_seg(guesses, truths), classes
 
 
 def warn_of_class_files(pairs: Sequence[Pair], classes: Collection[str]) -> None:
@@ -133,20 +243,20 @@ def warn_of_class_files(pairs: Sequence[Pair], classes: Collection[str]) -> None
     may_be_classes = len(classes) <= 2 or not set(shared).isdisjoint(classes)
     if may_be_classes and len({re.sub(r"\d", "", stem) for stem in shared}) > 1:
         warn(
-            f"Several folders hold {few(shared, 3)}, and each file counts as a case of its own. If "
-            "a folder is a case and its files are its classes, pass --class-files. If they are "
-            "scans of one patient, pass --group-pattern."
+            f"Several folders hold {few_listed(shared, 3)}, and each file counts as a case of "
+            "its own. If a folder is a case and its files are its classes, pass --class-files. If "
+            "they are scans of one patient, pass --group-pattern."
         )
 
 
 def _pairs(
     name: str,
-    preds: list[FoundFile],
-    truths: list[FoundFile],
+    preds: list[_ListedFile],
+    truths: list[_ListedFile],
     pattern: str | None,
     classes: Sequence[str],
 ) -> Iterator[Pair]:
-    group = listing.found_by(pattern, name, truths[0].key) if pattern else None
+    group = _first_match(pattern, name, truths[0].key) if pattern else None
     sides = [{file.of_class: file for file in files} for files in (preds, truths)]
     for number, of_class in enumerate(classes or [""]):
         pred, truth = (side.get(of_class, side.get("")) for side in sides)

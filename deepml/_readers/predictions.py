@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from deepml._readers import sheets
-from deepml._readers.masks import Array, few_quoted
+from deepml._readers.masks import Array
 from deepml._readers.sheets import Sheet, as_number, folded, in_order, warn_of_spellings
+from deepml._readers.text import few_quoted
 from deepml._warnings import warn
 
 MOST_CLASSES = 32_768

@@ -11,8 +11,8 @@ from typing import NamedTuple, TextIO
 
 import numpy as np
 
-from deepml._readers.masks import Array, few
-from deepml._readers.text import MOST_BYTES, opened
+from deepml._readers.masks import Array
+from deepml._readers.text import MOST_BYTES, few_listed, opened
 from deepml._warnings import warn
 
 _PIECE = 512  # Rows. Few enough that the cells of other columns never pile up.
@@ -164,7 +164,7 @@ def _place(path: Path, header: list[str], name: str | int) -> int:
     if len(found) > 1:
         raise ValueError(f"{path} has {len(found)} columns named {name!r}. Rename all but one.")
     if not found:
-        there = few([repr(each.strip()) for each in header if each.strip()], 40)
+        there = few_listed([repr(each.strip()) for each in header if each.strip()], 40)
         raise ValueError(f"{path} has no column {name!r}, only {there}. {_FIRST_ROW}")
     return found[0]
 

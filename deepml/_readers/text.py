@@ -1,7 +1,7 @@
-"""Opens the files that hold text."""
+"""Opens text files, and shortens lists for messages."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
@@ -22,3 +22,11 @@ def opened(path: Path, kind: str) -> Iterator[TextIO]:
         raise ValueError(f"{path} is not UTF-8 text. Save it as {kind} in UTF-8.") from None
     except OSError as error:
         raise ValueError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def few_listed(items: Sequence[str], most: int) -> str:
+    return ", ".join([*items[:most], "..."] if len(items) > most else items)
+
+
+def few_quoted(items: Iterable[object], most: int = 5) -> str:
+    return few_listed(list(map(repr, items)), most)

@@ -18,7 +18,7 @@ from deepml._engine.overrides import built_in
 from deepml._engine.source import AnySource, Listed, Source
 from deepml._engine.states import State
 from deepml._extras import require_early
-from deepml._kernels.objects.marks import MOST_CLASSES
+from deepml._kernels.marks import MOST_CLASSES
 from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Scoring, Values, taken
 from deepml._per_sample.detection_scores import COCO_THRESHOLDS, SUMMARY, Cut, DetectionScore

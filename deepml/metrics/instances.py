@@ -14,15 +14,15 @@ from deepml._batch.tally import FLAGS
 from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
 from deepml._extras import require_early
-from deepml._kernels.objects import segments
-from deepml._kernels.objects.overlaps import Array, overlaps
+from deepml._kernels import segments
+from deepml._kernels.segments import Array, count_overlaps
 from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Score, Scoring, Values
 from deepml._per_sample.case_means import CaseMean, summable
 from deepml._per_sample.summing import SumMetric
 from deepml._per_sample.terms import Terms
 from deepml._per_sample.wording import Wording
-from deepml._readers.decoding import WHITES
+from deepml._readers.labels import WHITES
 
 __all__ = ["InstanceMatching", "PanopticQuality"]
 
@@ -182,12 +182,12 @@ class InstanceMatching(_OfLabelMaps):
                 "A mask of True and False numbers no objects. To match its connected parts, pass "
                 "components=True. If it is one object, pass mask.long()."
             )
-        values, pixels = overlaps(maps)
+        values, pixels = count_overlaps(maps)
         for side, each, whole in zip(("preds", "target"), values, maps, strict=True):
             _check_whole(side, each, fix, 0)
             if not self._components and side not in self._checker.warned:
                 self._check_numbering(side, set(each.tolist()) - {0}, whole)
-        return segments.of_instances(values, pixels, self._thresholds)
+        return segments.match_instances(values, pixels, self._thresholds)
 
     def _check_numbering(self, side: str, numbers: set[float], labels: Array) -> None:
         """Warn of a binary mask with several parts, until this side has shown numbered objects."""
@@ -306,7 +306,9 @@ class PanopticQuality(_OfLabelMaps):
             )
 
     def _terms(self, preds: Array, target: Array) -> Array:
-        values, pixels = overlaps([side[..., at] for side in (preds, target) for at in (0, 1)])
+        values, pixels = count_overlaps(
+            [side[..., at] for side in (preds, target) for at in (0, 1)]
+        )
         for side, each in zip(("preds", "preds", "target", "target"), values, strict=True):
             _check_whole(side, each, "Give each pixel's class and instance.")
         # As a class, the second number would leave at most a background void.
@@ -317,7 +319,7 @@ class PanopticQuality(_OfLabelMaps):
                 "nor stuffs. The class comes before the instance, so CoNIC's and MONAI's maps "
                 "need .flip(-1)."
             )
-        return segments.of_panoptic(values, pixels, np.array(self._classes), self._things)
+        return segments.match_panoptic(values, pixels, np.array(self._classes), self._things)
 
     def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:
         matches, _, _, iou = sums.unbind(1)

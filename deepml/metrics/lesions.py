@@ -18,7 +18,7 @@ from deepml._per_sample.by_mask import MaskMetric, MeanOfCases
 from deepml._per_sample.wording import Wording
 
 if TYPE_CHECKING:
-    from deepml._kernels.masks.reading import Sample
+    from deepml._kernels.masks.packing import Sample
 
 __all__ = ["LesionF1", "LesionWise"]
 
@@ -98,9 +98,9 @@ class LesionWise(MeanOfCases):
         )
 
     def _look_for_slips(self, samples: list["Sample"]) -> None:
-        from deepml._kernels.lesions import matching
+        from deepml._kernels.lesions import sample_lesions
 
-        found = [each for s in samples for each in matching.of_sample(s, *self._rule).values()]
+        found = [each for s in samples for each in sample_lesions(s, *self._rule).values()]
         if any(each.dropped < each.true.number for each in found):
             self._checker.clear("all dropped")
         elif any(each.dropped for each in found):
@@ -112,10 +112,10 @@ class LesionWise(MeanOfCases):
             )
 
     def _scores(self, sample: "Sample") -> dict[int, float]:
-        from deepml._kernels.lesions import matching
+        from deepml._kernels.lesions import sample_lesions
 
         scores = {}
-        for label, lesions in matching.of_sample(sample, *self._rule).items():
+        for label, lesions in sample_lesions(sample, *self._rule).items():
             found = lesions.dice if self._score == "dice" else lesions.hd95(sample.grid)
             wrong = lesions.missed + lesions.false_alarms
             total, count = math.fsum(found) + wrong * _WORST[self._score], len(found) + wrong
@@ -178,11 +178,11 @@ class LesionF1(MaskMetric):
         return wording.of_counts(wording.meaning_of(self), self._settings, self._averaging)
 
     def _terms(self, sample: "Sample") -> NDArray[np.float64]:
-        from deepml._kernels.lesions import matching
+        from deepml._kernels.lesions import match_one_to_one
 
         terms = np.zeros((4, self.num_classes))
         for label, pair in sample.pairs.items():
-            terms[:3, label] = matching.one_to_one(*pair, sample.grid, self._match_iou)
+            terms[:3, label] = match_one_to_one(*pair, sample.grid, self._match_iou)
         terms[3] = 1
         terms[3, sample.unscored] = 0
         return terms

@@ -19,9 +19,9 @@ from deepml._engine.faults import finished
 from deepml._engine.metric import StreamingMetric
 from deepml._engine.source import Source
 from deepml._engine.states import State
+from deepml._kernels import ranks
 from deepml._kernels.histograms import add_to_cells
-from deepml._kernels.ranks import curves, levels
-from deepml._kernels.ranks.levels import Levels
+from deepml._kernels.ranks import Levels
 from deepml._kernels.rows import Entries, log_odds
 from deepml._per_sample.base import Frame, Scoring, mean_rules
 from deepml._per_sample.ranks import Ranked, ScoreRows
@@ -57,9 +57,9 @@ class OperatingPoint(NamedTuple):
     specificity: Tensor
 
 
-def _in_the_last_bin(points: curves.Points, bins: int, raw: bool) -> bool:
+def _in_the_last_bin(points: ranks.Points, bins: int, raw: bool) -> bool:
     cuts = points.thresholds[1:]
-    return len(cuts) == 1 and bool(cuts[0] == curves.lower_edges(bins, True, raw)[-1])
+    return len(cuts) == 1 and bool(cuts[0] == ranks.lower_edges(bins, True, raw)[-1])
 
 
 class _RankingMetric(StreamingMetric):
@@ -135,7 +135,7 @@ class _RankingMetric(StreamingMetric):
             scores = log_odds(scores)
         if not self._bins:
             return scores
-        return curves.bin_of(scores if logits else curves.odds_of_probabilities(scores), self._bins)
+        return ranks.bin_of(scores if logits else ranks.odds_of_probabilities(scores), self._bins)
 
     def _scoring(self, frame: Frame) -> Scoring:
         rules = mean_rules(self._averaging, self.num_classes)
@@ -169,14 +169,14 @@ class _RankingMetric(StreamingMetric):
     def _ranked(self, state: State, logits: Vote) -> Iterator[Levels]:
         micro, averaged = self._averaging.average == "micro", self._averaging.only_averaged
         if self._bins:
-            yield levels.of_histogram(*self._histogram(state, micro).unbind(1))
+            yield ranks.levels_of_histogram(*self._histogram(state, micro).unbind(1))
             return
         rows = self._rows(state, logits)
         positive = rows.positive()
         columns = [rows.scores, positive, ~positive & (rows.target >= 0)]
         if rows.weights is not None:
             columns[1:] = [marks * rows.weights for marks in columns[1:]]
-        rank = levels.of_scores if rows.weights is None else levels.of_weighted_scores
+        rank = ranks.levels_of_scores if rows.weights is None else ranks.levels_of_weighted_scores
         if micro:
             columns[1:] = [averaged(marks, 0) for marks in columns[1:]]
             columns = [column.reshape(-1, 1) for column in columns]
@@ -204,7 +204,7 @@ class _RankingMetric(StreamingMetric):
         # One step outward covers the rounding to float32.
         return low.nextafter(torch.zeros_like(low)), high.nextafter(torch.ones_like(high))
 
-    def _points(self, raw: bool, pooled: bool = False) -> list[curves.Points]:
+    def _points(self, raw: bool, pooled: bool = False) -> list[ranks.Points]:
         state, logits = self._checked_total()
         state = [part.cpu() for part in state]
         raw = raw or (self._from_logits is False and bool(state[0][OUTSIDE_UNIT]))
@@ -214,9 +214,9 @@ class _RankingMetric(StreamingMetric):
                 "raw cuts are on that scale. is_multiclass=False ranks the scores as they are."
             )
         if self._bins:
-            cuts = curves.lower_edges(self._bins, bool(logits), raw)
+            cuts = ranks.lower_edges(self._bins, bool(logits), raw)
             histogram = self._histogram(state, pooled)
-            points = [curves.points_of_histogram(counts, cuts, raw) for counts in histogram]
+            points = [ranks.points_of_histogram(counts, cuts, raw) for counts in histogram]
         else:
             rows = self._rows(state, logits)
             weights = torch.ones_like(rows.target[:, :1]) if rows.weights is None else rows.weights
@@ -225,10 +225,10 @@ class _RankingMetric(StreamingMetric):
             if pooled:
                 parts[2] = self._averaging.only_averaged(weights, 0)
             columns = [part.reshape(1, -1) if pooled else part.T for part in parts]
-            scale: curves.Scale = "raw" if raw else "logits" if logits else "probabilities"
-            points = list(map(functools.partial(curves.points_of_scores, scale=scale), *columns))
+            scale: ranks.Scale = "raw" if raw else "logits" if logits else "probabilities"
+            points = list(map(functools.partial(ranks.points_of_scores, scale=scale), *columns))
         if state[0][NAN_SCORES]:
-            return [curves.Points(*(part * math.nan for part in one)) for one in points]
+            return [ranks.Points(*(part * math.nan for part in one)) for one in points]
         return points
 
     def best_threshold(self, *, raw: bool = False) -> Tensor:
@@ -282,10 +282,10 @@ class MeanAveragePrecision(_RankingMetric):
     _of_roc = False
 
     def _area(self, ranked: Levels) -> Tensor:
-        return levels.average_precision(ranked)
+        return ranks.average_precision(ranked)
 
     def _area_bounds(self, ranked: Levels) -> tuple[Tensor, Tensor]:
-        return levels.average_precision_bounds(ranked, lightest=0 if self._weighted else 1)
+        return ranks.average_precision_bounds(ranked, lightest=0 if self._weighted else 1)
 
     def _curves(self, raw: bool = False) -> list[PrecisionRecallCurve]:
         return [
@@ -337,10 +337,10 @@ class AUROC(_RocMetric):
     _description = "the area under the ROC curve, in which a tie counts half"
 
     def _area(self, ranked: Levels) -> Tensor:
-        return levels.roc_area(ranked)
+        return ranks.roc_area(ranked)
 
     def _area_bounds(self, ranked: Levels) -> tuple[Tensor, Tensor]:
-        return levels.roc_area(ranked, 0), levels.roc_area(ranked, 1)
+        return ranks.roc_area(ranked, 0), ranks.roc_area(ranked, 1)
 
 
 class SensitivityAtSpecificity(_RocMetric):
@@ -372,7 +372,7 @@ class SensitivityAtSpecificity(_RocMetric):
         super().__init__(num_classes, is_multiclass, **kwargs)
 
     def _area(self, ranked: Levels) -> Tensor:
-        return levels.sensitivity(ranked, self.specificity)
+        return ranks.sensitivity(ranked, self.specificity)
 
     def _area_bounds(self, ranked: Levels) -> tuple[Tensor, Tensor]:
         # At best, a bin's positives come before all its negatives.
@@ -392,7 +392,7 @@ class SensitivityAtSpecificity(_RocMetric):
         """
         found = []
         for tp, fp, cuts in self._points(raw, pooled=self._averaging.average == "micro"):
-            at = tp.where(levels.is_specific(fp, fp[-1], self.specificity), 0).argmax()
+            at = tp.where(ranks.is_specific(fp, fp[-1], self.specificity), 0).argmax()
             point = torch.stack([cuts[at], tp[at] / tp[-1], 1 - fp[at] / fp[-1]])
             found.append(point.masked_fill(point.isnan().any(), math.nan))
         cuts, sensitivity, specificity = torch.stack(found, 1).squeeze(1)

@@ -20,7 +20,7 @@ from deepml._engine.source import Source
 from deepml._engine.states import State
 from deepml._kernels import errors
 from deepml._kernels.decode import count_true
-from deepml._kernels.errors.portable import ErrorSums, merge_moments
+from deepml._kernels.errors import ErrorSums, merge_moments
 from deepml._per_sample import errors as by_sample
 from deepml._per_sample import wording
 from deepml._per_sample.base import Frame, Score, Scoring

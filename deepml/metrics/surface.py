@@ -17,8 +17,8 @@ from deepml._per_sample.wording import Wording
 from deepml._warnings import warn
 
 if TYPE_CHECKING:
-    from deepml._kernels.masks.reading import Sample
-    from deepml._kernels.surfaces.distances import Distances
+    from deepml._kernels.masks.packing import Sample
+    from deepml._kernels.surfaces import Distances
 
 __all__ = ["AverageSurfaceDistance", "HausdorffDistance", "SurfaceDice"]
 
@@ -53,9 +53,9 @@ class _SurfaceMetric(MeanOfCases):
         )
 
     def _scores(self, sample: "Sample") -> dict[int, float]:
-        from deepml._kernels.surfaces import distances
+        from deepml._kernels import surfaces
 
-        found = distances.of_sample(sample, corners=self._convention == "deepmind")
+        found = surfaces.sample_distances(sample, corners=self._convention == "deepmind")
         missed = sample.grid.diagonal if self._missed is None else self._missed
         return {n: self._of_distances(found[n], n) if n in found else missed for n in sample.pairs}
 

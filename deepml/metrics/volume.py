@@ -11,7 +11,7 @@ from deepml._per_sample.by_mask import MeanOfCases
 from deepml._per_sample.wording import Wording
 
 if TYPE_CHECKING:
-    from deepml._kernels.masks.reading import Sample
+    from deepml._kernels.masks.packing import Sample
 
 __all__ = ["VolumeError"]
 

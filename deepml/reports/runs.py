@@ -11,7 +11,7 @@ from torch import Tensor
 
 from deepml._batch.arguments import one_of
 from deepml._engine.names import Id, Names, places
-from deepml._readers.masks import few_quoted
+from deepml._readers.text import few_quoted
 from deepml._stats.intervals import Estimate, Traits
 from deepml._stats.resampling import Array, Scorer
 from deepml._stats.seeds import averaged, measure_runs

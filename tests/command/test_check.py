@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deepml.__main__ import main
-from deepml._check import cases, situations
+from deepml._check import cases, checks
 from deepml._engine import faults
 from deepml._kernels import decode
 from deepml._kernels.counts import numpy_small
@@ -59,11 +59,11 @@ def test_a_device_that_is_not_there_is_named(device, capsys):
 @pytest.mark.parametrize(
     "situation",
     [
-        situations.deterministic_mode,
-        lambda device: situations.many_scores(device, 100),
-        pytest.param(situations.host_states_in_a_group, marks=on_linux),
-        pytest.param(situations.fsdp2, marks=on_linux),
-        pytest.param(situations.reduce_overhead, marks=pytest.mark.inductor),
+        checks.deterministic_mode,
+        lambda device: checks.many_scores(device, 100),
+        pytest.param(checks.host_states_in_a_group, marks=on_linux),
+        pytest.param(checks.fsdp2, marks=on_linux),
+        pytest.param(checks.reduce_overhead, marks=pytest.mark.inductor),
     ],
 )
 def test_the_situations_that_a_cpu_can_play_tell_right_from_wrong(situation, monkeypatch):

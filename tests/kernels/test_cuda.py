@@ -9,7 +9,7 @@ from registry import CASES, assert_right, data, fed, headline
 
 from deepml.__main__ import main
 from deepml._batch.tensors import Batch
-from deepml._check import situations
+from deepml._check import checks
 from deepml._kernels import counts as kernels
 from deepml._kernels import decode
 from deepml.metrics import Accuracy, F1Score, IoU
@@ -50,18 +50,18 @@ def test_right_value_without_a_wait(name):
     assert_right(name, metric.compute(), *data(name))
 
 
-@pytest.mark.parametrize("name", situations.ON_CUDA)
+@pytest.mark.parametrize("name", checks.ON_CUDA)
 def test_situation(name):
     try:
-        situations.ON_CUDA[name](torch.device("cuda", torch.cuda.current_device()))
-    except situations.SkippedError:
+        checks.ON_CUDA[name](torch.device("cuda", torch.cuda.current_device()))
+    except checks.SkippedError:
         pytest.skip("the machine lacks memory or NCCL")
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if CASES[name].make()._can_replay])
 def test_a_graph_counts_its_replays(name):
     metric, halves = CASES[name].make().cuda(), [part.chunk(2) for part in on_gpu(data(name))]
-    step = situations._captured(metric, [part[0] for part in halves])
+    step = checks._captured(metric, [part[0] for part in halves])
     for _ in range(2):
         metric.reset()
         for batch in zip(*halves, strict=True):
@@ -73,13 +73,13 @@ def test_a_graph_counts_its_replays(name):
 @pytest.mark.parametrize("name", ["segmentation_report", "auroc", "hd95"])
 def test_what_a_graph_cannot_replay_is_refused(name):
     with pytest.raises(RuntimeError, match="CUDA graph cannot replay"):
-        situations._captured(CASES[name].make().cuda(), on_gpu(data(name)))
+        checks._captured(CASES[name].make().cuda(), on_gpu(data(name)))
 
 
 def test_thresholds_by_label_outlive_their_cache():
     metric = F1Score(2, False, threshold=[0.2, 0.8]).cuda()
     batch = on_gpu([torch.tensor([[0.5, 0.5], [0.9, 0.9]]), torch.tensor([[1, 0], [1, 1]])])
-    step = situations._captured(metric.update, batch)
+    step = checks._captured(metric.update, batch)
     decode._placed_cuts.cache_clear()
     litter = [torch.full((4,), 9.0, device="cuda") for _ in range(100)]
     step(*batch)

@@ -9,13 +9,10 @@ import pytest
 from by_definition import CONVENTIONS, KINDS, SHAPES, any_spacing, awkward_mask
 from scipy import ndimage
 
-from deepml._kernels.lesions import matching
-from deepml._kernels.lesions.dilation import dilate
-from deepml._kernels.masks import packing
-from deepml._kernels.masks.grid import Grid
-from deepml._kernels.masks.mask import EMPTY
-from deepml._kernels.surfaces import distances
-from deepml._kernels.surfaces.areas import areas
+from deepml._kernels import surfaces
+from deepml._kernels.lesions import dilate, match_by_dilation, match_one_to_one
+from deepml._kernels.masks import EMPTY, Grid, packing
+from deepml._kernels.surfaces.elements import cube_areas
 
 PERCENTILES = 0, 10, 50, 95, 99.9, 100
 TOLERANCES = 0, 1, 2.5, 20
@@ -39,7 +36,7 @@ def unpacked(mask, grid):
 def measured(prediction, truth, spacing, convention):
     """The distances, then the shares."""
     *pair, grid = packed(prediction, truth, spacing=spacing)
-    (both,) = distances.between([pair], grid, convention == "deepmind")
+    (both,) = surfaces.pair_distances([pair], grid, convention == "deepmind")
     lengths = [both.hausdorff(percentile, convention) for percentile in PERCENTILES]
     lengths += [both.average(pooled) for pooled in (True, False)]
     return np.array(lengths), [both.share_within(tolerance) for tolerance in TOLERANCES]
@@ -55,7 +52,7 @@ def assert_as_defined(*case):
 
 def test_areas_of_cubes_worked_by_hand():
     z, y, x = spacing = 2.0, 3.0, 5.0
-    table = areas(spacing)
+    table = cube_areas(spacing)
     corner = math.hypot(z * y, z * x, y * x) / 8
     assert table[[0, 255]].tolist() == [0, 0]
     assert table[[0b1, 0b11111110, 0b10000001]] == pytest.approx([corner, corner, 2 * corner])
@@ -70,7 +67,9 @@ def test_areas_have_the_symmetries_of_the_cube():
     cubes = (np.arange(256)[:, None] & values > 0).reshape(256, 2, 2, 2)
     for axes, flipped in itertools.product(itertools.permutations(range(3)), [(), 1, 2, 3]):
         turned = np.flip(cubes, flipped).transpose(0, *np.add(axes, 1)).reshape(256, 8) @ values
-        assert areas(tuple(spacing[list(axes)]))[turned] == pytest.approx(areas(tuple(spacing)))
+        assert cube_areas(tuple(spacing[list(axes)]))[turned] == pytest.approx(
+            cube_areas(tuple(spacing))
+        )
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int64])
@@ -144,12 +143,12 @@ def test_lesions_equal_brute_force(shape):
         spacing, rule = any_spacing(random, len(shape)), (random.integers(4), random.integers(3))
         *masks, grid = packed(*images, spacing=spacing)
 
-        lesions = matching.by_dilation(*masks, grid, *rule)
+        lesions = match_by_dilation(*masks, grid, *rule)
         rows = [(0, 374)] * (lesions.missed + lesions.false_alarms)
         rows += zip(lesions.dice, lesions.hd95(grid), strict=True)
         expected = by_definition.lesion_wise(*images, spacing, *rule)
         assert np.mean(rows or [(1, 0)], 0) == pytest.approx(expected)
 
         least_iou = random.choice([0.01, 0.1, 0.5])
-        counts = matching.one_to_one(*masks, grid, least_iou)
+        counts = match_one_to_one(*masks, grid, least_iou)
         assert counts in by_definition.lesion_counts(*images, least_iou)

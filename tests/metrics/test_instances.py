@@ -9,7 +9,7 @@ import torch
 from scipy import ndimage
 from scipy.optimize import linear_sum_assignment
 
-from deepml._kernels.objects import assignment, overlaps
+from deepml._kernels import assignment, segments
 from deepml.metrics import InstanceMatching, MetricSet, PanopticQuality, VolumeError
 from deepml.reports import MetricReport, SegmentationReport
 
@@ -35,15 +35,15 @@ def test_the_assignment_has_the_most_pairs_and_then_the_most_iou(seed):
     rng = np.random.default_rng(seed)
     iou = rng.integers(1, 9, (30, 25)) / 8 * (rng.random((30, 25)) < rng.choice([0.04, 0.1, 0.5]))
     wanted = iou[linear_sum_assignment((iou > 0) * (iou + 100), maximize=True)]
-    found = assignment.best(*iou.nonzero(), iou[iou > 0])
+    found = assignment.best_matching(*iou.nonzero(), iou[iou > 0])
     assert (len(found), found.sum()) == (np.count_nonzero(wanted), wanted.sum())
 
 
 def test_overlaps_go_on_from_piece_to_piece(monkeypatch):
-    monkeypatch.setattr(overlaps, "_PIXELS_AT_ONCE", 7)
+    monkeypatch.setattr(segments, "_PIXELS_AT_ONCE", 7)
     maps = np.random.default_rng(0).integers(-1, 2, (2, 9, 5)).repeat(3, 2)
     wanted, counts = np.unique(maps.reshape(2, -1), axis=1, return_counts=True)
-    values, pixels = overlaps.overlaps(list(maps))
+    values, pixels = segments.count_overlaps(list(maps))
     assert np.array_equal([*values, pixels], [*wanted, counts])
 
 

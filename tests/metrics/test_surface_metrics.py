@@ -17,8 +17,9 @@ from torchmetrics import MetricCollection
 
 import deepml
 from deepml import metrics as m
+from deepml._kernels import surfaces
 from deepml._kernels.masks import packing
-from deepml._kernels.surfaces import distances, far
+from deepml._kernels.surfaces import search
 from deepml._warnings import DeepmlWarning
 from deepml.reports import ClassificationReport, SegmentationReport, compare
 
@@ -193,7 +194,7 @@ def test_lesion_f1_pools_its_counts():
 
 def test_a_set_scans_and_measures_once(monkeypatch):
     calls = []
-    for module, name in ((packing, "pack"), (distances, "between")):
+    for module, name in ((packing, "pack"), (surfaces, "between")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, f=real: calls.append(f.__name__) or f(*a))
     for holder in (four(3), SegmentationReport(3, metrics=dict(four(3).items()))):
@@ -230,7 +231,7 @@ def test_the_names_of_the_states_are_a_stored_format():
 
 
 def test_threads_change_no_bit(monkeypatch):
-    monkeypatch.setattr(distances, "_WORDS_FOR_A_THREAD", 50)
+    monkeypatch.setattr(surfaces, "_WORDS_FOR_A_THREAD", 50)
     monkeypatch.setattr(packing, "_VOXELS_FOR_A_THREAD", 50)
     monkeypatch.setattr(packing, "_WORDS_FOR_A_THREAD", 50)
     batch, values = torch.randint(9, (2, 3, 6, 20, 20)).clamp(max=5) ** 2 // 4, []
@@ -402,8 +403,10 @@ def test_hd95_of_lesions_that_share_one_huge_prediction(spacing, filled):
 
 
 def test_a_huge_prediction_is_not_measured_again_for_each_lesion(monkeypatch):
-    measured, measure = [], far.measure
-    monkeypatch.setattr(far, "measure", lambda *a: (measured.append(len(a[-1])), measure(*a)))
+    measured, measure = [], search.measure_far
+    monkeypatch.setattr(
+        search, "measure_far", lambda *a: (measured.append(len(a[-1])), measure(*a))
+    )
     speckle = np.random.default_rng(0).random((1, 64, 64, 64)) < 0.5
     m.LesionWise(score="hd95", min_volume=0)(speckle, many_lesions(60)[None])
     assert 0 < sum(measured) < 60 * speckle.size / 4

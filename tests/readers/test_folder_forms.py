@@ -20,7 +20,7 @@ from mask_files import AFFINE, counted, counts, folders, pair_of, save, save_wit
 from PIL import Image
 
 from deepml._readers import masks
-from deepml._readers.ahead import ahead
+from deepml._readers.loading import read_ahead
 from deepml._warnings import DeepmlWarning
 from deepml.metrics import AverageSurfaceDistance
 from deepml.reports import score_folders
@@ -397,7 +397,7 @@ def test_only_a_few_files_are_read_ahead():
         started.append(item), threads.add(threading.get_ident())
         return item
 
-    for place, result in enumerate(ahead(work, range(200), 2, "", "")):
+    for place, result in enumerate(read_ahead(work, range(200), 2, "", "")):
         assert result == place
         assert len(started) <= place + 4
     assert len(started) == 200

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from scipy import ndimage, spatial
 
-from deepml._kernels.surfaces.areas import areas
+from deepml._kernels.surfaces.elements import cube_areas
 
 CONVENTIONS = "deepmind", "monai", "medpy"
 
@@ -20,7 +20,7 @@ def elements(mask, spacing, convention):
     cubes = cubes.reshape(*cubes.shape[: mask.ndim], -1)
     mixed = cubes.any(-1) & ~cubes.all(-1)
     if mask.ndim == 3:  # The table has tests of its own.
-        weights = areas(tuple(spacing))[cubes[mixed] @ 2 ** np.arange(8)]
+        weights = cube_areas(tuple(spacing))[cubes[mixed] @ 2 ** np.arange(8)]
     else:
         a, b, c, d = cubes[mixed].T
         lengths = {"across": spacing[1], "down": spacing[0], "corner": math.hypot(*spacing) / 2}

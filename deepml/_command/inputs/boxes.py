@@ -12,7 +12,8 @@ from deepml._command.output import page, pictures
 from deepml._command.output.page import Study
 from deepml._readers import coco
 from deepml._readers.coco import Coco, Record
-from deepml._readers.masks import Array, few
+from deepml._readers.masks import Array
+from deepml._readers.text import few_listed
 from deepml._warnings import remaking, warn
 from deepml.metrics import DetectionAP
 from deepml.reports import DetectionReport
@@ -116,7 +117,7 @@ def _figures(found: Coco, report: DetectionReport, box_format: BoxFormat) -> Ite
         rows, lines = report.subset([name]).cases(), []
         for key, title in ("misses", "Misses"), ("false_alarms", "False alarms"):
             most = sorted((row for row in rows if row[key]), key=lambda row: -row[key])
-            each = few([f"{row['class']} {row[key]:,}" for row in most], 5)
+            each = few_listed([f"{row['class']} {row[key]:,}" for row in most], 5)
             lines.append(f"{title}: {each or 'none'}")
         image, at = found.images[name], list(found.images).index(name)
         predicted = found.preds[at] | {"boxes": as_xywh(found.preds[at]["boxes"], box_format)}

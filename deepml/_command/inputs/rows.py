@@ -12,9 +12,9 @@ from deepml._command.output import page
 from deepml._command.output.page import Study
 from deepml._kernels.decode import outside_unit
 from deepml._readers import predictions, sheets
-from deepml._readers.masks import few_quoted
 from deepml._readers.predictions import Classified
 from deepml._readers.sheets import Sheet
+from deepml._readers.text import few_quoted
 from deepml._warnings import warn
 from deepml.metrics import AUROC, MeanAveragePrecision
 from deepml.reports import ClassificationReport, RegressionReport

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from deepml._extras import require
-from deepml._kernels.objects.overlaps import overlaps, sizes
-from deepml._readers.decoding import Decoder
+from deepml._kernels.segments import count_overlaps, object_sizes
+from deepml._readers.labels import Decoder
 from deepml._readers.loading import Loaded, Placement
 from deepml._readers.masks import Array
 
@@ -88,8 +88,8 @@ def of_classes(loaded: Loaded, decoder: Decoder, label: int) -> Drawn:
 def of_objects(loaded: Loaded, least_iou: float) -> Drawn:
     """An object is drawn as matched if it has a partner that it overlaps enough."""
     sides = [loaded.pred, loaded.truth]
-    values, pixels = overlaps(sides)
-    (_, predicted), (_, true) = (sizes(each, pixels) for each in values)
+    values, pixels = count_overlaps(sides)
+    (_, predicted), (_, true) = (object_sizes(each, pixels) for each in values)
     fit = (pixels / (predicted + true - pixels) >= least_iou) & np.all(values, 0)
     false, missed = (
         (side > 0) & ~np.isin(side, each[fit]) for side, each in zip(sides, values, strict=True)

@@ -21,7 +21,7 @@ from deepml._batch.tally import BAD_PREDS, BAD_TARGETS, FLAGS, NAN_MARK, NAN_SCO
 from deepml._batch.tensors import Batch
 from deepml._batch.upsampled import UpsampledBatch
 from deepml._kernels import choice, fused
-from deepml._kernels.counts import portable, strips, weighted
+from deepml._kernels.counts import portable, strips
 from deepml._kernels.fused import tiles
 
 # Each sample has a whole matrix until it is folded to margins. This bounds how many exist at once.
@@ -123,7 +123,9 @@ def _count_by_sample(batch: AnyBatch, weights: Tensor | None) -> Tallies:
     form, is_small = plan.form, pixels * plan.target_shape[1] < max(plan.form.size, _FEW_ENTRIES)
     if weights is not None and is_small and isinstance(batch, Batch):
         runs = batch.strips(portable.piece_size_on_a_device(plan))
-        parts = (weighted.count(one, weights[rows]) for rows, pieces in runs for one in pieces)
+        parts = (
+            portable.count_weighted(one, weights[rows]) for rows, pieces in runs for one in pieces
+        )
         pooled = functools.reduce(Tensor.add_, map(torch.cat, parts))
         return Tallies(pooled, count(batch).images if plan.settings.per_image else None)
 

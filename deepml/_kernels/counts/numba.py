@@ -15,7 +15,7 @@ from deepml._batch.upsampled import UpsampledBatch, resized_dtype
 from deepml._kernels import decode, threads
 from deepml._kernels.counts import numba_loops as loops
 from deepml._kernels.counts import numba_upsampled, strips
-from deepml._kernels.counts.taps import taps
+from deepml._kernels.counts.strips import taps
 from deepml._kernels.jit import Array
 
 _BITS = {

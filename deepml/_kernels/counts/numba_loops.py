@@ -1,23 +1,12 @@
-"""The compiled loops of the CPU kernel.
-
-Scores arrive as the signed integers that share their bits. One ordering then serves float16,
-bfloat16, float32 and float64, and the loops vectorise without fast-math. numba widens all integer
-arithmetic to 64 bits; the casts back keep the vector lanes narrow.
-
-Nothing here checks bounds. A label becomes an index only after `read_labels` has vetted it.
-
-All `count_*` functions take the same arguments, and add the blocks `start` to `stop` to `tally`:
-    preds, target  (N, channels, P); but `count_*rows` take preds as (N, P, classes)
-    keys           the places named below, then the cuts of a binary task as (reading, channel)
-    options        the places named below, then the ignored labels
-    tally          (1 or N, cells)
-
-numba's disk cache watches only this file, so touch it after changing what it imports.
-"""
+"""Two steps of the CPU loops that numba's Python cannot say, written in LLVM's portable code."""
 
 from typing import Any
 
+import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 from deepml._batch.tally import (
     BAD,
@@ -32,8 +21,72 @@ from deepml._batch.tally import (
     VOID,
 )
 from deepml._kernels import jit
-from deepml._kernels.counts.numba_intrinsics import WINDOW, argmax_in_window, prefetch
 from deepml._kernels.jit import Array
+
+WINDOW = 32
+_INT32 = ir.IntType(32)
+
+
+@intrinsic
+def _prefetch(_: Any, address: Any) -> Any:
+    """Has the CPU fetch that memory while it works on. Any address is safe."""
+
+    def emit(context: Any, code: Any, signature: Any, arguments: Any) -> None:
+        pointer = code.inttoptr(arguments[0], ir.IntType(8).as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
+        fetch = code.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        code.call(fetch, [pointer, _INT32(0), _INT32(2), _INT32(1)])  # To read, into L2, as data.
+
+    return numba.void(numba.intp), emit
+
+
+@intrinsic
+def _argmax_in_window(_: Any, address: Any, classes: Any, mask: Any, infinity: Any) -> Any:
+    """The first best of the scores at `address`, or NAN. It reads WINDOW scores, as one vector."""
+    lane = ir.IntType(mask.bitwidth)
+    vector = ir.VectorType(lane, WINDOW)
+
+    def emit(context: Any, code: Any, signature: Any, arguments: Any) -> Any:
+        def everywhere(value: Any) -> Any:
+            in_first_lane = code.insert_element(vector(None), value, _INT32(0))
+            return code.shuffle_vector(
+                in_first_lane, vector(None), ir.VectorType(_INT32, WINDOW)(0)
+            )
+
+        address, classes, mask, infinity = arguments
+        bits = code.load(code.inttoptr(address, vector.as_pointer()), align=1)
+        # The keys of the other loops.
+        magnitudes = code.and_(bits, everywhere(mask))
+        negative = code.icmp_signed("<=", bits, everywhere(code.or_(infinity, code.not_(mask))))
+        keys = code.select(negative, code.sub(vector(None), magnitudes), magnitudes)
+        in_row = code.icmp_signed("<", vector(list(range(WINDOW))), everywhere(classes))
+        keys = code.select(in_row, keys, everywhere(code.neg(mask)))
+
+        name, kind = f"llvm.vector.reduce.smax.v{WINDOW}{lane}", ir.FunctionType(lane, [vector])
+        best = code.call(cgutils.get_or_insert_function(code.module, kind, name), [keys])
+        winners = code.bitcast(code.icmp_signed("==", keys, everywhere(best)), _INT32)
+        first = code.cttz(winners, ir.IntType(1)(0))
+        return code.select(code.icmp_signed(">", best, infinity), _INT32(NAN), first)
+
+    return numba.int32(numba.intp, mask, mask, mask), emit
+
+
+# The compiled loops of the CPU kernel.
+#
+# Scores arrive as the signed integers that share their bits. One ordering then serves float16,
+# bfloat16, float32 and float64, and the loops vectorise without fast-math. numba widens all integer
+# arithmetic to 64 bits; the casts back keep the vector lanes narrow.
+#
+# Nothing here checks bounds. A label becomes an index only after `read_labels` has vetted it.
+#
+# All `count_*` functions take the same arguments, and add the blocks `start` to `stop` to `tally`:
+#     preds, target  (N, channels, P); but `count_*rows` take preds as (N, P, classes)
+#     keys           the places named below, then the cuts of a binary task as (reading, channel)
+#     options        the places named below, then the ignored labels
+#     tally          (1 or N, cells)
+#
+# numba's disk cache watches only this file, so touch it after changing what it imports.
+
 
 MAGNITUDE, INFINITY, UNIT_LOW, UNIT_HIGH, CUTS = range(5)
 BLOCK, CLASSES, LAYOUT, TOP_K, IGNORED = range(5)
@@ -120,8 +173,8 @@ def _add_runs(cells: Array, ends: Array, tally: Array, coming: Any) -> None:
     runs = np.uint32(0)
     for first in range(0, last - 7, 8):
         if coming is not None:  # Memory would idle during this pass.
-            prefetch(coming[0][0] + first * coming[0][1])
-            prefetch(coming[1][0] + first * coming[1][1])
+            _prefetch(coming[0][0] + first * coming[0][1])
+            _prefetch(coming[1][0] + first * coming[1][1])
         for j in range(8):
             runs = _note_end(ends, runs, first + j)
     for j in range(last - last % 8, last):
@@ -235,10 +288,10 @@ def count_short_rows(
         for j in range(high - low):
             first = (n * pixels + low + j) * classes
             address = np.intp(preds.ctypes.data) + first * preds.itemsize
-            prefetch(address + _AHEAD)
-            prefetch(address + _AHEAD + _CACHE_LINE)
+            _prefetch(address + _AHEAD)
+            _prefetch(address + _AHEAD + _CACHE_LINE)
             if first + WINDOW <= preds.size:
-                guess[j] = argmax_in_window(address, classes, mask, infinity)
+                guess[j] = _argmax_in_window(address, classes, mask, infinity)
             else:
                 guess[j] = _argmax_of_row(preds[n, low + j], mask, infinity)
         add_pairs(truth, guess, high - low, options, tally[n % len(tally)])

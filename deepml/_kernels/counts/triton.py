@@ -17,7 +17,7 @@ from deepml._batch import tally
 from deepml._batch.tensors import Batch
 from deepml._batch.upsampled import UpsampledBatch
 from deepml._kernels import decode
-from deepml._kernels.counts import portable, strips, taps
+from deepml._kernels.counts import portable, strips
 from deepml._kernels.fused import reading, tiles
 from deepml._kernels.fused.kernel import Kernel
 from deepml._kernels.fused.reading import (
@@ -322,7 +322,7 @@ def _resizing(batch: Batch | UpsampledBatch) -> tuple[Any, ...] | None:
         return None
     small, large = ((1, *tensor.shape[2:])[-3:] for tensor in batch[1:3])
     pairs = zip(small, large, strict=True)
-    scales = (taps.scale(*pair, batch.align_corners, torch.float32) for pair in pairs)
+    scales = (strips.resize_scale(*pair, batch.align_corners, torch.float32) for pair in pairs)
     return *small, *scales, 0.0 if batch.align_corners else 0.5
 
 

@@ -1,14 +1,19 @@
 """How far predicted probabilities are from the targets, without a softmax of the whole batch."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
-from deepml._batch.tally import FLAGS
+from deepml._batch.devices import on_host, wide_float
+from deepml._batch.tally import FLAGS, UNIT_HIGH
 from deepml._batch.tensors import Batch
-from deepml._kernels import fused
+from deepml._kernels import decode, fused
+from deepml._kernels.choice import suits_numba
 from deepml._kernels.fused import tiles
-from deepml._kernels.likelihood import losses
-from deepml._kernels.likelihood.losses import ScoringRule
+from deepml._kernels.rows import flags_of_scores
+
+ScoringRule = Literal["log", "brier"]
 
 # The fused kernel compares each entry with every bin.
 _MOST_FUSED_BINS = 1024
@@ -22,7 +27,7 @@ def by_sample(batch: Batch, rule: ScoringRule) -> tuple[Tensor, Tensor]:
         sums = zeros(samples, 2, dtype=torch.float64)
         launch(counts, sums)
         return counts[:, :FLAGS].sum(0), torch.cat([sums, counts[:, FLAGS:]], 1)
-    return losses.by_sample(batch, rule)
+    return portable_by_sample(batch, rule)
 
 
 def fused_launch(batch: Batch, bins: int = 0, by_sample: bool = False) -> fused.Launch | None:
@@ -41,3 +46,113 @@ def _launcher(batch: Batch, bins: int, by_sample: bool) -> fused.Launcher | None
     else:
         grid = tiles.grid_of(batch, "sample" if by_sample else None, is_multilabel)
     return grid and Launcher(batch, grid, bins, by_sample)
+
+
+# Each sample's log loss or Brier score, in torch operations and a CPU loop for long rows.
+
+
+# A CPU works in pieces that stay in its cache, and another device in a few large ones.
+_PIECE = 2**20
+_PIECES_ON_A_DEVICE = 32
+# Above this many classes, exponentials are summed in float32, which is twice as fast.
+_MANY_CLASSES = 1024
+
+
+def portable_by_sample(batch: Batch, rule: ScoringRule) -> tuple[Tensor, Tensor]:
+    """The flags, and (N, 3): the loss read as probabilities and as logits, and the entries."""
+    preds, channels = batch.raw_preds, batch.plan.preds_shape[1]
+    flags = preds.new_zeros(FLAGS, dtype=torch.int64)
+    sums = preds.new_zeros(batch.plan.preds_shape[0], 3, dtype=wide_float(preds.device))
+    if not preds.numel():
+        return flags, sums
+    fused = rule == "log" and _suits_loop(batch)
+    if on_host(preds):
+        scores = preds.numel() if fused else _PIECE
+    else:
+        scores = max(2 * _PIECE, preds.numel() // _PIECES_ON_A_DEVICE)
+    score = _binary if batch.plan.binary else _multiclass_by_numba if fused else _multiclass
+    for samples, pieces in batch.strips(max(1, scores // channels)):
+        for piece in pieces:
+            target = decode.targets(piece.target, piece.plan)
+            low, high, *losses = score(piece.preds, target, rule)
+            flags += flags_of_scores(piece.plan, target, low, high)
+            terms = torch.stack([*losses, torch.ones_like(losses[0])], 1)
+            sums[samples] += terms.where(target[:, None] >= 0, 0).sum((2, 3))
+    return flags, sums
+
+
+def _suits_loop(batch: Batch) -> bool:
+    preds = batch.preds
+    return (
+        not batch.plan.binary
+        and preds.shape[1] > _MANY_CLASSES
+        and preds.stride(1) == 1
+        and preds.dtype in (torch.float32, torch.bfloat16)
+        and suits_numba(preds)
+    )
+
+
+def _multiclass_by_numba(scores: Tensor, target: Tensor, rule: ScoringRule) -> tuple[Tensor, ...]:
+    from deepml._kernels.likelihood import numba
+
+    low, high, total = numba.exponentials(scores)
+    own, largest = (
+        scores.gather(1, target.clamp(min=0)).double(),
+        torch.finfo(torch.float32).max / 2,
+    )
+    as_logits = high.clamp(-largest, largest) - own.clamp(max=largest) + total.log()
+    return low.float(), high.float(), _surprise(own, torch.float32), as_logits
+
+
+def _binary(scores: Tensor, target: Tensor, rule: ScoringRule) -> tuple[Tensor, ...]:
+    scores = decode.widen(scores)
+    wide, positive = scores.to(wide_float(scores.device)), target == 1
+    chance, logit = wide.where(positive, 1 - wide), wide.where(positive, -wide)
+    if rule == "brier":
+        return scores, scores, (1 - chance.clamp(0, 1)).square(), (-logit).sigmoid().square()
+    from_logit = (-logit).clamp(min=0) + (-logit.abs()).exp().log1p()
+    return scores, scores, _surprise(chance, scores.dtype), from_logit
+
+
+def _multiclass(scores: Tensor, target: Tensor, rule: ScoringRule) -> tuple[Tensor, ...]:
+    """The lowest and highest score of each entry, and its loss under both readings."""
+    wide, classes = wide_float(scores.device), scores.shape[1]
+    given = torch.float64 if scores.dtype == torch.float64 else torch.float32
+    work = scores.to(working_dtype(classes, scores), copy=True)
+    own, high = work.gather(1, target.clamp(min=0)).to(wide), work.amax(1, keepdim=True)
+    # The lowest scores only help to tell logits, which the highest have often done.
+    are_logits = on_host(high) and bool((high > UNIT_HIGH).all())
+    low = high if are_logits else work.amin(1, keepdim=True)
+    if rule == "log":
+        as_chances = _surprise(own, given)
+    else:
+        as_chances = _brier(own.clamp(0, 1), work.clamp(0, 1).square_().sum(1, True), classes)
+
+    top, largest = high, torch.finfo(work.dtype).max / 2
+    if not on_host(high) or high.isinf().any():  # Infinite logits are ordinary scores.
+        top, own = high.clamp(-largest, largest), own.clamp(max=largest)
+        work.clamp_(-largest, largest)
+    total = work.sub_(top).exp_().sum(1, keepdim=True).to(wide)
+    as_logits = top.to(wide) - own + total.log()
+    if rule == "brier":
+        squares = work.square_().sum(1, keepdim=True) / total.square()
+        as_logits = _brier((-as_logits).exp(), squares, classes)
+    return low, high, as_chances, as_logits
+
+
+def working_dtype(classes: int, scores: Tensor) -> torch.dtype:
+    """Return the dtype in which the exponentials of so many classes are summed."""
+    is_narrow = classes > _MANY_CLASSES and scores.dtype != torch.float64
+    return torch.float32 if is_narrow else wide_float(scores.device)
+
+
+def _surprise(chance: Tensor, given: torch.dtype) -> Tensor:
+    """As in scikit-learn, a probability is no nearer to 0 or 1 than its dtype's epsilon."""
+    epsilon = torch.finfo(given).eps
+    return -chance.clamp(epsilon, 1 - epsilon).log()
+
+
+def _brier(own: Tensor, squares: Tensor, classes: int) -> Tensor:
+    """Two classes score as the binary task that they are."""
+    distance = (squares - 2 * own + 1).clamp(min=0)
+    return distance / 2 if classes == 2 else distance

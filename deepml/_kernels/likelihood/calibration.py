@@ -10,7 +10,7 @@ from deepml._batch.shapes import Plan
 from deepml._batch.tally import FLAGS
 from deepml._batch.tensors import Batch
 from deepml._kernels.histograms import add_to_cells
-from deepml._kernels.rows import Entries, read_rows, room, top_probability
+from deepml._kernels.rows import Entries, pixels_per_strip, read_rows, top_probability
 
 
 def count(batch: Batch, bins: int, weights: Tensor | None = None) -> list[Tensor]:
@@ -26,7 +26,7 @@ def count(batch: Batch, bins: int, weights: Tensor | None = None) -> list[Tensor
     # One more cell takes the entries that do not count.
     outcomes = zeros(len(readings), size + 1, 2, dtype=dtype)
     sums, flags = zeros(len(readings), size + 1, dtype=wide), zeros(FLAGS, dtype=dtype)
-    for samples, pieces in batch.strips(room(batch)):
+    for samples, pieces in batch.strips(pixels_per_strip(batch)):
         for piece in pieces:
             found, rows = read_rows(piece, None if weights is None else weights[samples])
             flags += found

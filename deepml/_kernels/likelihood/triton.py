@@ -13,11 +13,12 @@ from torch import Tensor
 
 from deepml._batch import tally
 from deepml._batch.tensors import Batch
+from deepml._kernels import likelihood
 from deepml._kernels import rows as scored
 from deepml._kernels.fused import reading, tiles
 from deepml._kernels.fused.kernel import Kernel
 from deepml._kernels.fused.reading import BAD, BAD_TARGETS, FLAGS, NAN_SCORES, OUTSIDE_UNIT
-from deepml._kernels.likelihood import calibration, losses
+from deepml._kernels.likelihood import calibration
 
 _SCRATCH_BYTES = 2**19
 _COMPARISONS_A_TILE = 2**12  # Of entries with bins.
@@ -310,7 +311,7 @@ class Launcher:
             CLASSES=classes,
             VOIDS=plan.settings.ignore,
             FROM_LOGITS=plan.settings.from_logits if bins else None,
-            INFINITY=torch.finfo(losses.working_dtype(classes, preds)).max / 2,
+            INFINITY=torch.finfo(likelihood.working_dtype(classes, preds)).max / 2,
             BINS=bins,
             PADDED_BINS=padded_bins,
             TILE=tile,
@@ -352,7 +353,7 @@ class Launcher:
         counts, sums = result
         if self._bins:
             return _calibration_agrees(batch, self._bins, counts[0], sums[0])
-        flags, expected = losses.by_sample(batch, "log")
+        flags, expected = likelihood.portable_by_sample(batch, "log")
         expected = expected if self._by_sample else expected.sum(0, keepdim=True)
         entries = expected[:, 2:]
         slack = _SUM_ROUNDING * expected[:, :2].abs() + _ENTRY_ROUNDING * entries
@@ -379,7 +380,7 @@ def _calibration_agrees(batch: Batch, bins: int, counts: Tensor, sums: Tensor) -
 def _entries_near_an_edge(batch: Batch, bins: int) -> int:
     """Count the logits whose bin the rounding of their softmax could change."""
     near = 0
-    for _, pieces in batch.strips(scored.room(batch)):
+    for _, pieces in batch.strips(scored.pixels_per_strip(batch)):
         for piece in pieces:
             place = bins * calibration.binned(batch.plan, scored.read_rows(piece)[1], bins, True)[2]
             is_inner = (place > 0.5) & (place < bins - 0.5)

@@ -11,11 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from deepml._kernels.jit import Array
-from deepml._kernels.masks.grid import Grid
-from deepml._kernels.masks.mask import Mask
-from deepml._kernels.masks.words import ONE
-from deepml._kernels.surfaces import far
-from deepml._kernels.surfaces.directed import ROUNDING, Directed
+from deepml._kernels.masks import ONE, Grid, Mask
+from deepml._kernels.surfaces import ROUNDING, Directed, search
 from deepml._kernels.surfaces.elements import Surface, mixed_corners
 
 _SIDES = 4, 16
@@ -90,6 +87,6 @@ def _distances(places: Array, other: Surface, grid: Grid) -> Array:
     at, bits = places[order] >> 6, ONE << (places[order] & 63).astype(np.uint64)
     points = Surface(at, bits, np.zeros_like(at), np.zeros(1, np.uint8), np.ones(1))
     ascending, unused, distances = np.empty((3, len(places)))
-    far.measure(points, bits, other, grid, ascending, unused)
+    search.measure_far(points, bits, other, grid, ascending, unused)
     distances[order] = ascending
     return distances

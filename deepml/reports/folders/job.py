@@ -5,10 +5,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from deepml._readers import loading, numbering
-from deepml._readers.ahead import ahead
-from deepml._readers.doubts import Doubts
-from deepml._readers.loading import Loaded, Loader, Misfit, Placement
+from deepml._readers import input_checks, loading
+from deepml._readers.input_checks import FileChecker
+from deepml._readers.loading import Loaded, Loader, Misfit, Placement, read_ahead
 from deepml._readers.pairing import Pair, Pairing
 from deepml.metrics import (
     AverageSurfaceDistance,
@@ -52,13 +51,13 @@ class Job(NamedTuple):
             return self.loaders[pair.of_class].load(pair)
 
         misfits, unit = [], "file" if self.paired.classes else "case"
-        for loaded in ahead(load, pairs, self.workers, title, unit):
+        for loaded in read_ahead(load, pairs, self.workers, title, unit):
             if isinstance(loaded, Misfit):
                 misfits.append(loaded)
             elif not misfits:
                 yield loaded
         if misfits:
-            raise loading.refusal(misfits)
+            raise loading.misfit_error(misfits)
 
     def run(self) -> Scored:
         scored = self._of_objects() if self.protocol.instances else self._of_classes()
@@ -69,9 +68,9 @@ class Job(NamedTuple):
     def _of_objects(self) -> Scored:
         least: _Options = {"iou_threshold": self.protocol.match_iou}
         metrics = {key: InstanceMatching(**least, score=key) for key in _OF_OBJECTS}
-        report, doubts = MetricReport(metrics, sync_on_compute=False), Doubts({})
+        report, checker = MetricReport(metrics, sync_on_compute=False), FileChecker({})
         for loaded in self.loaded(self.paired.pairs, "Scoring"):
-            doubts.look(loaded._replace(segments={}))
+            checker.check(loaded._replace(segments={}))
             report.update(loaded.pred, loaded.truth, *_id_and_group(loaded.pair))
         return Scored(report, {})
 
@@ -79,10 +78,10 @@ class Job(NamedTuple):
         decoders = [loader.decoder for loader in self.loaders]
         report = _empty_report(self.protocol, decoders[0].void)
         parts = [report] if len(decoders) == 1 else list(self._empty_parts())
-        doubts = Doubts({n: v for each in decoders for n, v in each.value_of.items()})
+        checker = FileChecker({n: v for each in decoders for n, v in each.value_of.items()})
         placements = {}
         for loaded in self.loaded(self.paired.pairs, "Scoring"):
-            doubts.look(loaded)
+            checker.check(loaded)
             pair, placement = loaded.pair, loaded.placement
             placements[pair.id] = placement
             first, other = next(iter(placements.items()))
@@ -104,7 +103,7 @@ class Job(NamedTuple):
             report, unscaled = _empty_report(self.protocol, decoders[0].void), report
             joining.fill_with_scaled_volumes(report, unscaled, scales)
         if not self.paired.classes and report.compute()["iou"] <= _POOR_IOU:
-            numbering.look(self.paired.pairs, self.loaders[0])
+            input_checks.check_numbering(self.paired.pairs, self.loaders[0])
         return Scored(report, placements)
 
     def _empty_parts(self) -> Iterator[SegmentationReport]:

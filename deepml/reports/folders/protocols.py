@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from deepml._readers.labels import Labels
-from deepml._readers.listing import Naming
+from deepml._readers.pairing import Naming
 
 
 class Protocol(NamedTuple):

@@ -9,10 +9,15 @@ from typing import Any, Literal
 
 from deepml._batch.arguments import as_list, at_least_zero, number, one_of, positive_int
 from deepml._batch.options import IgnoreIndex, parse_settings
-from deepml._readers import files, pairing, survey
-from deepml._readers.decoding import Decoder, ObjectDecoder
+from deepml._readers import formats, loading, pairing
 from deepml._readers.geometry import GivenSpacing
-from deepml._readers.labels import Labels, counted, from_file
+from deepml._readers.labels import (
+    Decoder,
+    Labels,
+    ObjectDecoder,
+    labels_from_count,
+    labels_from_file,
+)
 from deepml._readers.loading import Loader
 from deepml._readers.pairing import Missing
 from deepml._warnings import warn
@@ -93,7 +98,7 @@ def score_folders(
     [('case', 0.5)]
     """
     options = dict(locals())
-    with files.quiet():
+    with formats.quiet_libraries():
         return prepare(**options).run().report
 
 
@@ -138,7 +143,7 @@ def prepare(
 
     naming = rules.naming._replace(id_pattern=id_pattern or rules.naming.id_pattern)
     names = found.names[int(found.has_background) :] if are_named else ()
-    paired = pairing.pair(
+    paired = pairing.pair_files(
         folders, Path(truth), naming, group_pattern, missing, names if class_files else None
     )
     if instances:
@@ -148,13 +153,13 @@ def prepare(
     if not are_named and class_files:
         found = Labels(tuple(paired.classes), ((1,),) * len(paired.classes), regions=True)
     elif not are_named:
-        found = survey.occurring(paired.pairs, void, workers)
+        found = loading.find_labels(paired.pairs, void, workers)
     if not class_files and not group_pattern:
         pairing.warn_of_class_files(paired.pairs, found.names)
     found = found._replace(void=tuple(dict.fromkeys(found.void + void)))
 
     skips = missing == "skip" and not all(each.pred and each.has_truth for each in paired.pairs)
-    binary = Decoder(counted(1)._replace(void=found.void), skips, any_white=True)
+    binary = Decoder(labels_from_count(1)._replace(void=found.void), skips, any_white=True)
     measures = any(key in MEASURED for key in rules.metrics)
     loaders = [
         Loader(Decoder(part, skips), binary, skips, given_spacing, geometry == "ignore", measures)
@@ -181,9 +186,9 @@ def _rules(protocol: str | None, labels: PathLike | None, classes: int | None) -
         one_of("--protocol", protocol, tuple(PROTOCOLS))
         return PROTOCOLS[protocol]
     if labels is not None:
-        return Protocol(from_file(Path(labels)), headline=("case_dice",))
+        return Protocol(labels_from_file(Path(labels)), headline=("case_dice",))
     count = 1 if classes is None else positive_int("--classes", classes)
-    return Protocol(counted(count), headline=("iou", "case_dice"))
+    return Protocol(labels_from_count(count), headline=("iou", "case_dice"))
 
 
 def _with_metrics(rules: Protocol, metrics: Any, tolerance: Any) -> Protocol:

@@ -8,7 +8,7 @@ from deepml._kernels import jit
 from deepml._kernels.jit import Array
 
 
-def best(rows: Array, columns: Array, iou: Array) -> Array:
+def best_matching(rows: Array, columns: Array, iou: Array) -> Array:
     """The IoUs of the matching with the most pairs, and among those with the most IoU."""
     alone = (np.bincount(rows)[rows] == 1) & (np.bincount(columns)[columns] == 1)
     if alone.all():

@@ -1,1 +1,0 @@
-"""Scores that count each connected part of a mask for itself."""

@@ -1,1 +1,0 @@
-"""Detections matched by COCO's rules, and the objects of label maps."""

@@ -1,1 +1,0 @@
-"""Areas and curves of ranked scores."""
