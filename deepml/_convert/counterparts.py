@@ -56,7 +56,7 @@ class Counterpart(StreamingMetric):
         if "_task" in vars(cls):
             cls.__jit_unused_properties__ = [*cls.__jit_unused_properties__, *cls._stock_states]
             for name in cls._stock_states:
-                setattr(cls, name, property(lambda self, name=name: self._stock_state(name)))
+                setattr(cls, name, property(lambda self, name=name: self._stock_state(name)))  # type: ignore[misc]
 
     def __init__(self, *, num_classes: int = 1, **options: Any) -> None:
         if num_classes == 1 and self._task != "Binary":
@@ -71,7 +71,7 @@ class Counterpart(StreamingMetric):
             f"torchmetrics' {type(self).__name__}({options})", vars(self)["_settings"]
         )
 
-    def _stock_state(self, name: str) -> Tensor:
+    def _stock_state(self: Any, name: str) -> Tensor:
         """Return a copy of what the stock class would hold in this state."""
         if name == "confmat":
             return self.confusion_matrix
