@@ -38,15 +38,17 @@ def _list_masks(
     folder: Path, naming: Naming, ending: str, classes: Sequence[str] | None
 ) -> list[_ListedFile]:
     found = sorted(_files(folder)) if folder.is_dir() else []
+    boxes = ".xml", ".txt"
     if all(file.suffix in JPEG_SUFFIXES for file in found) and any(
-        path.suffix.lower() in (".xml", ".txt") for path in (folder, *folder.rglob("*"))
+        path.suffix.lower() in boxes for path in folder.rglob("*")
     ):
         raise ValueError(f"{folder} holds no masks, but XML or text. {ONLY_COCO}.")
     if not folder.is_dir():
         cause = (
             "is a file. Give the folder that holds the masks" if folder.exists() else "is not there"
         )
-        raise ValueError(f"{folder} {cause}.")
+        advice = f" {ONLY_COCO}." if folder.suffix.lower() in boxes else ""
+        raise ValueError(f"{folder} {cause}.{advice}")
     files = [
         file
         for file in found

@@ -15,25 +15,26 @@ from torch.nn.parallel import DistributedDataParallel
 
 from deepml._files import check_version, locked, partials, replacing
 
-_FORMAT, _VERSION = "deepml checkpoint", 3
+_FORMAT, _VERSION = "deepml checkpoint", 4
 _PARTS = "model", "criterion", "optimizer", "scheduler", "scaler"
 # What each version lacks of the next.
 _ADDED_AFTER: dict[int, dict[str, Any]] = {
-    1: {"trained": {}, "schedule": {}, "callbacks": [{}]},
-    2: {"unaveraged": [], "switched": {}},
+    1: {"trained": {}, "callbacks": [{}]},
+    2: {"switched": {}},
+    3: {"steps": None, "planned_steps": None, "positions": [None], "average_updates": {}},
 }
 _KEYS = {*_PARTS, "kinds", "history", "best", "random"}.union(*_ADDED_AFTER.values())
 
 
 class Checkpoints:
-    """Used by rank 0 alone, so the other machines need not share its disk."""
+    """A run's folder. Rank 0 alone uses it, so the other machines need not share its disk."""
 
     def __init__(self, folder: Path) -> None:
         self._last, self._best = folder / "last.pt", folder / "best.pt"
         self._own: list[int] | None = None
 
     def open(self, resume: bool, run: contextlib.ExitStack) -> dict[str, Any] | None:
-        """Hold the folder until `run` closes. Gives the checkpoint to go on from, if any."""
+        """Hold the folder until `run` closes. Return the checkpoint to go on from, if any."""
         self._last.parent.mkdir(parents=True, exist_ok=True)
         run.enter_context(locked(self._last.parent))
         checkpoint = None
@@ -67,13 +68,13 @@ class Checkpoints:
         return {key: contents[key] for key in ("model", "criterion")}
 
     def save_if_best(self, contents: dict[str, Any]) -> None:
-        """Also called on resuming, because a kill may have come between the two files."""
+        """Write best.pt. Resuming does so too, since a kill may come between the two files."""
         if contents["best"]["epoch"] == len(contents["history"]["train_loss"]):
             _write(self._best, contents)
 
 
 def _checksums(path: Path) -> list[int] | None:
-    """They identify a file by its contents, and are read from its index alone."""
+    """Identify a checkpoint by the checksums in its index."""
     try:
         with zipfile.ZipFile(path) as archive:
             return [member.CRC for member in archive.infolist()]
@@ -129,6 +130,8 @@ def _read(path: Path) -> dict[str, Any]:
     for version, added in _ADDED_AFTER.items():
         if contents.get("version") == version:
             contents |= added | {"version": version + 1}
+    if "unaveraged" in contents:
+        contents["average_updates"] = dict.fromkeys(contents.pop("unaveraged"), 0)
     check_version(path, contents.get("version"), _VERSION)
     if missing := _KEYS - contents.keys():
         raise ValueError(f"{path} is damaged: it lacks {', '.join(sorted(missing))}.")
@@ -136,7 +139,7 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def plain_values(state: Any) -> Any:
-    """NumPy scalars, as from `lr=np.float64(...)`, would need a pickle to load."""
+    """Replace NumPy scalars, as from `lr=np.float64(...)`, which need a pickle to load."""
     if isinstance(state, np.generic):
         return state.item()
     if type(state) in (dict, collections.Counter):
@@ -145,7 +148,7 @@ def plain_values(state: Any) -> Any:
 
 
 def _plain_names(model: nn.Module, keys: Iterable[str]) -> dict[str, str]:
-    """Each key as it would be without torch.compile and DDP around any part."""
+    """Map each key to its name without torch.compile and DDP around any part."""
     wrapped = [
         f"{name}.module.".lstrip(".")
         for name, part in model.named_modules()

@@ -30,7 +30,7 @@ class Watched:
 
 
 def _reordered(before: list[Marks], after: list[Marks]) -> bool:
-    """Of the fields whose marks came through, the one that best tells samples apart decides."""
+    """Tell whether rows changed places, by the surviving field that best tells them apart."""
     verdicts = [
         (len(set(old)), old == new)
         for old in before
@@ -60,7 +60,7 @@ def _columns(batch: Any, rows: int) -> Iterator[Marks]:
 
 
 def _mark(value: Any) -> Any:
-    """A text, or the first number, which stacking and padding leave as it is."""
+    """Return a text or the first number, which stacking and padding leave as it is."""
     if isinstance(value, Tensor | np.ndarray):
         readable = 0 not in value.shape and not getattr(value, "is_nested", False)
         return _mark(value[(0,) * value.ndim].item()) if readable else None

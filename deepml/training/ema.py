@@ -1,22 +1,24 @@
 """An exponential moving average of a model's weights."""
 
+import collections
 import contextlib
 import numbers
-from collections.abc import Container, Iterator
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from deepml.training.modes import awake
+from deepml.training.modes import in_train_mode
 
 # By module, name and shape, so that a layer that is pruned or replaced counts as a new one.
 ModelTensors = dict[tuple[nn.Module, str, torch.Size], Tensor]
 
 
 class MovingAverage:
-    """Of the parameters and BatchNorm's statistics. Without a decay, it does nothing.
+    """Averages the parameters and BatchNorm's statistics. Without a decay, it does nothing.
 
     It is used by putting it into the model for a while, so that a compiled model, a hook and a
     `predict` that holds the model itself all see it.
@@ -28,30 +30,38 @@ class MovingAverage:
         self.decay = decay
         self.means: ModelTensors = {}
         self._left_as: ModelTensors = {}
+        self._updates: dict[Any, int] = {}
 
     def forget(self) -> None:
-        self.means, self._left_as = {}, {}
+        self.means, self._left_as, self._updates = {}, {}, {}
 
-    def update(self, model: nn.Module, skipped: Container[int] = ()) -> None:
-        """A tensor's first update is a copy. `skipped` is what `not_yet_averaged` gave."""
+    def update(self, model: nn.Module) -> None:
+        """Move each mean toward its tensor. The first update copies, and the decay warms up."""
         if self.decay is None:
             return
-        means, earlier, now = {}, [], []
-        for index, (key, tensor) in enumerate(_weights(model).items()):
-            # In 16 bits, a thousandth of a step would be rounded away.
-            wide = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
-            if key in self.means:
-                means[key] = self.means[key].to(wide)
-                earlier.append(means[key])
-                now.append(wide)
-            elif index not in skipped:
-                means[key] = wide.clone()
-        if now:
-            get_ema_multi_avg_fn(float(self.decay))(earlier, now, None)
-        self.means = means
+        means, updates, by_decay = {}, {}, collections.defaultdict(list)
+        for key, tensor in _weights(model).items():
+            wide, count = _wide(tensor), self._updates.get(key, 0)
+            means[key], updates[key] = (
+                self.means[key].to(wide) if count else wide.clone(),
+                count + 1,
+            )
+            if count:
+                decay = min(float(self.decay), (1 + count) / (10 + count))
+                by_decay[decay].append((means[key], wide))
+        for decay, pairs in by_decay.items():
+            get_ema_multi_avg_fn(decay)(*map(list, zip(*pairs, strict=True)), None)
+        self.means, self._updates = means, updates
 
-    def not_yet_averaged(self, model: nn.Module) -> list[int]:
-        return [index for index, key in enumerate(_weights(model)) if key not in self.means]
+    def updates(self, model: nn.Module) -> dict[int, int]:
+        """Return how often each tensor has been averaged, by its position in the model."""
+        return {index: self._updates.get(key, 0) for index, key in enumerate(_weights(model))}
+
+    def load(self, model: nn.Module, updates: dict[int, int]) -> None:
+        """Take the model's weights for the means. A tensor without a count is warm."""
+        for index, (key, tensor) in enumerate(_weights(model).items()):
+            if self.decay is not None and (count := updates.get(index, sys.maxsize // 2)):
+                self.means[key], self._updates[key] = _wide(tensor).clone(), count
 
     @contextlib.contextmanager
     def in_model(self, model: nn.Module) -> Iterator[None]:
@@ -59,7 +69,7 @@ class MovingAverage:
         trained: ModelTensors = {}
         try:
             if self.means:
-                with awake(model), torch.no_grad():
+                with in_train_mode(model), torch.no_grad():
                     for key, live in _weights(model).items():
                         trained[key], mean = live.clone(), self.means.get(key, live).to(live.device)
                         # The mean of two infinities, as in a mask, comes out as NaN.
@@ -67,13 +77,13 @@ class MovingAverage:
             yield
         finally:
             if trained:
-                with awake(model), torch.no_grad():
+                with in_train_mode(model), torch.no_grad():
                     for key, live in _weights(model).items():
                         live.copy_(trained.get(key, live))
 
     @contextlib.contextmanager
     def training(self, model: nn.Module) -> Iterator[None]:
-        """Weights that change outside of this, as by loading best.pt, replace the average."""
+        """Span a call of `fit`. Weights that are loaded between calls replace the average."""
         self._forget_if_replaced(model)
         self._left_as = {}
         try:
@@ -88,9 +98,14 @@ class MovingAverage:
                 self.forget()
 
 
+def _wide(tensor: Tensor) -> Tensor:
+    # In 16 bits, a thousandth of a step would be rounded away.
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def _sample(model: nn.Module) -> ModelTensors:
-    """Enough of each parameter to tell that other weights were loaded."""
-    with awake(model):
+    """Copy enough of each parameter to tell later that other weights were loaded."""
+    with in_train_mode(model):
         return {
             key: tensor.detach().flatten()[:: tensor.numel() // 64 + 1].to("cpu", copy=True)
             for key, tensor in _weights(model).items()

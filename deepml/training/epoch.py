@@ -2,25 +2,33 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from deepml._batch.devices import on_host, wide_float
+from deepml._batch.losses import Weight
 from deepml._batch.samples import SampleInfo
 from deepml._batch.upsampled import Upsampled
 from deepml._engine.collectives import gather_objects
 from deepml._engine.members import Members
-from deepml.training import randomness
 from deepml.training.forward import Forward, Step
-from deepml.training.means import Means, pooled
 from deepml.training.modes import put_back, set_modes
 from deepml.training.output import Output
+from deepml.training.padding import PaddingCheck
 from deepml.training.processes import Processes
 from deepml.training.progress import Bar
-from deepml.training.sharding import Shards, Share, length
+from deepml.training.sharding import Batch, Shards, Share
 from deepml.training.stepping import Learner
+
+# For each key, the weighted total and the weight.
+Parts = dict[str, tuple[float, float]]
+
+# Several processes must stop at the same batch, so they cannot go by the bar's clock.
+_BATCHES_BETWEEN_CHECKS = 100
 
 
 class Phase:
@@ -31,43 +39,47 @@ class Phase:
         loader: Iterable[Any],
         metrics: dict[str, nn.Module],
         processes: Processes,
-        *,
-        training: bool = False,
+        criterion: Any,
         later: "Phase | None" = None,
+        **sharding: bool,
     ) -> None:
         """`later` is the validation that follows this phase, from the same `predict`."""
-        self._purpose = "training" if training else "evaluation"
-        if processes.count == 1 and length(loader) == 0:
-            raise self._empty()
         self.metrics: Members = Members(metrics).to(processes.device)
-        indexed = self.metrics.wants_positions
-        self.shards = Shards(loader, processes, training=training, indexed=indexed)
-        # With the validation's names, a clash in `logs` shows before an epoch is spent.
+        self.shards = Shards(loader, processes, indexed=self.metrics.wants_positions, **sharding)
+        # With the validation's metrics, a clash shows before an epoch is spent.
         everything = (later or self).metrics
         self._names = list(everything.given)
+        self.padding: PaddingCheck = later.padding if later else PaddingCheck(criterion, metrics)
         # Weights that no metric of either phase takes are left in, to be refused.
         self._skips_weights = not self.metrics.takes_weights and (
             everything.takes_weights or not metrics
         )
 
+    def evaluate(self, forward: Forward, title: str | None) -> dict[str, float]:
+        with forward.evaluating():
+            return self.run(forward, title, *self.shards.one_pass(0))
+
     def run(
-        self, forward: Forward, title: str | None, epoch: int = 0, learner: Learner | None = None
+        self,
+        forward: Forward,
+        title: str | None,
+        batches: Iterator[Batch],
+        total: int | None,
+        learner: Learner | None = None,
+        check_weights: Callable[[], None] = lambda: None,
     ) -> dict[str, float]:
-        """The scores of all processes together. A `title` asks for a progress bar."""
+        """Return the scores of all processes together. A `title` asks for a progress bar."""
         self.metrics.reset()
-        means, done = Means(), 0
-        batches, steps = self.shards.epoch(epoch)
+        means, done, processes = Means(), 0, self.shards.processes
 
         def running() -> dict[str, Any]:
             return pooled([means.parts()]) | self.metrics.running()
 
-        with (
-            torch.enable_grad() if learner else forward.evaluating(),
-            contextlib.closing(Bar(title, steps, running)) as bar,
-        ):
-            for done, (batch, share) in enumerate(batches, 1):
-                drawn, last = self.shards.drawn(share, done, steps), done == steps
+        with contextlib.closing(Bar(title, total, running)) as bar:
+            for done, (batch, share, drawn, last) in enumerate(batches, 1):
                 step = learner.backward(batch, drawn, last) if learner else forward(batch, drawn)
+                if done == 1:
+                    self.padding.look(step.output)
                 self._refuse_taken_keys(step.logs, self._names)
                 if share and 0 < share.real < len(share.indices):
                     step = self._unpadded(forward, step, share)
@@ -77,30 +89,34 @@ class Phase:
                     means.add(step)
                 if learner:
                     learner.step_if_due()
-                bar.advance()
+                may_wait = bar.advance() or means.is_on_host
+                is_due = may_wait if processes.count == 1 else done % _BATCHES_BETWEEN_CHECKS == 0
+                if learner and is_due and not processes.all(means.loss_is_finite()):
+                    check_weights()
             if learner:
                 learner.step()
+        if not done:
+            self.padding.look(None)
 
         counts, parts = zip(*gather_objects((done, means.parts())), strict=True)
         if not any(counts):
-            raise self._empty()
+            raise self.shards.empty()
         self.metrics.keep_synced()
         scores = {key: float(score) for key, score in self.metrics.compute().items()}
         own = pooled(parts)
         self._refuse_taken_keys(own.keys() - {"loss"}, scores)
         return own | scores
 
-    def lacks_loss(self, forward: Forward, device: torch.device) -> bool:
-        """Evaluates until a batch has a loss, and leaves the random state as it was."""
-        state, lacks = randomness.capture(device, [self.shards]), False
-        try:
-            with forward.evaluating():
-                for batch in self.shards.preview():
+    def lacks_loss(self, forward: Forward) -> bool:
+        """Evaluate until a batch has a loss, and tell whether none had."""
+        lacks = False
+        with self.shards.preview() as batches, forward.evaluating():
+            try:
+                for batch in batches:
                     if not (lacks := forward(batch).loss is None):
                         break
-        except Exception:  # It may need a trained model. If not, validation raises it again.
-            lacks = False
-        randomness.rewind(state, device, [self.shards])
+            except Exception:  # It may need a trained model. If not, validation raises it again.
+                lacks = False
         return all(gather_objects(lacks))
 
     def _info(self, step: Step, share: Share | None) -> SampleInfo:
@@ -139,16 +155,9 @@ class Phase:
                     "Give it another name."
                 )
 
-    def _empty(self) -> ValueError:
-        return ValueError(
-            f"The {self._purpose} loader is empty. Check the data set's size, and drop_last "
-            "against the batch size. A generator is empty after one epoch: use a DataLoader or a "
-            "list."
-        )
-
 
 def named_metrics(metrics: Any, more: Any = None) -> dict[str, nn.Module]:
-    """Each is a dict, a MetricSet or None."""
+    """Join two dicts or sets of metrics, either of which may be None."""
     first, second = ({} if each is None else Members(each).given for each in (metrics, more))
     if "loss" in first | second:
         raise ValueError("A metric cannot be named 'loss': that key is the criterion's.")
@@ -156,3 +165,42 @@ def named_metrics(metrics: Any, more: Any = None) -> dict[str, nn.Module]:
         if first[key] is not second[key]:
             raise ValueError(f"metrics and val_metrics both have a metric named {key!r}.")
     return first | second
+
+
+class Means:
+    """The means of the loss and of `logs`. Their sums stay on the device until asked for."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, tuple[Any, Weight]] = {}
+
+    def add(self, step: Step) -> None:
+        if step.loss is not None:
+            self._add("loss", step.loss, step.weight, step.is_sum)
+        for key, value in step.logs.items():
+            self._add(key, value, step.samples if step.output.loss_weight is None else step.weight)
+
+    def _add(self, key: str, value: Tensor, weight: Weight, is_sum: bool = False) -> None:
+        total, seen = self._sums.get(key, (0.0, 0))
+        if isinstance(weight, Tensor) or weight:  # A mean of nothing is NaN.
+            wide = value.item() if on_host(value) else value.detach().to(wide_float(value.device))
+            total = total + (wide if is_sum else wide * weight)
+        self._sums[key] = total, seen + weight
+
+    @property
+    def is_on_host(self) -> bool:
+        return not isinstance(self._sums.get("loss", (0.0,))[0], Tensor)
+
+    def loss_is_finite(self) -> bool:
+        return math.isfinite(self._sums.get("loss", (0.0,))[0])
+
+    def parts(self) -> Parts:
+        return {key: (float(total), float(seen)) for key, (total, seen) in self._sums.items()}
+
+
+def pooled(processes: Iterable[Parts]) -> dict[str, float]:
+    sums: Parts = {}
+    for parts in processes:
+        for key, (total, weight) in parts.items():
+            earlier = sums.get(key, (0.0, 0.0))
+            sums[key] = earlier[0] + total, earlier[1] + weight
+    return {key: total / weight if weight else math.nan for key, (total, weight) in sums.items()}

@@ -1,27 +1,32 @@
 """From a loader's batch to its checked predictions, loss and logs."""
 
 import contextlib
+import copy
+import dataclasses
 import math
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from deepml._batch.devices import moved
 from deepml._batch.losses import Weight
 from deepml._batch.samples import SampleInfo, count_samples
 from deepml._batch.tensors import as_tensor
 from deepml._batch.upsampled import resized
-from deepml.training.batches import Predict, predict_pair, to_device, with_target
 from deepml.training.loss import Loss
 from deepml.training.modes import put_back
 from deepml.training.output import Output
+from deepml.training.sharding import length
+
+Predict = Callable[[Any, Any], tuple[Any, Any] | Output]
 
 
 class Step(NamedTuple):
-    """An `Output` once it is checked, and the criterion has had its say."""
+    """A checked `Output`, with its loss and that loss's weight."""
 
     output: Output
     samples: int
@@ -33,7 +38,7 @@ class Step(NamedTuple):
 
 
 class Forward(nn.Module):
-    """Batch -> Step.
+    """Turns a batch into a `Step`.
 
     DDP wraps this and not the model, so `predict` gets the model as the user knows it, and a
     criterion's own parameters stay in step too.
@@ -70,8 +75,8 @@ class Forward(nn.Module):
             return self.step(output, count_samples(output.preds, output.target, inputs, drawn))
 
     def preds(self, batch: Any, drawn: int | None, listed: bool | None) -> Tensor | list[Any]:
-        """The predictions alone, with a row or an item for each sample."""
-        batch = with_target(batch, drawn, listed) if self._predict is predict_pair else batch
+        """Return the predictions alone, with a row or an item for each sample."""
+        batch = _with_target(batch, drawn, listed) if self._predict is predict_pair else batch
         with self.precision():
             output = self._output(batch)
         preds = resized(output.preds, output.target)
@@ -97,7 +102,7 @@ class Forward(nn.Module):
         return output
 
     def _inputs(self, batch: Any) -> Any:
-        """With a user's own `predict`, they may be any of the batch's fields."""
+        """Return the model's inputs. With a user's own `predict`, they may be any field."""
         if self._predict is predict_pair:
             return batch[0]
         return dict(enumerate(batch)) if isinstance(batch, list | tuple) else batch
@@ -152,3 +157,47 @@ def _logs(given: Any) -> dict[str, Tensor]:
     if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
         raise TypeError(f"Output's logs must be a dict of names and numbers, got {given!r}.")
     return {key: _number(f"logs[{key!r}]", value).detach() for key, value in given.items()}
+
+
+def to_device(value: Any, device: torch.device, widen: bool = False) -> Any:
+    """Move whatever has a `to` method, inside any lists, tuples, dicts and dataclasses."""
+    if isinstance(value, Tensor):
+        is_narrow = widen and value.dtype in (torch.bfloat16, torch.float16)
+        return moved(value, device).float() if is_narrow else moved(value, device)
+    if hasattr(value, "to"):
+        return value.to(device)
+    if isinstance(value, Mapping):
+        mapping = copy.copy(value) if isinstance(value, dict) else {}
+        mapping.update({key: to_device(item, device, widen) for key, item in value.items()})
+        return mapping
+    if isinstance(value, list | tuple):
+        items = [to_device(item, device, widen) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        for field in dataclasses.fields(value):
+            item = to_device(getattr(value, field.name), device, widen)
+            object.__setattr__(value, field.name, item)
+    return value
+
+
+def predict_pair(model: nn.Module, batch: Any) -> tuple[Any, Any]:
+    is_sequence = isinstance(batch, list | tuple)
+    if not is_sequence or len(batch) != 2:
+        form = type(batch).__name__ + (f" of {len(batch)}" if is_sequence else "")
+        raise TypeError(
+            f"Expected a batch of (inputs, target), got a {form}. For other batches, give the "
+            "Trainer predict=lambda model, batch: (preds, target)."
+        )
+    return model(batch[0]), batch[1]
+
+
+def _with_target(batch: Any, drawn: int | None, listed: bool | None) -> Any:
+    """Give a batch of inputs alone the target None. They may be a list of `drawn` samples."""
+    if not isinstance(batch, list | tuple):
+        return batch, None
+    if listed is None:
+        listed = len(batch) == drawn and (drawn > 2 or length(batch[0]) not in (drawn, None))
+    if listed:
+        return batch, None
+    return (batch[0], None) if len(batch) == 1 else batch

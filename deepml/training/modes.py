@@ -13,7 +13,7 @@ _CHOSEN: weakref.WeakKeyDictionary[nn.Module, bool | None] = weakref.WeakKeyDict
 
 
 def set_modes(root: nn.Module, modes: dict[nn.Module, bool]) -> None:
-    """The modules that `modes` leaves out keep theirs."""
+    """Put these modules into these modes. All others keep theirs."""
     modes = {module: module.training for module in root.modules()} | modes
     for _, module in root.named_modules(remove_duplicate=False):
         if module.training != modes[module]:
@@ -29,13 +29,12 @@ def put_back(root: nn.Module) -> Iterator[None]:
         set_modes(root, modes)
 
 
-def wake(model: nn.Module) -> None:
-    """Train mode, but for the parts with nothing to train that their owner has put in eval mode."""
+def enter_train_mode(model: nn.Module) -> None:
+    """Enter train mode. Frozen parts stay in eval mode, unless only we had put them there."""
     _note_choices(model)
-    if_unseen = None if model in _CHOSEN else True
     modes = {model: True}
     for module, parent in _with_parents(model):
-        chosen = module.training or _CHOSEN.get(module, if_unseen)
+        chosen = module.training or _CHOSEN.get(module)
         usual = _usual_mode(module, modes[parent]) if chosen is None else chosen
         modes[module] = usual or _learns(module)
     train_except(model, [module for module, trains in modes.items() if not trains])
@@ -46,23 +45,23 @@ def train_except(root: nn.Module, parts: list[nn.Module]) -> None:
     set_modes(root, dict.fromkeys(parts, False))
 
 
-def rest(model: nn.Module, optimizer: Any) -> None:
-    """Eval mode, until `wake`. The optimizer goes first: a layer may merge what it has moved."""
+def enter_eval_mode(model: nn.Module, optimizer: Any) -> None:
+    """Enter eval mode. The optimizer goes first, since a layer may merge the weights it moves."""
     _note_choices(model)
     set_optimizer(optimizer, training=False)
     model.eval()
 
 
 @contextlib.contextmanager
-def awake(model: nn.Module) -> Iterator[None]:
-    """For reading and writing weights, which layers such as LoRA's merge in eval mode."""
+def in_train_mode(model: nn.Module) -> Iterator[None]:
+    """Enter train mode for a while, to read or write weights that LoRA merges in eval mode."""
     with put_back(model):
-        wake(model)
+        enter_train_mode(model)
         yield
 
 
 def set_optimizer(optimizer: Any, training: bool) -> None:
-    """A schedule-free optimizer trains at other weights than those that are to be scored."""
+    """Switch a schedule-free optimizer between the weights it trains and those to be scored."""
     if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
         (optimizer.train if training else optimizer.eval)()
 
@@ -85,6 +84,6 @@ def _learns(module: nn.Module) -> bool:
 
 
 def _with_parents(model: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
-    """The model is its own parent."""
+    """Pair each module with its parent. The model is its own."""
     named = dict(model.named_modules())
     return [(module, named[name.rpartition(".")[0]]) for name, module in named.items()]

@@ -6,29 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deepml._engine.collectives import gather_objects
-from deepml.training.batches import to_device
-from deepml.training.forward import Forward
+from deepml.training.forward import Forward, to_device
 from deepml.training.progress import Bar
 from deepml.training.sharding import Shards, Share
 
 
 def predictions(shards: Shards, forward: Forward, title: str | None) -> Tensor | list[Any]:
-    (batches, steps), own = shards.epoch(0), []
-    with forward.evaluating(), contextlib.closing(Bar(title, steps, dict)) as bar:
-        for done, (batch, share) in enumerate(batches, 1):
-            preds = forward.preds(
-                batch, shards.drawn(share, done, steps), share.listed if share else None
-            )
+    if shards.is_shared_stream:
+        raise ValueError(
+            "A stream's order across several processes is unknown, so predict cannot keep it. Use "
+            "a map-style data set, or one process."
+        )
+    (batches, total), own = shards.one_pass(0), []
+    with forward.evaluating(), contextlib.closing(Bar(title, total, dict)) as bar:
+        for done, (batch, share, drawn, _) in enumerate(batches, 1):
+            preds = forward.preds(batch, drawn, share.listed if share else None)
             places = _places(share, len(preds)) or [done] * len(preds)
             real = share.real if share and share.real < len(share.indices) else None
             # A compiled model may write its next output into the same memory.
             preds = preds[:real].clone() if isinstance(preds, Tensor) else preds[:real]
-            own.append((to_device(preds, torch.device("cpu")), places[:real]))
+            own.append((to_device(preds, torch.device("cpu"), widen=True), places[:real]))
             bar.advance()
-    parts = [part for parts in gather_objects(own) for part in parts if part[1]]
+    parts = [part for parts in shards.processes.gather_large(own) for part in parts if part[1]]
     if not parts:
-        raise ValueError("The loader is empty. Check the data set's size, and drop_last.")
+        raise shards.empty()
     places = [place for _, each in parts for place in each]
     return _joined(
         [preds for preds, _ in parts], sorted(range(len(places)), key=places.__getitem__)
@@ -36,7 +37,7 @@ def predictions(shards: Shards, forward: Forward, title: str | None) -> Tensor |
 
 
 def _places(share: Share | None, rows: int) -> list[int] | None:
-    """What the rows are sorted by, or None if the only order is that of the batches."""
+    """Return what the rows are sorted by, or None if only the batches have an order."""
     if not share or not all(hasattr(index, "__index__") for index in share.indices):
         return None
     indices = list(map(int, share.indices))

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -11,7 +12,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from deepml._engine.collectives import gather_objects
+
 T = TypeVar("T")
+
+_BYTES_AT_ONCE = 2**23
 
 
 def choose_device(wanted: torch.device | str | int | None, model: nn.Module) -> torch.device:
@@ -74,8 +79,20 @@ class Processes:
         dist.all_reduce(summed)
         return float(summed)
 
+    def all(self, condition: bool) -> bool:
+        return condition if self.count == 1 else self.total(condition) == self.count
+
+    def gather_large(self, own: T) -> list[T]:
+        """Gather an object from each process in pieces, because NCCL stages them on the GPU."""
+        if self.count == 1:
+            return [own]
+        whole = pickle.dumps(own)
+        starts = range(0, max(gather_objects(len(whole))), _BYTES_AT_ONCE)
+        pieces = [gather_objects(whole[start : start + _BYTES_AT_ONCE]) for start in starts]
+        return [pickle.loads(b"".join(each)) for each in zip(*pieces, strict=True)]
+
     def on_first(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work. Every process gets its result or its error."""
+        """Do the work on rank 0, and give every process its result or its error."""
         result: Any = None
         failure = None
         if self.rank == 0:

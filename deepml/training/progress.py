@@ -24,7 +24,7 @@ def _stream() -> TextIO:
 
 
 def _shown(scores: Mapping[str, Any]) -> str:
-    """When there are many, the parts of vectors and dicts are left to the history."""
+    """Format the scores. Of many, the parts of vectors and dicts are left out."""
     few = len(scores) <= _MAX_SCORES_SHOWN
     kept = {key: float(score) for key, score in scores.items() if few or "/" not in key}
     return " ".join(f"{key}={score:#.4g}" for key, score in kept.items())
@@ -39,10 +39,7 @@ def say(title: str, scores: Mapping[str, Any]) -> None:
 
 
 class Bar:
-    """A log file cannot redraw a line, so it gets a whole one now and then.
-
-    Without a title it shows nothing.
-    """
+    """Shows progress if it has a title. A log file gets a whole line now and then."""
 
     def __init__(
         self, title: str | None, steps: int | None, running: Callable[[], Mapping[str, Any]]
@@ -64,17 +61,19 @@ class Bar:
             )
             self._pause, self._next_draw = _SECONDS_BETWEEN_DRAWS, 0.0
 
-    def advance(self) -> None:
+    def advance(self) -> bool:
+        """Count a batch, and tell whether the running values were read."""
         self._done += 1
         # Computing the values makes a GPU wait, so it is done only when they will be seen.
         if not self._title or time.monotonic() < self._next_draw:
-            return
+            return False
         if self._bar is None:
             say(f"{self._title} {self._done}/{self._steps or '?'}", self._running())
         else:
             self._bar.n = self._done
             self._bar.set_postfix_str(_shown(self._running()))
         self._next_draw = time.monotonic() + self._pause
+        return True
 
     def close(self) -> None:
         if self._bar is not None:

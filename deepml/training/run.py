@@ -6,7 +6,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 
 from deepml._engine.collectives import gather_objects
 from deepml._warnings import warn
@@ -21,10 +21,10 @@ from deepml.training.checkpoints import (
     weights_of,
 )
 from deepml.training.ema import MovingAverage
-from deepml.training.journal import History, epochs_in
-from deepml.training.monitor import Monitor
+from deepml.training.journal import History, Monitor, epochs_in
+from deepml.training.passes import Passes
 from deepml.training.processes import Processes
-from deepml.training.schedule import changed_arguments, changed_own_arguments
+from deepml.training.schedule import changed_arguments
 from deepml.training.sharding import Shards
 from deepml.training.stepping import Stepper
 
@@ -44,6 +44,7 @@ class Run:
     history: History
     best: Monitor
     loaders: list[Shards]
+    passes: Passes | None
     processes: Processes
     keeps_best: bool
     _folder: Checkpoints | None = None
@@ -53,8 +54,8 @@ class Run:
     def open(self, path: Path, resume: bool, known: Folders, held: contextlib.ExitStack) -> None:
         """Take up the run in a folder, which is ours until `held` closes."""
         self.callbacks.check_storable()
-        if self.stepper.scheduler is not None:
-            check_storable("the scheduler", self.stepper.scheduler.state_dict())
+        if (scheduler := self._parts()["scheduler"]) is not None:
+            check_storable("the scheduler", scheduler.state_dict())
         new = Checkpoints(path), self.best, self._switches()
         folder, earlier, self._first = known.get(path, new)
         saved = self.processes.on_first(lambda: folder.open(resume, held))
@@ -65,7 +66,7 @@ class Run:
                 "monitor, or choose another checkpoint_dir."
             )
         if saved:
-            # In a folder that it knows, the Trainer's model has the switches, or its user's newer.
+            # If this Trainer wrote the checkpoint, keep the model's current frozen parts and modes.
             self._restore(saved, {} if path in known else saved["switched"])
             self.processes.on_first(lambda: folder.save_if_best(saved))
         else:
@@ -74,13 +75,13 @@ class Run:
 
     def save(self) -> None:
         if folder := self._folder:
-            with modes.awake(self.model):
+            with modes.in_train_mode(self.model):
                 contents = self._contents()
                 self.processes.on_first(lambda: folder.save(contents))
 
     def note_if_best(self) -> None:
         if self.keeps_best and not self._folder and self.best.epoch == epochs_in(self.history):
-            with modes.awake(self.model), self.average.in_model(self.model):
+            with modes.in_train_mode(self.model), self.average.in_model(self.model):
                 weights, criterion = weights_of(self.model), self._states("criterion")
                 self._best_weights = {"model": _copied(weights), **copy.deepcopy(criterion)}
 
@@ -89,15 +90,16 @@ class Run:
             self._best_weights = self.processes.on_first(self._folder.best_weights)
         if self._best_weights:
             self.average.forget()
-            with modes.awake(self.model):
+            with modes.in_train_mode(self.model):
                 load_weights(self.model, self._best_weights["model"])
             self._load_states(self._best_weights, "criterion")
 
     def _parts(self) -> dict[str, Any]:
+        schedule = self.stepper.schedule
         return {
             "criterion": self.criterion if isinstance(self.criterion, nn.Module) else None,
             "optimizer": self.stepper.optimizer,
-            "scheduler": self.stepper.scheduler,
+            "scheduler": None if schedule.function else schedule.scheduler,
             "scaler": self.stepper.scaler,
         }
 
@@ -105,7 +107,7 @@ class Run:
         return nn.ModuleDict({"model": self.model, "criterion": self._parts()["criterion"]})
 
     def _switches(self) -> Switches:
-        with modes.awake(self.model):
+        with modes.in_train_mode(self.model):
             return {
                 name: part.requires_grad if isinstance(part, Tensor) else part.training
                 for name, part in named_parts(self._modules()).items()
@@ -121,7 +123,8 @@ class Run:
         modes.set_modes(self._modules(), changed)
 
     def _kinds(self) -> dict[str, str]:
-        return {key: type(self._parts()[key]).__name__ for key in ("optimizer", "scheduler")}
+        kinds = {key: type(self._parts()[key]).__name__ for key in ("optimizer", "scheduler")}
+        return kinds | ({"scheduler": "function"} if self.stepper.schedule.function else {})
 
     def _states(self, *keys: str) -> dict[str, Any]:
         parts = {key: self._parts()[key] for key in keys}
@@ -130,30 +133,44 @@ class Run:
     def _load_states(self, saved: dict[str, Any], *keys: str) -> None:
         for key in keys:
             if (part := self._parts()[key]) is not None and saved[key]:
-                part.load_state_dict(saved[key])
+                # ZeRO empties the other processes' entries in the dicts that it is given.
+                part.load_state_dict(plain_values(saved[key]))
 
     def _contents(self) -> dict[str, Any]:
         weights, trained = weights_of(self.model), {}
         if self.average.means:
             with self.average.in_model(self.model):
                 weights, trained = _copied(weights_of(self.model)), weights
+        if hasattr(self.stepper.optimizer, "consolidate_state_dict"):
+            self.stepper.optimizer.consolidate_state_dict()
+        device = self.processes.device
         return {
-            **self._states(*self._parts()),
+            **(self._states(*self._parts()) if self.processes.rank == 0 else {}),
             "model": weights,
             "trained": trained,
-            "unaveraged": self.average.not_yet_averaged(self.model) if trained else [],
+            "average_updates": self.average.updates(self.model) if trained else {},
             # Only the run's own changes, so that a script may go on with other parts frozen.
             "switched": dict(sorted(self._switches().items() - self._first.items())),
             "kinds": self._kinds(),
-            "schedule": self.stepper.schedule_arguments,
+            "steps": self.stepper.steps,
+            "planned_steps": self.stepper.schedule.planned_steps,
+            "positions": gather_objects(self.passes and plain_values(self.passes.position())),
             "history": self.history,
             "best": dataclasses.asdict(self.best),
             "callbacks": gather_objects(plain_values(self.callbacks.state_dict())),
-            "random": gather_objects(randomness.capture(self.processes.device, self.loaders)),
+            "random": gather_objects(randomness.capture(device, self._generators())),
         }
 
+    def _generators(self) -> list[Generator]:
+        return [generator for shards in self.loaders for generator in shards.generators()]
+
     def _restore(self, saved: dict[str, Any], switches: Switches) -> None:
-        if saved["kinds"] != self._kinds():
+        schedule = self.stepper.schedule
+        # A function makes its scheduler anew, and so may follow any other.
+        if (
+            saved["kinds"] | ({"scheduler": "function"} if schedule.function else {})
+            != self._kinds()
+        ):
             raise ValueError(
                 f"The checkpoint needs {saved['kinds']}; the Trainer has {self._kinds()}."
             )
@@ -166,33 +183,34 @@ class Run:
                 "The checkpoint's optimizer has more parameter groups than this one. A callback "
                 "that adds one needs a state_dict, and a load_state_dict that adds it again."
             )
-        self._check_schedule(saved)
-        modes.wake(self.model)
+        if changes := [*changed_arguments(schedule.scheduler, saved["scheduler"])]:
+            warn(
+                "The run goes on with the checkpoint's schedule, not this scheduler's: "
+                f"{'; '.join(dict.fromkeys(changes))}. To extend a run, make lr_scheduler a "
+                "function of the optimizer and the number of steps."
+            )
+        modes.enter_train_mode(self.model)
         self._switch(switches)
         load_weights(self.model, saved["model"])
         self.average.forget()
         if saved["trained"]:
-            self.average.update(self.model, saved["unaveraged"])
+            self.average.load(self.model, saved["average_updates"])
             load_weights(self.model, saved["trained"])
         self._load_states(saved, *self._parts())
         self.history.clear()
         self.history.update(saved["history"])
+        self.stepper.steps, schedule.planned_steps = saved["steps"], saved["planned_steps"]
+        if saved["steps"] is None:  # Before version 4, they were not counted.
+            estimate = epochs_in(self.history) * (schedule.plan.steps_per_epoch or 0)
+            self.stepper.steps = schedule.planned_steps = estimate
+        if self.passes:
+            positions = saved["positions"]
+            self.passes.seek(positions[rank % len(positions)], epochs_in(self.history))
         if rank < len(saved["random"]):
-            randomness.restore(saved["random"][rank], self.processes.device, self.loaders)
-        modes.rest(self.model, self.stepper.optimizer)
-
-    def _check_schedule(self, saved: dict[str, Any]) -> None:
-        changes = [
-            *changed_arguments(self.stepper.scheduler, saved["scheduler"]),
-            *changed_own_arguments(self.stepper.schedule_arguments, saved["schedule"]),
-        ]
-        if changes:
-            warn(
-                "The run goes on with the checkpoint's schedule, not this scheduler's: "
-                f"{'; '.join(dict.fromkeys(changes))}. For a new schedule, load the checkpoint's "
-                '"model" and use another checkpoint_dir.'
-            )
-        self.stepper.schedule_arguments |= saved["schedule"]
+            for shards in self.loaders:
+                shards.start_workers()  # That draws a seed, which the first run did long ago.
+            randomness.restore(saved["random"][rank], self.processes.device, self._generators())
+        modes.enter_eval_mode(self.model, self.stepper.optimizer)
 
 
 def _copied(weights: dict[str, Any]) -> dict[str, Any]:

@@ -1,15 +1,22 @@
 """A loader's batches for this process, and which of their samples count."""
 
+import collections
+import contextlib
 import copy
+import hashlib
+import io
 import itertools
+import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
+import torch
 from torch.utils import data
 
 from deepml._batch.samples import MisplacedPositions
 from deepml._engine.collectives import gather_objects
 from deepml._warnings import warn
+from deepml.training import randomness
 from deepml.training.collating import Watched
 from deepml.training.processes import Processes
 
@@ -30,91 +37,231 @@ class Share(NamedTuple):
     listed: bool | None = None  # Whether the batch has an item a sample, if that is known.
 
 
+class Batch(NamedTuple):
+    data: Any
+    share: Share | None
+    drawn: int | None  # How many samples the loader took for it.
+    is_last: bool
+
+
 class _Feed:
-    """A batch sampler that notes the indices that it hands out."""
+    """A batch sampler that passes over `skip` batches, and notes the indices that it hands out."""
 
     def __init__(self) -> None:
-        self.source: Iterable[Iterable[Any]] = ()
-        self.drawn: list[list[Any]] = []
+        self.start((), 0)
+
+    def start(self, source: Iterable[Iterable[Any]], skip: int) -> None:
+        self._source, self._skip = itertools.chain(source), skip
+        self.waiting: collections.deque[list[Any]] = collections.deque()
+
+    def catch_up(self) -> None:
+        _drop(self._source, self._skip)
+        self._skip = 0
 
     def __iter__(self) -> Iterator[list[Any]]:
-        self.drawn = []
-        for indices in self.source:
-            self.drawn.append(list(indices))
-            yield self.drawn[-1]
+        self.catch_up()
+        for indices in map(list, self._source):
+            self.waiting.append(indices)
+            yield indices
 
 
 class Shards:
-    """Training needs equally many steps on all processes and so pads. Evaluation does not."""
+    """Deals a loader out by index, or takes it as a stream that shards itself.
+
+    Training needs equally many steps on all processes, and so pads. Evaluation does not.
+    """
 
     def __init__(
-        self, loader: Iterable[Any], processes: Processes, *, training: bool, indexed: bool
+        self,
+        loader: Iterable[Any],
+        processes: Processes,
+        *,
+        training: bool = False,
+        indexed: bool = False,
+        by_steps: bool = False,
     ) -> None:
-        """`indexed` asks for the samples' places, also in a single process."""
-        self._given = cast(Any, loader)
-        self._processes, self._training = processes, training
-        self._feed = _Feed()
-        self.loader: Any = loader
-        self._overrides: dict[str, Any] = {}
+        """`indexed` asks for the samples' places, and `by_steps` for passes that can be resumed."""
+        self.given = self.loader = cast(Any, loader)
+        self.processes, self._training, self._by_steps = processes, training, by_steps
         self._names_rows: bool | None = None
-        self._warned: set[str] = set()
+        self._ended_early = self._is_checked = False
         if not isinstance(loader, Iterable):
             raise TypeError(f"Expected a DataLoader, got {type(loader).__name__}.")
         if isinstance(loader, dict) and any(
             isinstance(x, data.DataLoader) for x in loader.values()
         ):
             raise TypeError("Only val_loader may be a dict of loaders. Pass them one at a time.")
-        has_indices = (
-            isinstance(loader, data.DataLoader)
-            and not isinstance(loader.dataset, data.IterableDataset)
-            and loader.batch_sampler is not None
-        )
-        if processes.count > 1 and not has_indices:
+        if processes.count == 1 and length(loader) == 0:
+            raise self.empty()
+        is_map = isinstance(loader, data.DataLoader) and not self._is_iterable_dataset()
+        has_indices = is_map and self.samplers()[0] is not None
+        if processes.count > 1 and not has_indices and (is_map or isinstance(loader, Sequence)):
             raise ValueError(
-                "On several processes the Trainer shards a DataLoader by index, so it needs one "
-                "with a map-style data set and a batch size. An iterable data set, a list of "
-                "batches or batch_size=None would count samples twice or leave a process waiting."
+                "On several processes, a list of batches or batch_size=None would count samples "
+                "twice. Use a DataLoader with a batch size, or an iterable data set that shards "
+                "itself."
             )
-        # With replacement, an index would name several rows of a report.
-        self.indexed = indexed and not getattr(self.samplers()[1], "replacement", False)
-        if has_indices and (self.indexed or processes.count > 1):
-            self._overrides = {"batch_sampler": self._feed, "in_order": True}
-            # A subclass that handles its batches itself would trip over the watcher's pairs.
-            if self._collates_itself() and type(loader).__iter__ is data.DataLoader.__iter__:
-                self._overrides["collate_fn"] = Watched(self._given.collate_fn)
+        may_be_endless = by_steps and length(loader) is None
+        self._is_dealt = processes.count > 1 and has_indices and not may_be_endless
+        self.is_shared_stream = processes.count > 1 and not self._is_dealt
+        # An index that comes twice in an epoch would name several rows of a report.
+        repeats = by_steps or getattr(self.samplers()[1], "replacement", False)
+        self.indexed = indexed and not repeats
+        self.is_stateful = hasattr(loader, "load_state_dict") and not self._is_dealt
+        is_plain = type(loader).__iter__ is data.DataLoader.__iter__
+        needs_places = has_indices and (self.indexed or self._is_dealt)
+        needs_copy = by_steps and is_plain and not self.is_stateful
+        self._feed = _Feed() if needs_places or (needs_copy and has_indices) else None
+        self._overrides: dict[str, Any] = {"in_order": True} if self._feed or needs_copy else {}
+        if self._feed:
+            self._overrides["batch_sampler"] = self._feed
+        # A subclass that handles its batches itself would trip over the watcher's tuples.
+        if needs_places and is_plain and self._collates_itself():
+            self._overrides["collate_fn"] = Watched(self.given.collate_fn)
+        if self._overrides:
             # A copy keeps the loader's class and settings. Its guard forbids setting the sampler.
             self.loader = copy.copy(loader)
             vars(self.loader).update(self._overrides, _iterator=None)
 
-    def epoch(self, number: int) -> tuple[Iterator[tuple[Any, Share | None]], int | None]:
-        """The batches with their shares, and how many there are, each if that is known."""
-        self._set_epoch(number)
-        if self._processes.count == 1:
-            self._feed.source = self.samplers()[0]
-            return self._batches(None, length(self._given)), length(self._given)
-        shares = self._shares()
-        self._feed.source = [share.indices for share in shares]
-        return self._batches(shares, len(shares)), len(shares)
+    def count_batches(self) -> int | None:
+        """Return how many batches each process trains on in a pass, if the loader says."""
+        batcher, sampler = self.samplers()
+        if self._is_dealt and self._has_standard_sampler():
+            return len(_batched(range(-(-len(sampler) // self.processes.count)), batcher))
+        lengths = gather_objects(length(self.given))
+        return None if None in lengths else (max if self._is_dealt else min)(lengths)
 
-    def preview(self) -> Iterable[Any]:
-        """The user's batches, without using up a generator or starting persistent workers."""
-        loader = self._given
+    def one_pass(
+        self, number: int, skip: int = 0, state: Any = None
+    ) -> tuple[Iterator[Batch], int | None]:
+        """Start a pass after `skip` batches, or at a loader's `state`. Also return its length."""
+        self._set_epoch(number)
+        shares = self._shares() if self._is_dealt else None
+        total = length(self.given if shares is None else shares)
+        if self._feed:
+            source = self.samplers()[0] if shares is None else [share.indices for share in shares]
+            may_draw = self._by_steps and shares is None and not self._has_standard_sampler()
+            self._feed.start(randomness.isolated(source) if may_draw else source, skip)
+            items = iter(self.loader)
+            self._feed.catch_up()
+        elif self.is_stateful and state is not None:
+            self.loader.load_state_dict(state)
+            items = iter(self.loader)
+        else:
+            in_workers = self._is_iterable_dataset() and getattr(self.given, "num_workers", 0)
+            is_replayable = self.is_stateful or in_workers or type(self.loader) is list
+            may_draw = self._by_steps and not is_replayable
+            items = randomness.isolated(self.loader) if may_draw else iter(self.loader)
+            _drop(items, skip)
+        batches = self._batches(items, shares, skip, total)
+        return self._in_step(batches) if self.is_shared_stream else batches, total
+
+    def _batches(
+        self, items: Iterator[Any], shares: list[Share] | None, done: int, total: int | None
+    ) -> Iterator[Batch]:
+        batcher, sampler = self.samplers()
+        size = getattr(batcher, "batch_size", None)
+        for item in items:
+            share, drawn, done = None, size, done + 1
+            if self._feed:
+                drawn = len(indices := self._feed.waiting.popleft())
+                share = shares[done - 1] if shares else Share(indices, drawn)
+                if "collate_fn" in self._overrides:
+                    item, reordered, listed = item
+                    share = share._replace(reordered=reordered, listed=listed or None)
+                elif not self._collates_itself():  # torch's own lists nothing but texts.
+                    texts = isinstance(item, list | tuple) and all(map(_is_text, item))
+                    share = share._replace(listed=texts)
+            elif size and done == total and (samples := length(sampler)):
+                drawn = min(size, samples - (done - 1) * size)
+            yield Batch(item, share, drawn, done == total and not self._by_steps)
+        # Streams, and batch samplers that fill buckets, often give an estimate for their length.
+        is_exact = not self._is_iterable_dataset() and type(batcher) in (
+            data.BatchSampler,
+            type(None),
+        )
+        if (self._feed.waiting if self._feed else is_exact) and done < (total or 0):
+            message = (
+                f"The loader ended after {done} of its {total} batches, so samples were left out. "
+                "A StopIteration inside the data set's __getitem__ or the collate_fn does that."
+            )
+            if self._training and self._is_dealt:  # The others would wait for ever.
+                raise RuntimeError(message)
+            if not self._ended_early:
+                self._ended_early = True
+                warn(message)
+
+    def _in_step(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Yield a stream's batches. Training stops for all processes once one has run out."""
+        batch = next(batches, None)
+        self._refuse_same(batch and batch.data)
+        if not self._training:
+            yield from itertools.chain([batch] if batch else [], batches)
+            return
+        all_have_one = self.processes.all(batch is not None)
+        while batch and all_have_one:
+            earlier: Batch = batch
+            if self._by_steps:  # To look ahead would spoil the position for a checkpoint.
+                yield earlier
+            batch = next(batches, None)
+            all_have_one = self.processes.all(batch is not None)
+            if not self._by_steps:  # DDP has to know the last batch, to sync its gradients.
+                yield earlier._replace(is_last=not all_have_one)
+
+    def check_stream(self) -> None:
+        """Refuse a stream that does not shard itself, ahead of its first use."""
+        if self.is_shared_stream and not isinstance(self.given, Iterator):
+            with self.preview() as batches:
+                self._refuse_same(next(iter(batches), None))
+
+    def _refuse_same(self, first: Any) -> None:
+        digests = [] if self._is_checked else [*filter(None, gather_objects(_digest(first)))]
+        if len(set(digests)) < len(digests):
+            raise ValueError(
+                "Several processes drew the same first batch, so samples would count twice. Let "
+                "the stream yield only this process's shard, as itertools.islice(samples, rank, "
+                "None, world_size) does, or use a map-style data set."
+            )
+        self._is_checked = True
+
+    @contextlib.contextmanager
+    def preview(self) -> Iterator[Iterable[Any]]:
+        """Lend the user's batches, sparing a generator, persistent workers and the random state."""
+        loader, state = self.given, randomness.capture(self.processes.device, self.generators())
         if getattr(loader, "persistent_workers", False):
             loader = copy.copy(loader)
             vars(loader).update(persistent_workers=False)
-        return () if isinstance(loader, Iterator) else loader
+        yield () if isinstance(loader, Iterator) else loader
+        randomness.restore(state, self.processes.device, self.generators())
 
-    def drawn(self, share: Share | None, done: int, steps: int | None) -> int | None:
-        """How many samples the loader took for the batch that it has just given."""
-        if share:
-            return len(share.indices)
-        batcher, sampler = self.samplers()
-        size = getattr(batcher, "batch_size", None)
-        total = length(sampler) if size and done == steps else None
-        return min(size, total - (done - 1) * size) if size and total else size
+    def generators(self) -> list[torch.Generator]:
+        owned = (getattr(owner, "generator", None) for owner in (self.loader, *self.samplers()))
+        return [generator for generator in owned if isinstance(generator, torch.Generator)]
+
+    @property
+    def has_workers(self) -> bool:
+        """Whether persistent workers are running. Only their start draws a seed."""
+        return getattr(self.loader, "persistent_workers", False) and bool(
+            self.loader._iterator is not None
+        )
+
+    def start_workers(self) -> None:
+        if getattr(self.loader, "persistent_workers", False) and not self.has_workers:
+            iter(self.loader)
+
+    def drop_workers(self) -> None:
+        if self.has_workers:
+            self.loader._iterator = None
+
+    def empty(self) -> ValueError:
+        return ValueError(
+            f"The {'training' if self._training else 'evaluation'} loader is empty. Check the data "
+            "set's size, and drop_last against the batch size. A generator is empty after one "
+            "pass: use a DataLoader or a list."
+        )
 
     def positions(self, share: Share | None, rows: int) -> list[Any] | None:
-        """The places in the data set of a batch's `rows`, if a metric wants them."""
+        """Return the places in the data set of a batch's `rows`, if a metric wants them."""
         if not (share and self.indexed):
             return None
         if self._names_rows is None:
@@ -128,71 +275,41 @@ class Shards:
         positions = share.indices[: min(rows, share.real)] + added
         return MisplacedPositions(positions) if share.reordered or rows != share.real else positions
 
-    def _warn(self, message: str, kind: str = "") -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            warn(message)
-
     def _collates_itself(self) -> bool:
-        return self._given.collate_fn is not data.default_collate
+        return self.given.collate_fn is not data.default_collate
 
     def _set_epoch(self, number: int) -> None:
-        owners, dataset = self.samplers(), getattr(self._given, "dataset", None)
+        owners, dataset = self.samplers(), getattr(self.given, "dataset", None)
         if self._training:
-            owners += [self._given, dataset if isinstance(dataset, data.IterableDataset) else None]
+            owners += [self.given, dataset if isinstance(dataset, data.IterableDataset) else None]
         for owner in owners:
             if hasattr(owner, "set_epoch"):
                 owner.set_epoch(number)
-        if self._overrides and hasattr(self._given, "set_epoch"):
+        if self._overrides and hasattr(self.given, "set_epoch"):
             workers = self.loader._iterator
-            vars(self.loader).update(vars(self._given) | self._overrides, _iterator=workers)
+            vars(self.loader).update(vars(self.given) | self._overrides, _iterator=workers)
 
-    def _batches(
-        self, shares: list[Share] | None, steps: int | None
-    ) -> Iterator[tuple[Any, Share | None]]:
-        done = 0
-        for done, batch in enumerate(self.loader, 1):
-            share = None
-            if self._overrides:
-                drawn = self._feed.drawn[done - 1]
-                share = shares[done - 1] if shares else Share(drawn, len(drawn))
-                if "collate_fn" in self._overrides:
-                    batch, reordered, listed = batch
-                    share = share._replace(reordered=reordered, listed=listed or None)
-                elif not self._collates_itself():  # torch's own lists nothing but texts.
-                    texts = isinstance(batch, list | tuple) and all(map(_is_text, batch))
-                    share = share._replace(listed=texts)
-            yield batch, share
-        unfinished = done < len(self._feed.drawn) if self._overrides else self._length_is_exact()
-        if unfinished and done < (steps or 0):
-            message = (
-                f"The loader ended after {done} of its {steps} batches, so samples were left out. "
-                "A StopIteration inside the data set's __getitem__ or the collate_fn does that."
-            )
-            if self._training and self._processes.count > 1:  # The others would wait for ever.
-                raise RuntimeError(message)
-            self._warn(message, "ended early")
+    def _is_iterable_dataset(self) -> bool:
+        return isinstance(getattr(self.given, "dataset", self.given), data.IterableDataset)
 
-    def _length_is_exact(self) -> bool:
-        """Streams, and batch samplers that fill buckets, often give an estimate."""
-        dataset, batcher = getattr(self._given, "dataset", self._given), self.samplers()[0]
-        plain = batcher is None or type(batcher) is data.BatchSampler
-        return plain and not isinstance(dataset, data.IterableDataset)
+    def _has_standard_sampler(self) -> bool:
+        batcher, sampler = self.samplers()
+        return type(batcher) is data.BatchSampler and type(sampler) in _STANDARD_SAMPLERS
 
     def without_padding(self, share: Share) -> Any:
         """Load a batch again."""
-        loader = self._given
+        loader = self.given
         return loader.collate_fn([loader.dataset[index] for index in share.indices[: share.real]])
 
     def samplers(self) -> list[Any]:
-        batcher = getattr(self._given, "batch_sampler", None)
-        return [batcher, getattr(batcher, "sampler", getattr(self._given, "sampler", None))]
+        batcher = getattr(self.given, "batch_sampler", None)
+        return [batcher, getattr(batcher, "sampler", getattr(self.given, "sampler", None))]
 
     def _shares(self) -> list[Share]:
         batcher, sampler = self.samplers()
-        rank, count = self._processes.rank, self._processes.count
-        plain = type(batcher) is data.BatchSampler
-        if plain and type(sampler).__iter__ is data.DistributedSampler.__iter__:
+        rank, count = self.processes.rank, self.processes.count
+        is_plain = type(batcher) is data.BatchSampler
+        if is_plain and type(sampler).__iter__ is data.DistributedSampler.__iter__:
             if (sampler.rank, sampler.num_replicas) != (rank, count):
                 raise ValueError(
                     f"The DistributedSampler is for rank {sampler.rank} of {sampler.num_replicas}, "
@@ -200,10 +317,10 @@ class Shards:
                 )
             self._check_same_data(sampler.seed)
             return _padded(batcher, len(range(rank, len(sampler.dataset), count)))
-        if not plain or type(sampler) not in _STANDARD_SAMPLERS:
+        if not self._has_standard_sampler():
             return self._own_shards(_whole(batcher))
         self._check_same_data()
-        order = self._processes.from_first(list(sampler))
+        order = self.processes.from_first(list(sampler))
         if not self._training:
             # With the same batches as one process has, even a mean of batch values is the same.
             return _whole(_batched(order, batcher))[rank::count]
@@ -212,7 +329,7 @@ class Shards:
         return _padded(_batched(own + padding, batcher), len(own))
 
     def _check_same_data(self, seed: int = 0) -> None:
-        dataset = self._given.dataset
+        dataset = self.given.dataset
         chosen = tuple(map(int, dataset.indices)) if isinstance(dataset, data.Subset) else ()
         marks = gather_objects((len(dataset), hash(chosen), seed))
         if len(set(marks)) > 1:
@@ -223,7 +340,7 @@ class Shards:
             )
 
     def _own_shards(self, shares: list[Share]) -> list[Share]:
-        """A sampler that we do not know is trusted if no two processes draw the same sample."""
+        """Accept a user's own sampler if no two processes draw the same sample."""
         drawn = gather_objects({_plain(index) for share in shares for index in share.indices})
         if sum(map(len, drawn)) > len(set().union(*drawn)):
             raise ValueError(
@@ -243,6 +360,27 @@ def length(loader: Any) -> int | None:
         return len(loader)
     except TypeError:
         return None
+
+
+def _drop(items: Iterator[Any], count: int) -> None:
+    collections.deque(itertools.islice(items, count), maxlen=0)
+
+
+class _ByValue(pickle.Pickler):
+    """Writes a tensor as its bytes. Its usual pickle holds an address."""
+
+    def persistent_id(self, item: Any) -> bytes | None:
+        if not isinstance(item, torch.Tensor):
+            return None
+        return item.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+
+
+def _digest(batch: Any) -> bytes | None:
+    try:
+        _ByValue(file := io.BytesIO()).dump(batch)
+    except Exception:  # A batch may hold anything, and pickle raises many kinds.
+        return None
+    return None if batch is None else hashlib.sha256(file.getbuffer()).digest()
 
 
 def _is_text(value: Any) -> bool:

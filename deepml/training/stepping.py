@@ -1,21 +1,26 @@
-"""From a batch's loss to an optimizer step: scaling, accumulation, clipping and the schedule."""
+"""From a batch's loss to an optimizer step: scaling, accumulation, clipping and divergence."""
 
 import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from deepml._batch.arguments import one_of, positive_float, positive_int
+from deepml._batch.arguments import positive_float, positive_int
 from deepml._batch.devices import on_host
 from deepml._batch.losses import Weight
-from deepml._warnings import warn
+from deepml._engine.collectives import gather_objects
 from deepml.training.forward import Forward, Step
 from deepml.training.processes import Processes, users_parallel
-from deepml.training.schedule import meant_for_steps, own_arguments, refuse_step_arguments
+from deepml.training.schedule import Plan, Schedule
+from deepml.training.sharding import Shards, length
+
+_ADVICE = (
+    "That epoch was not recorded or saved. Look for NaN in the data or the loss, or lower the "
+    "learning rate; resume=True then goes on from the last checkpoint."
+)
 
 
 def gradient_scaler(device: torch.device, enabled: bool) -> torch.amp.GradScaler:
@@ -31,45 +36,28 @@ class Stepper:
     def __init__(
         self,
         scaler: torch.amp.GradScaler,
-        policy: str,
+        schedule: Schedule,
         accumulation: int,
         max_norm: float | None,
     ) -> None:
-        one_of("lr_scheduler_step_policy", policy, ("epoch", "step"))
-        self.scaler, self._policy = scaler, policy
-        self.scheduler: Any = None
-        self.schedule_arguments: dict[str, Any] = {}
-        self._accumulation = positive_int("gradient_accumulation_steps", accumulation)
+        self.scaler, self.schedule = scaler, schedule
+        self.steps = self.attempts = 0  # The scaler may skip an attempt.
+        self.accumulation = positive_int("gradient_accumulation_steps", accumulation)
         self._max_norm = (
             None if max_norm is None else positive_float("gradient_clip_max_norm", max_norm)
         )
 
-    def start(
-        self,
-        optimizer: torch.optim.Optimizer,
-        scheduler: Any,
-        maximises: bool,
-        epochs: int,
-        batches: int | None,
-    ) -> None:
-        """Take up the optimizer and scheduler for a run of `epochs` times `batches`."""
-        if scheduler is not self.scheduler:
-            self.schedule_arguments = own_arguments(scheduler)
-            steps = batches and batches // self._accumulation
-            complaint = next(meant_for_steps(scheduler, epochs, steps), None)
-            if complaint and self._policy == "epoch":
-                warn(complaint)
-        if isinstance(scheduler, ReduceLROnPlateau):
-            mode = "max" if maximises else "min"
-            if self._policy != "epoch" or scheduler.mode != mode:
-                raise ValueError(
-                    "ReduceLROnPlateau follows the monitored value once an epoch, so it needs "
-                    f'lr_scheduler_step_policy="epoch" and mode="{mode}".'
-                )
-        elif scheduler is not None:
-            refuse_step_arguments(scheduler)
-        self.optimizer, self.scheduler = optimizer, scheduler
-        if optimizer.state and not all(map(on_host, self._parameters())):
+    def plan(self, epochs: int, steps_per_epoch: int | None, shards: Shards) -> Plan:
+        whole, own, size = length(shards.given), shards.count_batches(), self.accumulation
+        steps = steps_per_epoch or (own and -(-own // size))
+        before = (steps_per_epoch or 0) * size, whole or 0, own or 0
+        miscounts = {count for n in before for count in (n, n // size, -(-n // size))}
+        return Plan(epochs, steps, miscounts)
+
+    def start(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer = optimizer
+        is_sharded = hasattr(optimizer, "consolidate_state_dict")
+        if optimizer.state and not is_sharded and not all(map(on_host, self._parameters())):
             optimizer.load_state_dict(optimizer.state_dict())  # Moves it to where the model now is.
         self._clear()
 
@@ -84,16 +72,16 @@ class Stepper:
     @property
     def completes_group(self) -> bool:
         """Whether the next batch ends in a step."""
-        return self._batches + 1 == self._accumulation
+        return self._batches + 1 == self.accumulation
 
     @property
     def is_due(self) -> bool:
-        return self._batches == self._accumulation
+        return self._batches == self.accumulation
 
     def backward(
         self, loss: Tensor, weight: Weight, is_sum: bool, peers: Processes | None = None
     ) -> None:
-        """With `peers`, the group ends here, and counts by its share of their groups' weight."""
+        """Add a batch's gradient. With `peers`, weigh this group against theirs, as it ends."""
         total = self._weight + weight
         if not is_sum and (self._batches or peers):
             # The gradients stay the weighted mean of the group so far, so it may end at any batch.
@@ -121,22 +109,18 @@ class Stepper:
         if self._max_norm is not None:
             self.scaler.unscale_(self.optimizer)
             torch.nn.utils.clip_grad_norm_(self._parameters(), self._max_norm)
-        if self.scheduler is not None and self._policy == "step":
-            listeners = [self.scheduler.step, *listeners]
-        scale = self.scaler.get_scale() if listeners else None  # Reading it makes a GPU wait.
+        scale = self.scaler.get_scale()
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        self.attempts += 1
         # The scale falls only when the scaler has skipped the step.
-        if scale is not None and self.scaler.get_scale() >= scale:
-            for listener in listeners:
+        if (new_scale := self.scaler.get_scale()) >= scale:
+            self.steps += 1
+            for listener in (self.schedule.after_step, *listeners):
                 listener()
+        elif not new_scale:
+            raise FloatingPointError(f"No gradient scale gives finite gradients. {_ADVICE}")
         self._clear()
-
-    def end_epoch(self, monitored: float) -> None:
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step(monitored)
-        elif self.scheduler is not None and self._policy == "epoch":
-            self.scheduler.step()
 
 
 class Learner:
@@ -183,3 +167,34 @@ class Learner:
 
     def step(self) -> None:
         self._stepper.step(self._after_step)
+
+
+class FiniteWeights:
+    """Ends a run whose weights turn NaN. A mask that has never been finite is left alone."""
+
+    def __init__(self) -> None:
+        self._were_finite: set[str] = set()
+
+    def look(self, module: nn.Module) -> list[str]:
+        """Return the names of the tensors that are no longer finite."""
+        bad = []
+        for name, tensor in module.state_dict(keep_vars=True).items():
+            if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
+                continue
+            if nn.parameter.is_lazy(tensor) or _is_finite(tensor):
+                self._were_finite.add(name)
+            elif name in self._were_finite or (tensor.requires_grad and tensor.isnan().any()):
+                bad.append(name)
+        return bad
+
+    def check(self, module: nn.Module, epoch: int, steps: int) -> None:
+        """Raise on every process if the weights of any have gone bad."""
+        if bad := [name for names in gather_objects(self.look(module)) for name in names]:
+            raise FloatingPointError(
+                f"In epoch {epoch}, by step {steps}, {bad[0]} became NaN or infinite. {_ADVICE}"
+            )
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    unreadable = tensor.layout != torch.strided or tensor.element_size() == 1  # Sparse, or 8-bit.
+    return unreadable or bool(tensor.isfinite().all())

@@ -18,19 +18,18 @@ from deepml._engine.collectives import gather_objects
 from deepml.metrics.metric_set import MetricSet
 from deepml.tracking import Logger
 from deepml.training import journal, modes, progress
-from deepml.training.batches import Predict, predict_pair
 from deepml.training.callbacks import Callbacks
-from deepml.training.divergence import FiniteWeights
 from deepml.training.ema import MovingAverage
 from deepml.training.epoch import Phase, named_metrics
-from deepml.training.forward import Forward
+from deepml.training.forward import Forward, Predict, predict_pair
 from deepml.training.loss import Criterion, Loss
-from deepml.training.monitor import find_monitor
+from deepml.training.passes import Passes
 from deepml.training.predicting import predictions
 from deepml.training.processes import Processes, choose_device, refuse_sharded, users_parallel
 from deepml.training.run import Folders, Run
-from deepml.training.sharding import Shards, length
-from deepml.training.stepping import Learner, Stepper, gradient_scaler
+from deepml.training.schedule import Schedule
+from deepml.training.sharding import Batch, Shards
+from deepml.training.stepping import FiniteWeights, Learner, Stepper, gradient_scaler
 
 Metrics = Mapping[str, nn.Module] | MetricSet | None
 Validation = Iterable[Any] | Mapping[str, Iterable[Any]] | None
@@ -42,7 +41,7 @@ class Trainer:
     """Trains and evaluates a model with exact scores, alone or under `torchrun`.
 
     A loader gives batches of (inputs, target), each (N, ...). Its `set_epoch` is called before each
-    epoch, or that of its sampler or iterable data set.
+    pass, or that of its sampler or iterable data set.
 
     Args:
         model: Moved to `device`. It may be compiled, or wrapped in your own DDP.
@@ -59,10 +58,11 @@ class Trainer:
         precision: "32", "bf16-mixed" or "16-mixed". The last has a gradient scaler, which makes a
             GPU wait on each step, and needs torch 2.8 on MPS. A step that it skips does not count
             for the schedule, the average or the callbacks.
-        lr_scheduler: `ReduceLROnPlateau` follows the monitored value. Any other whose `step` needs
-            an argument, as timm's do, belongs in a callback.
-        lr_scheduler_step_policy: Whether it steps after each "epoch" or each optimizer "step", as
-            `OneCycleLR` usually needs.
+        lr_scheduler: A function of (optimizer, steps) that makes a scheduler for that many
+            optimizer steps, or a scheduler. `ReduceLROnPlateau` follows the monitored value. Any
+            other whose `step` needs an argument, as timm's do, belongs in a callback.
+        lr_scheduler_step_policy: Whether a scheduler steps after each "epoch" or optimizer "step".
+            None is "epoch", but refuses a schedule that plainly counts steps.
         gradient_accumulation_steps: The batches in one optimizer step, weighted as if they were
             one. An epoch's last group may be shorter.
         gradient_clip_max_norm: The largest norm of all gradients together, after unscaling.
@@ -89,7 +89,7 @@ class Trainer:
         progress: bool = True,
         precision: Literal["32", "bf16-mixed", "16-mixed"] = "32",
         lr_scheduler: Any = None,
-        lr_scheduler_step_policy: Literal["epoch", "step"] = "epoch",
+        lr_scheduler_step_policy: Literal["epoch", "step"] | None = None,
         gradient_accumulation_steps: int = 1,
         gradient_clip_max_norm: float | None = None,
         predict: Predict | None = None,
@@ -101,7 +101,7 @@ class Trainer:
         self.device = choose_device(device, model)
         self._stepper = Stepper(
             gradient_scaler(self.device, enabled=precision == "16-mixed"),
-            lr_scheduler_step_policy,
+            Schedule(lr_scheduler_step_policy),
             gradient_accumulation_steps,
             gradient_clip_max_norm,
         )
@@ -116,7 +116,13 @@ class Trainer:
         self._best_epoch: int | None = None
         self._training: Phase | None = None
         self._phase_names = ["train", "val"]
+        self._passes: Passes | None = None
         self._forward()
+
+    @property
+    def steps(self) -> int:
+        """The number of optimizer steps so far, over all calls of `fit` and resumed runs."""
+        return self._stepper.steps
 
     def fit(
         self,
@@ -125,6 +131,7 @@ class Trainer:
         epochs: int = 1,
         metrics: Metrics = None,
         *,
+        steps_per_epoch: int | None = None,
         val_metrics: Metrics = None,
         monitor: str | None = None,
         patience: int | None = None,
@@ -139,6 +146,8 @@ class Trainer:
             val_loader: One loader, or a dict of several, whose keys are then `val_<name>_<key>`.
             epochs: How many more to run; with `resume`, how many in all.
             metrics: Scored in both phases, as `train_<key>` and `val_<key>`.
+            steps_per_epoch: End each epoch after this many optimizer steps. The loader goes on
+                where it stopped and starts again when it runs out, so it may be endless.
             val_metrics: Scored in validation only.
             monitor: The history key that picks the best epoch. By default the loss of the first
                 validation set, or else `train_loss`.
@@ -151,16 +160,18 @@ class Trainer:
         """
         epochs = positive_int("epochs", epochs)
         stop_after = math.inf if patience is None else positive_int("patience", patience)
+        if steps_per_epoch is not None:
+            steps_per_epoch = positive_int("steps_per_epoch", steps_per_epoch)
         if self.optimizer is None:
             raise ValueError("fit needs an optimizer.")
         if resume and checkpoint_dir is None:
             raise ValueError("resume=True needs a checkpoint_dir.")
-        phases = self._phases(train_loader, val_loader, metrics, val_metrics)
-        best = find_monitor(monitor, {name: phase.metrics for name, phase in phases.items()})
+        phases = self._phases(train_loader, val_loader, metrics, val_metrics, bool(steps_per_epoch))
+        best = journal.find_monitor(monitor, {name: each.metrics for name, each in phases.items()})
         judge = next(
             (phases[name] for name in list(phases)[1:] if best.key == f"{name}_loss"), None
         )
-        if judge and self.criterion is None and judge.lacks_loss(self._forward(), self.device):
+        if judge and self.criterion is None and judge.lacks_loss(self._forward()):
             raise ValueError(
                 f"fit needs a loss in validation to monitor {best.key!r}. Give the Trainer a "
                 "criterion, let predict return deepml.Output(..., loss=) in eval mode too, or "
@@ -168,9 +179,10 @@ class Trainer:
             )
         self._phase_names += [name for name in phases if name not in self._phase_names]
         last = epochs if resume else self._epochs_done() + epochs
-        self._stepper.start(
-            self.optimizer, self.lr_scheduler, best.higher_is_better, last, length(train_loader)
-        )
+        schedule = self._stepper.schedule
+        plan = self._stepper.plan(epochs, steps_per_epoch, phases["train"].shards)
+        schedule.start(self.lr_scheduler, self.optimizer, best.higher_is_better, plan)
+        self._stepper.start(self.optimizer)
         run = Run(
             self.model,
             self.criterion,
@@ -180,14 +192,16 @@ class Trainer:
             self.history,
             best,
             [phase.shards for phase in phases.values()],
+            self._passes,
             self._processes,
             keeps_best=restore_best,
         )
         with contextlib.ExitStack() as held:
             held.enter_context(self._average.training(self.model))
-            modes.rest(self.model, self.optimizer)
+            modes.enter_eval_mode(self.model, self.optimizer)
             if checkpoint_dir is not None:
                 run.open(Path(checkpoint_dir).resolve(), resume, self._folders, held)
+            schedule.make(last - self._epochs_done(), self.steps if resume else None)
             for logger in self._loggers():
                 held.callback(logger.flush)
             forward, learner = self._forward(), self._learner(run.callbacks)
@@ -197,8 +211,10 @@ class Trainer:
             stopping: list[str] = []
             while self._epochs_done() < last and run.best.epochs_without_gain < stop_after:
                 title = f"epoch {self._epochs_done() + 1}/{last}"
+                attempts = self._stepper.attempts
                 scores = self._epoch(phases, forward, learner, title)
-                if stopping := self._end_epoch(run, scores, title):
+                steps = steps_per_epoch or self._stepper.attempts - attempts
+                if stopping := self._end_epoch(run, scores, title, steps):
                     break
             if restore_best:
                 run.restore_best()
@@ -214,28 +230,45 @@ class Trainer:
         """Train, and then validate."""
         done, lr = self._epochs_done(), float(self._stepper.optimizer.param_groups[0]["lr"])
         self._training, bar = phases["train"], self._bar(f"{title} train")
+
+        def check_weights() -> None:
+            self._finite.check(forward, done + 1, self.steps)
+
         try:
-            modes.wake(self.model)
+            modes.enter_train_mode(self.model)
             # What the criterion's owner has put in eval mode stays so.
             modes.train_except(forward, [each for each in forward.modules() if not each.training])
             modes.set_optimizer(self.optimizer, training=True)
-            scores = {"train": self._training.run(forward, bar, done, learner)}
+            with torch.enable_grad():
+                batches = self._batches(self._training.shards)
+                scores = {
+                    "train": self._training.run(forward, bar, *batches, learner, check_weights)
+                }
         finally:
             self._training = None
-            modes.rest(self.model, self.optimizer)
-        self._finite.check(forward, done + 1)
+            modes.enter_eval_mode(self.model, self.optimizer)
+        check_weights()
         # Each process has its own BatchNorm statistics, and so a model of its own.
         self._processes.copy_from_first([*forward.buffers(), *self._average.means.values()])
         for name, phase in list(phases.items())[1:]:
             with self._average.in_model(self.model):
-                scores[name] = phase.run(forward, self._bar(f"{title} {name}"))
+                scores[name] = phase.evaluate(forward, self._bar(f"{title} {name}"))
         return journal.flattened(scores) | {"lr": lr}
 
-    def _end_epoch(self, run: Run, scores: dict[str, float], title: str) -> list[str]:
-        """Record, tell and save an epoch. Gives the callbacks on any process that want to stop."""
+    def _batches(self, shards: Shards) -> tuple[Iterator[Batch], int | None]:
+        """Return the next epoch's training batches, and their number if it is known."""
+        if (passes := self._passes) is None:
+            return shards.one_pass(self._epochs_done())
+        steps = self._stepper.schedule.plan.steps_per_epoch or 0
+        end = self.steps + steps
+        batches = iter(lambda: passes.draw() if self.steps < end else None, None)
+        return batches, steps * self._stepper.accumulation
+
+    def _end_epoch(self, run: Run, scores: dict[str, float], title: str, steps: int) -> list[str]:
+        """Record, log and save an epoch. Return the callbacks of any process that want to stop."""
         journal.record(self.history, scores)
         epoch = self._epochs_done()
-        self._stepper.end_epoch(run.best.observe(scores, epoch))
+        self._stepper.schedule.after_epoch(run.best.observe(scores, epoch), steps)
         self._best_epoch = run.best.epoch
         run.note_if_best()
         actions: list[Callable[[], None]] = [
@@ -249,30 +282,30 @@ class Trainer:
         return [name for names in gather_objects(run.callbacks.stopping) for name in names]
 
     def evaluate(self, loader: Iterable[Any], metrics: Metrics = None) -> dict[str, float]:
-        """The loss and the metrics over a loader, each sample counted once. No history is kept."""
+        """Return the loss and the metrics over a loader, each sample counted once."""
         # Called from `after_step`, it must not reset the metrics that are scoring the epoch.
         busy = set(self._training.metrics.modules()) if self._training else set()
         free = {
             key: metric if busy.isdisjoint(metric.modules()) else copy.deepcopy(metric)
             for key, metric in named_metrics(metrics).items()
         }
-        phase = Phase(loader, free, self._processes)
+        phase = Phase(loader, free, self._processes, self.criterion)
         with self._evaluating() as forward:
-            return phase.run(forward, self._bar("evaluate"))
+            return phase.evaluate(forward, self._bar("evaluate"))
 
     def predict(self, loader: Iterable[Any]) -> Tensor | list[Any]:
-        """The predictions of `evaluate`: on the CPU, in the data set's order, on every process.
+        """Return the predictions: on the CPU, in the data set's order, on every process.
 
         They are one tensor, or a list with an item a sample if those are dicts or differ in shape.
-        Batches need no target, and your own `predict` may give None for it.
+        Floats have at least 32 bits. Batches need no target, and your own `predict` may give None.
         """
-        shards = Shards(loader, self._processes, training=False, indexed=True)
+        shards = Shards(loader, self._processes, indexed=True)
         with self._evaluating() as forward:
             return predictions(shards, forward, self._bar("predict"))
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[Forward]:
-        """With the first process's weights, averaged if there is an average."""
+        """Lend the model with the first process's weights, averaged if there is an average."""
         forward = self._forward()
         self._processes.copy_from_first([*forward.parameters(), *forward.buffers()])
         self._processes.copy_from_first(self._average.means.values())
@@ -291,19 +324,28 @@ class Trainer:
         return plotting.history(self.history, ax, keys, self._best_epoch, self._phase_names)
 
     def _phases(
-        self, train: Iterable[Any], val: Validation, metrics: Metrics, more: Metrics
+        self, train: Iterable[Any], val: Validation, metrics: Metrics, more: Metrics, by_steps: bool
     ) -> dict[str, Phase]:
         loaders = _validation_sets(val)
         if not loaders and named_metrics(more):
             raise ValueError("val_metrics needs a val_loader.")
         scored = named_metrics(metrics, more)
-        phases = {name: Phase(each, scored, self._processes) for name, each in loaders.items()}
+        shared = self._processes, self.criterion
+        phases = {name: Phase(each, scored, *shared) for name, each in loaders.items()}
+        for phase in phases.values():
+            phase.shards.check_stream()
         later = next(iter(phases.values()), None)
-        first = Phase(train, named_metrics(metrics), self._processes, training=True, later=later)
+        first = Phase(
+            train, named_metrics(metrics), *shared, later, training=True, by_steps=by_steps
+        )
+        if by_steps and self._passes and self._passes.shards.given is train:
+            first.shards = self._passes.shards
+        else:
+            self._passes = Passes(first.shards, self._epochs_done()) if by_steps else None
         return {"train": first, **phases}
 
     def _forward(self, wrapped: bool = False) -> Forward:
-        """Without a user's own DDP by default, whose calls would wait for the other processes."""
+        """Build the forward pass, by default without a user's DDP, which waits for the others."""
         parallel = users_parallel(self.model)
         model = parallel.module if parallel and not wrapped else self.model
         loss = None if self.criterion is None else Loss(self.criterion)

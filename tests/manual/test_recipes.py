@@ -5,6 +5,7 @@ import json
 import pytest
 import sklearn.metrics as sk
 import torch
+import toy
 from launching import torchrun
 from project import ROOT, blocks
 from torch.nn import functional
@@ -86,3 +87,23 @@ def test_accelerate_and_its_traps_on_two_processes(tmp_path, monkeypatch):
         found = json.loads((tmp_path / f"rank{rank}.json").read_text())
         assert found["samples"] == [101, 128, 202, 101]
         assert found["mistakes"] == found["wrong"]
+
+
+@pytest.mark.parametrize("name", ["linear", "cosine", "polynomial", "warmup_stable_decay"])
+def test_the_trainer_with_the_schedules_of_transformers(name):
+    get_scheduler = pytest.importorskip("transformers").get_scheduler
+
+    def make(optimizer, steps):
+        phases = {"num_decay_steps": 4} if name == "warmup_stable_decay" else {}
+        return get_scheduler(name, optimizer, 3, steps, phases)
+
+    with pytest.raises(ValueError, match="learning rate of 0"):
+        toy.trainer(scheduler=lambda optimizer: make(optimizer, 20)).fit(toy.loader(), epochs=4)
+    options = {"gradient_accumulation_steps": 5, "lr_scheduler_step_policy": "step"}
+    trainer = toy.trainer(scheduler=lambda optimizer: make(optimizer, 50), **options)
+    with pytest.raises(ValueError, match="spans 50 steps"):
+        trainer.fit(toy.loader(), epochs=10)
+    trainer, wanted = toy.trainer(**options), make(toy.trainer().optimizer, 10).lr_lambdas[0]
+    trainer.lr_scheduler = make
+    rates = trainer.fit(toy.loader(), epochs=10)["lr"]
+    assert rates == pytest.approx([0.1 * wanted(step) for step in range(10)])

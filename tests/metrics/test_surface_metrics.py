@@ -194,13 +194,13 @@ def test_lesion_f1_pools_its_counts():
 
 def test_a_set_scans_and_measures_once(monkeypatch):
     calls = []
-    for module, name in ((packing, "pack"), (surfaces, "between")):
+    for module, name in ((packing, "pack"), (surfaces, "pair_distances")):
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *a, f=real: calls.append(f.__name__) or f(*a))
     for holder in (four(3), SegmentationReport(3, metrics=dict(four(3).items()))):
         calls.clear()
         holder.update(*torch.randint(3, (2, 1, 8, 8)))
-        assert calls == ["pack", "between"]
+        assert calls == ["pack", "pair_distances"]
 
 
 def test_a_collection_keeps_options_apart_that_agree_on_its_first_batch():

@@ -27,7 +27,7 @@ class Job:
 @pytest.fixture(scope="module")
 def two(tmp_path_factory):
     parts = "metrics fit frozen outputs scans tokens refusals own_wrapper own_loss sorting resume"
-    parts += " upsampled unfreezing predictions"
+    parts += " upsampled unfreezing predictions streams by_steps schedules zero"
     return Job(tmp_path_factory.mktemp("two"), [2], *parts.split())
 
 
@@ -134,7 +134,13 @@ def test_only_rank_0_draws_and_logs(job):
 @pytest.mark.parametrize(
     ("kind", "message"),
     [
-        ("iterable", "map-style"),
+        ("unsharded", "same first batch"),
+        ("unsharded validation", "map-style data set. After 0 steps"),
+        ("list", "count samples twice"),
+        ("stream's order", "predict cannot keep it"),
+        ("schedule", "spans 10 steps, but after sharding and accumulation this run has 6"),
+        ("padding", "ignore_index=0"),
+        ("long epoch", "by step 100,"),
         ("same samples", "count twice"),
         ("own data", "sizes [6, 7]"),
         ("own split", "random_split"),
@@ -145,6 +151,35 @@ def test_only_rank_0_draws_and_logs(job):
 )
 def test_every_process_gets_the_refusal(two, kind, message):
     assert all(message in rank["refusals"][kind] for rank in two.ranks)
+
+
+def test_training_on_streams_ends_with_the_shortest_and_validation_counts_all(two):
+    (inputs, target), plain = toy.samples(23).tensors, toy.trainer()
+    groups = [*range(6), *range(9, 15)], [*range(6, 9), *range(15, 18)]
+    toy.epoch_by_hand(plain, [(inputs[rows], target[rows]) for rows in groups])
+    accuracy = (plain.model(inputs).argmax(1) == target).double().mean().item()
+    for history, steps, weights in (rank["streams"] for rank in two.ranks):
+        assert steps == 2
+        torch.testing.assert_close(weights, plain.model.state_dict())
+        for name in ("uneven", "empty"):
+            assert history[f"val_{name}_loss"] == pytest.approx([toy.loss_by_hand(plain.model)])
+            assert history[f"val_{name}_r/accuracy"] == pytest.approx([accuracy])
+
+
+def test_a_run_by_steps_resumes_on_two_processes(two):
+    for kind, (resumed, whole) in two.ranks[1]["by_steps"].items():
+        assert len(whole["lr"]) == 4
+        assert resumed == whole, kind
+
+
+def test_a_schedule_is_told_the_steps_after_sharding(two):
+    wanted = {"ordered": 4, "shuffled": 8, "distributed": 8, "eval": 8, "uneven": 12, "dropping": 6}
+    assert all(rank["schedules"] == (wanted, wanted) for rank in two.ranks)
+
+
+def test_a_zero_optimizer_saves_and_resumes(two):
+    assert all(rank["zero"][0] == rank["zero"][1] for rank in two.ranks)
+    assert None not in torch.load(two.folder / "zeroTrue/best.pt")["optimizer"]["state"].values()
 
 
 def test_a_users_own_wrapper_reduces_once_a_step(two):

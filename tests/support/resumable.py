@@ -1,5 +1,6 @@
 """A run that uses every kind of state."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -8,7 +9,7 @@ from functools import partial
 import numpy as np
 import torch
 import toy
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from deepml.metrics import Accuracy
 
@@ -84,3 +85,68 @@ def run_until_paused(folder, point, at, pipe):
     else:
         os.replace = pausing(os.replace)
         run(folder)
+
+
+class Shuffled(IterableDataset):
+    """This process's share of `toy.samples`, in an order that the global random state decides."""
+
+    def __init__(self, passes=10**9):
+        self.passes, self.epoch = passes, 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        inputs, target = toy.samples(23)[rank::world]
+        for _ in range(self.passes):
+            for at in torch.randperm(len(inputs)).tolist():
+                yield inputs[at] + (random.random() + np.random.rand() + self.epoch) / 9, target[at]
+
+
+class EndlessSampler:
+    def __iter__(self):
+        rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        while True:
+            yield from (torch.randperm(10) * world + rank).tolist()
+
+
+class Noisy(TensorDataset):
+    def __getitem__(self, index):
+        inputs, target = super().__getitem__(index)
+        return inputs + torch.rand(4) / 9, target
+
+
+LOADERS = {
+    "shuffled": lambda: DataLoader(Noisy(*toy.samples(23).tensors), 5, shuffle=True),
+    "generator": lambda: toy.loader(shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "workers": lambda: toy.loader(shuffle=True, num_workers=1),
+    "persistent": lambda: toy.loader(70, shuffle=True, num_workers=1, persistent_workers=True),
+    "endless sampler": lambda: toy.loader(sampler=EndlessSampler()),
+    "stream": lambda: DataLoader(Shuffled(1), 3),
+    "stream in a worker": lambda: DataLoader(Shuffled(1), 3, num_workers=1),
+    "endless stream": lambda: DataLoader(Shuffled(), 5),
+}
+
+
+class Killed(Exception):
+    pass
+
+
+def run_by_steps(folder, kind, killed_at=None):
+    """Four epochs of three steps of two batches."""
+
+    def predict(model, batch):
+        if model.training and trainer.steps == killed_at:
+            raise Killed
+        return model(batch[0] + random.random() / 9 + np.random.rand() / 9), batch[1]
+
+    random.seed(0)
+    np.random.seed(0)
+    model = toy.network(toy.batch_norm(), torch.nn.Dropout(0.2))
+    trainer = toy.trainer(model, gradient_accumulation_steps=2, predict=predict, ema_decay=0.9)
+    trainer.lr_scheduler = lambda it, steps: torch.optim.lr_scheduler.OneCycleLR(it, 0.3, steps)
+    options = {"steps_per_epoch": 3, "checkpoint_dir": folder, "resume": True}
+    with contextlib.suppress(Killed):
+        trainer.fit(LOADERS[kind](), toy.loader(seed=1), 4, {"acc": Accuracy()}, **options)
+    return trainer

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import registry
@@ -19,6 +20,7 @@ from deepml import metrics as m
 from deepml.distributed import EvalSampler
 from deepml.reports import ClassificationReport
 from deepml.tracking import TensorboardLogger
+from deepml.training import processes
 
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 SIZES = [(23, 17), (7, 2), (2, 1)]
@@ -128,6 +130,7 @@ def scans(folder):
 
 def predictions(folder):
     """From an average of the weights, after a run with two validation sets."""
+    processes._BYTES_AT_ONCE = 500
     trainer, sets = toy.trainer(ema_decay=0.9), {"a": toy.loader(5), "b": toy.loader(2, seed=1)}
     history = trainer.fit(toy.loader(), sets, checkpoint_dir=folder / "averaged")
     kinds = loaders(toy.samples(23)) | {"shuffled": toy.loader(shuffle=True), "one": toy.loader(1)}
@@ -143,13 +146,67 @@ def tokens(folder):
 
 
 class Stream(data.IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
     def __iter__(self):
-        return iter(toy.samples(6))
+        return zip(*self.samples, strict=True)
+
+
+def uneven_stream(first):
+    """Of `toy.samples(23)`, rank 0 has so many, and rank 1 the rest."""
+    return data.DataLoader(Stream(toy.samples(23)[slice(first, 23) if RANK else slice(first)]), 3)
+
+
+def streams(folder):
+    trainer, metrics = toy.trainer(gradient_accumulation_steps=2), {"r": ClassificationReport(3)}
+    sets = {"uneven": uneven_stream(4), "empty": uneven_stream(0)}
+    history = trainer.fit(uneven_stream(9), sets, val_metrics=metrics)
+    return history, trainer.steps, trainer.model.state_dict()
+
+
+def by_steps(folder):
+    histories = {}
+    for kind in ("shuffled", "persistent", "endless sampler", "stream", "endless stream"):
+        for killed_at in (4, 9, None):
+            resumed = resumable.run_by_steps(folder / f"{kind} parts", kind, killed_at)
+        histories[kind] = resumed.history, resumable.run_by_steps(folder / kind, kind).history
+    return histories
+
+
+def schedules(folder):
+    def note(optimizer, steps):
+        promised[kind] = steps
+        return torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+
+    promised, taken = {}, {}
+    kinds = loaders(toy.samples(19)) | {"dropping": toy.loader(19, 3, drop_last=True)}
+    for kind, loader in kinds.items():
+        trainer = toy.trainer(gradient_accumulation_steps=1 + (kind == "ordered"))
+        trainer.lr_scheduler = note
+        trainer.fit(loader, epochs=2)
+        taken[kind] = trainer.steps
+    return promised, taken
+
+
+def zero(folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def fit(epochs, sharded=True):
+        trainer = toy.trainer()
+        arguments = (torch.optim.Adam,) if sharded else ()
+        kind = ZeroRedundancyOptimizer if sharded else torch.optim.Adam
+        trainer.optimizer = kind(trainer.model.parameters(), *arguments, lr=0.05)
+        options = {"checkpoint_dir": folder / f"zero{sharded}", "resume": True}
+        return trainer.fit(toy.loader(), toy.loader(), epochs, **options)
+
+    return [fit(epochs) for epochs in (1, 1, 3)][-1], fit(3, sharded=False)
 
 
 def refusals(folder):
     attempts = {
-        "iterable": data.DataLoader(Stream(), 2),
+        "unsharded": data.DataLoader(Stream(toy.samples(6).tensors), 2),
+        "list": list(toy.loader()),
         "same samples": data.DataLoader(toy.samples(6), 2, sampler=[0, 1, 2]),
         "own data": toy.loader(6 + RANK),
         "own split": data.DataLoader(data.Subset(toy.samples(6), [RANK]), 2),
@@ -162,6 +219,23 @@ def refusals(folder):
             toy.trainer().fit(loader, checkpoint_dir=folder / "run23" if "folder" in kind else None)
         except (ValueError, FileExistsError) as error:
             messages[kind] = str(error)
+    cycle = partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=1, epochs=2, steps_per_epoch=5)
+    cycling = toy.trainer(scheduler=cycle, lr_scheduler_step_policy="step")
+    padding = toy.trainer(criterion=nn.CrossEntropyLoss(ignore_index=0))
+    spoiled = toy.samples(20_000)
+    spoiled.tensors[0][5] = torch.nan
+    others = {
+        "unsharded validation": lambda: padding.fit(toy.loader(), attempts["unsharded"]),
+        "stream's order": lambda: padding.predict(uneven_stream(9)),
+        "schedule": lambda: cycling.fit(toy.loader(), epochs=2),
+        "padding": lambda: padding.evaluate(toy.loader(1), {"acc": m.Accuracy()}),
+        "long epoch": lambda: toy.trainer().fit(data.DataLoader(spoiled)),
+    }
+    for kind, attempt in others.items():
+        try:
+            attempt()
+        except (ValueError, FloatingPointError) as error:
+            messages[kind] = f"{error} After {padding.steps + cycling.steps} steps."
     # BatchNorm's statistics go bad on the last process alone, as the scaler skips its step.
     inputs, target = toy.samples(2 * WORLD).tensors
     inputs[-1] = torch.nan

@@ -1,6 +1,9 @@
 """A small model and data set for the Trainer's tests."""
 
+import shutil
+
 import torch
+from project import STORED
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -60,6 +63,10 @@ def trainer(model=None, criterion=None, lr=0.1, scheduler=None, **options):
     return Trainer(
         model, optimizer, criterion, lr_scheduler=scheduler and scheduler(optimizer), **options
     )
+
+
+def copy_stored(checkpoint, folder):
+    shutil.copy(STORED / checkpoint, folder / "last.pt")
 
 
 def epoch_by_hand(parts, batches, after_step=lambda: None):

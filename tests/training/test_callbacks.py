@@ -89,20 +89,29 @@ def normed():
     return toy.network(toy.batch_norm())
 
 
+class ByTorch:
+    """torch's average with a decay of 0.8, which warms up unless it has had so many updates."""
+
+    def __init__(self, updates=0):
+        def average(means, weights, count):
+            decay = min(0.8, (1 + updates + int(count)) / (10 + updates + int(count)))
+            swa_utils.get_ema_multi_avg_fn(decay)(means, weights, count)
+
+        self.model = swa_utils.AveragedModel(normed(), multi_avg_fn=average, use_buffers=True)
+
+    def after_step(self, trainer):
+        self.model.update_parameters(trainer.model)
+
+    def loss(self):
+        return toy.trainer(self.model.module).evaluate(toy.loader())["loss"]
+
+
 def test_validation_and_the_checkpoint_have_torchs_average_and_training_is_untouched(tmp_path):
-    class ByTorch:
-        model = swa_utils.AveragedModel(
-            normed(), multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.8), use_buffers=True
-        )
-
-        def after_step(self, trainer):
-            self.model.update_parameters(trainer.model)
-
     plain, trainer = toy.trainer(normed()), toy.trainer(normed(), ema_decay=0.8)
-    plain.fit(toy.loader(), epochs=3, callbacks=[ByTorch()])
+    plain.fit(toy.loader(), epochs=3, callbacks=[by_torch := ByTorch()])
     for epochs in (2, 1):
         history = trainer.fit(toy.loader(), toy.loader(), epochs, checkpoint_dir=tmp_path)
-    wanted = toy.trainer(ByTorch.model.module).evaluate(toy.loader())["loss"]
+    wanted = by_torch.loss()
     assert history["val_loss"][-1] == trainer.evaluate(toy.loader())["loss"] == wanted
     assert history["train_loss"] == plain.history["train_loss"]
     torch.testing.assert_close(trainer.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
@@ -117,7 +126,9 @@ def test_the_stored_checkpoint_with_an_average_and_a_callback(tmp_path):
     resumed, whole = (toy.trainer(normed(), ema_decay=0.8) for _ in range(2))
     watcher, loaders = Watcher(), (toy.loader(), toy.loader())
     resumed.fit(*loaders, 2, callbacks=[watcher], checkpoint_dir=tmp_path, resume=True)
-    torch.testing.assert_close(resumed.history, whole.fit(*loaders, 2), rtol=1e-5, atol=0)
+    history = whole.fit(*loaders, 2, callbacks=[warm := ByTorch(updates=99)])
+    assert resumed.history["train_loss"] == pytest.approx(history["train_loss"], rel=1e-5)
+    assert resumed.history["val_loss"][1] == pytest.approx(warm.loss(), rel=1e-5)
     assert (watcher.steps, len(watcher.epochs)) == (10, 1)
 
 
@@ -136,7 +147,9 @@ def test_the_average_of_a_model_that_cannot_be_copied_or_has_16_bits():
     model = Climbing()
     trainer = toy.trainer(model, lambda preds, _: -preds.mean(), lr=1, ema_decay=0.999)
     trainer.optimizer.param_groups[0]["momentum"] = 0
-    trainer.fit(toy.loader(20, 1))
+    trainer.fit(toy.loader(1, 1))
+    trainer._average._updates = dict.fromkeys(trainer._average.means, 10**6)  # Past the warm-up.
+    trainer.fit(toy.loader(19, 1))
     average = 2
     for height in range(3, 22):
         average = 0.999 * average + 0.001 * height

@@ -63,10 +63,10 @@ def test_the_weights_and_precision_of_evaluate():
     trainer.fit(toy.loader())
     trained = trainer.model.train()[0].weight.clone()
     preds = trainer.predict(toy.loader())
-    assert preds.dtype == torch.bfloat16
+    assert preds.equal(preds.bfloat16().float())
     loss = nn.functional.cross_entropy(preds.float(), toy.samples(23).tensors[1]).item()
     assert loss == pytest.approx(trainer.evaluate(toy.loader())["loss"])
-    assert loss != pytest.approx(toy.loss_by_hand(trainer.model), rel=0.01)
+    assert loss != pytest.approx(toy.loss_by_hand(trainer.model), rel=0.005)
     assert trainer.model.training
     assert torch.equal(trainer.model[0].weight, trained)
 

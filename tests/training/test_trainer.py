@@ -23,7 +23,7 @@ from deepml import metrics as m
 from deepml.reports import ClassificationReport
 from deepml.tracking import TensorboardLogger
 from deepml.training import progress
-from deepml.training.batches import to_device
+from deepml.training.forward import to_device
 
 
 def evaluate(criterion, preds, target, batch_size):

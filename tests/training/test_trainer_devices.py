@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from deepml._batch import losses
 from deepml.metrics import Accuracy
-from deepml.training import batches, means, processes, stepping
+from deepml.training import epoch, forward, processes, stepping
 
 WEIGHTS = torch.tensor([0.0, 1.0, 5.0])
 CRITERIA = [nn.CrossEntropyLoss(), nn.CrossEntropyLoss(WEIGHTS)]
@@ -29,7 +29,7 @@ def with_void():
 def test_fit_and_evaluate_give_the_loss_and_gradient_of_all_the_data(
     as_on_an_accelerator, monkeypatch, criterion, wide
 ):
-    for module in (losses, means):
+    for module in (losses, epoch):
         monkeypatch.setattr(module, "wide_float", lambda device: wide)
     inputs, target, loader = with_void()
     if criterion.weight is not None:
@@ -56,7 +56,7 @@ def test_no_value_is_read_while_batches_come(monkeypatch, phase, weights):
         raise EOFError
 
     # These two read the weights before and after the batches.
-    monkeypatch.setattr("deepml.training.divergence._is_finite", lambda tensor: True)
+    monkeypatch.setattr("deepml.training.stepping._is_finite", lambda tensor: True)
     monkeypatch.setattr("deepml.training.ema._sample", lambda model: {})
     options = {"gradient_accumulation_steps": 2, "gradient_clip_max_norm": 1, "ema_decay": 0.9}
     trainer = toy.trainer(
@@ -86,7 +86,7 @@ def test_how_a_batch_reaches_each_device(device, dtype, waits):
             return self.dtype, not non_blocking
 
     batch = {"target": torch.ones(2, dtype=torch.float64).as_subclass(Travelling)}
-    assert batches.to_device(batch, torch.device(device)) == {"target": (dtype, waits)}
+    assert forward.to_device(batch, torch.device(device)) == {"target": (dtype, waits)}
 
 
 def test_the_gradient_scaler_on_mps_needs_a_newer_torch(monkeypatch):

@@ -68,7 +68,9 @@ BACKBONE = ["0", "0.0", "0.1", "0.2"]
         (lambda model: model[0].eval(), []),
         (lambda model: model[1].eval(), ["1"]),
         (lambda model: [each.eval() for each in model], []),
-        (lambda model: model.eval()[0].requires_grad_(False), []),
+        (lambda model: model.eval(), []),
+        (lambda model: model.eval()[0].requires_grad_(False).eval(), BACKBONE),
+        (lambda model: model.eval().train()[0].requires_grad_(False), []),
         (lambda model: model[0].requires_grad_(False).eval()[0].requires_grad_(True), ["0.1"]),
         (lambda model: model[0].requires_grad_(False).eval()[2].train(), BACKBONE[:3]),
     ],
@@ -183,9 +185,14 @@ def test_a_callback_brings_its_parameter_group_back(tmp_path):
 
 
 class AveragedByHand(dict):
+    def __init__(self, warm=False):
+        self.counts, self.warm = {}, warm
+
     def update(self, model):
         for name, weight in model.named_parameters():
-            self[name] = 0.8 * self.get(name, weight.detach()) + 0.2 * weight.detach()
+            count = self.counts[name] + 1 if name in self else 99 * self.warm
+            self.counts[name], decay = count, min(0.8, (1 + count) / (10 + count))
+            self[name] = decay * self.get(name, weight.detach()) + (1 - decay) * weight.detach()
 
     def loss(self, model):
         for name, weight in model.named_parameters():
@@ -327,8 +334,9 @@ def test_the_stored_checkpoint_with_a_thawed_backbone_and_a_new_head(tmp_path):
     trainer, options = make(), {"checkpoint_dir": tmp_path, "resume": True}
     history = trainer.fit(BATCHES, BATCHES, 2, callbacks=Once(replace_head, trainer), **options)
 
-    plain, average = make(), AveragedByHand()
+    plain, average = make(), AveragedByHand(warm=True)
     toy.epoch_by_hand(plain, BATCHES, lambda: average.update(plain.model))
+    average.warm = False  # Only the new head warms up.
     first = average.loss(copy.deepcopy(plain.model))
     plain.model[0].requires_grad_(True)
     replace_head(plain)

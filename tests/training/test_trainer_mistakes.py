@@ -1,4 +1,4 @@
-"""Ordinary slips with a criterion, a schedule or a loader, and right programs that look alike."""
+"""Ordinary mistakes with a criterion, a schedule or a loader, and right programs like them."""
 
 import functools
 import math
@@ -141,16 +141,6 @@ def test_an_epoch_is_finished_and_saved_when_the_logger_raises(tmp_path):
     assert trainer.fit(toy.loader())["lr"] == [1, 0.5]
 
 
-class Fading(lr_scheduler.LRScheduler):
-    def __init__(self, optimizer, length, peak=0.1):
-        self.length, self.peak = length, peak
-        super().__init__(optimizer)
-
-    def get_lr(self):
-        self.peak *= 1 - 1 / self.length
-        return [self.peak]
-
-
 def warmed_up(optimizer, length):
     parts = lr_scheduler.LinearLR(optimizer), lr_scheduler.CosineAnnealingLR(optimizer, length)
     return lr_scheduler.SequentialLR(optimizer, parts, [1])
@@ -162,7 +152,6 @@ def warmed_up(optimizer, length):
         (lr_scheduler.CosineAnnealingLR, "T_max"),
         (lr_scheduler.CosineAnnealingWarmRestarts, "T_0"),
         (warmed_up, "T_max"),
-        (Fading, "length"),
         (lambda optimizer, n: lr_scheduler.OneCycleLR(optimizer, 0.1, n), "total_steps"),
         (lambda optimizer, n: lr_scheduler.ReduceLROnPlateau(optimizer, patience=n), "patience"),
     ],
@@ -179,27 +168,6 @@ def test_resuming_names_the_schedulers_changed_arguments(tmp_path, scheduler, na
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize(
-    "scheduler",
-    [
-        partial(lr_scheduler.OneCycleLR, max_lr=0.1, epochs=3, steps_per_epoch=5),
-        partial(lr_scheduler.CyclicLR, base_lr=0.01, max_lr=0.1),
-    ],
-)
-def test_a_cycle_that_counts_steps_asks_for_that_policy(scheduler):
-    trainer = toy.trainer(scheduler=scheduler)
-    with pytest.warns(DeepmlWarning, match="lr_scheduler_step_policy"):
-        trainer.fit(toy.loader(), epochs=2)
-    trainer.fit(toy.loader())
-    toy.trainer(scheduler=scheduler, lr_scheduler_step_policy="step").fit(toy.loader(), epochs=3)
-
-
-@pytest.mark.parametrize("epochs", [1, 4])
-def test_a_cycle_may_count_epochs(epochs):
-    trainer = toy.trainer(scheduler=partial(lr_scheduler.OneCycleLR, max_lr=1, total_steps=4))
-    assert trainer.fit(toy.loader(), epochs=epochs)["lr"][0] == pytest.approx(1 / 25)
-
-
 def test_the_schedule_waits_for_a_step_that_the_scaler_skips():
     scheduler = partial(lr_scheduler.ExponentialLR, gamma=0.5)
     options = {"precision": "16-mixed", "lr_scheduler_step_policy": "step"}
@@ -207,7 +175,7 @@ def test_the_schedule_waits_for_a_step_that_the_scaler_skips():
     trainer.optimizer.register_step_post_hook(lambda *_: steps.append(1))
     batches = list(toy.loader(20))
     trainer.fit([(batches[0][0] * 1e4, batches[0][1]), *batches])
-    assert 0 < len(steps) < 5
+    assert 0 < len(steps) == trainer.steps < 5
     assert trainer.optimizer.param_groups[0]["lr"] == 0.01 * 0.5 ** len(steps)
 
 
