@@ -20,9 +20,9 @@ from deepml._engine.names import Names
 from deepml._per_sample.base import Scoring
 from deepml._per_sample.case_means import CaseMean
 from deepml._per_sample.terms import TermRows
-from deepml._stats.intervals import Estimate
-from deepml.reports import ClassificationReport, cautions, table
-from deepml.reports.snapshot import Asked, ScoresByKey, Snapshot
+from deepml.reports import ClassificationReport, table
+from deepml.reports.rendering.cautions import cautions
+from deepml.reports.store.snapshot import IntervalOptions, ScoresByKey, Snapshot, estimate
 
 SIZES = 10, 30, 100, 300
 
@@ -54,13 +54,9 @@ def case_means(cases, method):
     kept = {"cases": torch.from_numpy(cases)[:, None, None]}
     scores = ScoresByKey({"dice": Scoring(rows, score)}, kept, False)
     snapshot = Snapshot(scores, Names(list(range(len(cases))), None, None), False)
-    found = snapshot.estimate_all("dice", cases.shape[1], Asked(method=method))
-    warned = np.zeros(cases.shape[1], bool)
-    for at in range(cases.shape[1]) if method == "auto" else ():
-        spread, traits = (type(x)(*(field[[1 + at]] for field in x)) for x in found[1:3])
-        one = Estimate(found.value[[1 + at]], spread, traits)
-        warned[at] = bool(cautions.of(snapshot, "case", [], [one]))
-    return found.interval(0.95).T[1:], warned
+    found = estimate([snapshot], "dice", range(cases.shape[1]), IntervalOptions(method=method))
+    warned = [bool(cautions(snapshot, {"dice": {at: each}}, [])) for at, each in found.items()]
+    return np.array([each.interval(0.95) for each in found.values()]), np.array(warned)
 
 
 def touchstone(folder, draws, method, sizes):

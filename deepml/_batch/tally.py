@@ -34,10 +34,10 @@ NAN_MARK = 2**44
 Layout = Literal["matrix", "margins", "totals", "binary"]
 
 # Whether the stream holds logits. It stays a tensor where reading it would make the host wait.
-Vote = bool | Tensor
+IsLogits = bool | Tensor
 
 
-def by_vote(logits: Vote, as_probabilities: Tensor, as_logits: Tensor) -> Tensor:
+def as_interpreted(logits: IsLogits, as_probabilities: Tensor, as_logits: Tensor) -> Tensor:
     if isinstance(logits, Tensor):
         return torch.where(logits, as_logits, as_probabilities)
     return as_logits if logits else as_probabilities
@@ -78,22 +78,22 @@ class Form(NamedTuple):
     def of_one_image(self) -> "Form":
         return Form("margins", self.classes) if self.layout == "matrix" else self
 
-    def matrix(self, cells: Tensor, logits: Vote) -> Tensor:
+    def matrix(self, cells: Tensor, logits: IsLogits) -> Tensor:
         """(..., C, C + 1), or (..., channels, 2, 3) if binary."""
         if self.layout == "matrix":
             return cells.unflatten(-1, (self.classes, self.classes + 1))
-        return by_vote(logits, *cells.unflatten(-1, (2, self.classes, 2, 3)).unbind(-4))
+        return as_interpreted(logits, *cells.unflatten(-1, (2, self.classes, 2, 3)).unbind(-4))
 
-    def margins(self, cells: Tensor, logits: Vote) -> tuple[Tensor, ...]:
+    def margins(self, cells: Tensor, logits: IsLogits) -> tuple[Tensor, ...]:
         """Hits, predictions and targets: each (..., C), or (..., channels, 2) if binary."""
         if self.layout == "margins":
             return cells.unflatten(-1, (3, self.classes)).unbind(-2)
         matrix = self.matrix(cells, logits)
         return matrix.diagonal(dim1=-2, dim2=-1), matrix.sum(-2)[..., :-1], matrix.sum(-1)
 
-    def correct_and_total(self, cells: Tensor, logits: Vote) -> tuple[Tensor, Tensor]:
+    def correct_and_total(self, cells: Tensor, logits: IsLogits) -> tuple[Tensor, Tensor]:
         if self.layout == "totals":
-            wrong, right = by_vote(logits, cells[..., :2], cells[..., 2:]).unbind(-1)
+            wrong, right = as_interpreted(logits, cells[..., :2], cells[..., 2:]).unbind(-1)
             return right, wrong + right
         if self.layout == "matrix":
             return cells[..., :: self.classes + 2].sum(-1), cells.sum(-1)

@@ -18,10 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (score, compare, table, check):
         command.add(commands)
-    given = list(sys.argv[1:] if arguments is None else arguments)
-    if given[:1] == ["score"]:
-        given = list(score.spelled_out(given))
-    options = vars(parser.parse_args(given))
+    options = vars(parser.parse_args(arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every console can show every name.
     try:

@@ -16,17 +16,20 @@ def add(commands: Any) -> None:
         "a", metavar="A", help="a folder of `score --out`, or a saved report; s0+s1 are seeds"
     )
     parser.add_argument("b", metavar="B", help="another one")
-    parser.add_argument("--key", help="the score (default: iou, f1, mae, map, or else the first)")
+    parser.add_argument("--key", help="the score (default: that of the headline)")
+    parser.add_argument(
+        "--method", choices=["auto", "delong"], default="auto", help="delong is a test of auroc"
+    )
 
 
-def _run(a: str, b: str, key: str | None) -> int:
+def _run(a: str, b: str, key: str | None, method: Any) -> int:
     with without_collecting():
         from deepml._command import saved
         from deepml.reports import compare
 
     first, second = saved.models(a, b)
     before, after = ([run.report for run in runs] for runs in (first, second))
-    key = key or first[0].usual_key
+    key = key or ("auroc" if method == "delong" else saved.usual_key(first + second))
     saved.check_units(first + second, [key])
-    print(compare(before, after, key), flush=True)
+    print(compare(before, after, key, method=method), flush=True)
     return 0

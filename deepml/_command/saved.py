@@ -5,16 +5,18 @@ import json
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from deepml import reports
-from deepml._command.stray_labels import with_shared_classes
 from deepml._readers import sheets
 from deepml._readers.text import few_quoted
-from deepml.reports import storage
+from deepml.reports.comparing.runs import Run
 from deepml.reports.folders.scoring import MEASURED
-from deepml.reports.report import Report, examined
-from deepml.reports.words import counted
+from deepml.reports.rendering.formats import counted
+from deepml.reports.report import Report
+from deepml.reports.store import files
 
 Models = dict[str, list[Report]]
 
@@ -33,7 +35,7 @@ _KINDS: dict[str, tuple[type[Report], str | None]] = {
 
 class SavedRun(NamedTuple):
     report: Report
-    usual_key: str
+    main_key: str
     settings: dict[str, str]
 
 
@@ -50,8 +52,15 @@ def models(*places: str) -> list[list[SavedRun]]:
     every = [run for seeds in found for run in seeds]
     if not _may_have_stray_labels(every):
         return found
-    alike = iter(with_shared_classes([run.report for run in every]))
+    alike = iter(_with_shared_classes([run.report for run in every]))
     return [[run._replace(report=next(alike)) for run in seeds] for seeds in found]
+
+
+def usual_key(runs: Sequence[SavedRun]) -> str:
+    """Return the key that is taken if none is named. Scores without a cut go by their AUROC."""
+    settings = [run.settings for run in runs]
+    is_uncut = any(each.keys().isdisjoint(("predictions", "threshold")) for each in settings)
+    return "auroc" if is_uncut and all("scores" in each for each in settings) else runs[0].main_key
 
 
 def check_units(runs: Sequence[SavedRun], keys: Sequence[str]) -> None:
@@ -81,7 +90,7 @@ def by_subgroup(models: Models, path: Path, by: str) -> dict[str, Models]:
     found: dict[str, Models] = collections.defaultdict(dict)
     for name, reports_of_seeds in models.items():
         members = collections.defaultdict(list)
-        for each in examined(reports_of_seeds[0]).snapshot.names.ids:
+        for each in Run.of(reports_of_seeds[0]).snapshot.names.ids:
             # cases.csv has an apostrophe before an id that looks like a formula.
             members[value_of.get(str(each), value_of.get(f"'{each}", ""))].append(each)
         if lacking := members.get(""):
@@ -109,7 +118,7 @@ def _may_have_stray_labels(runs: Sequence[SavedRun]) -> bool:
     return any("scores" not in run.settings for run in runs) and all(
         isinstance(report, reports.ClassificationReport)
         and "truth" in settings
-        and "positive_label" not in settings
+        and Run.of(report).options["is_multiclass"]
         for report, _, settings in runs
     )
 
@@ -123,10 +132,35 @@ def _read(path: Path) -> SavedRun:
             f"{path} is not a deepml report. Give what `deepml score --out DIR` writes: DIR, or "
             "its report.npz."
         )
-    kind, key = _KINDS.get(storage.kind_of(path), _KINDS["segmentation"])
+    kind, key = _KINDS.get(files.kind_of(path), _KINDS["segmentation"])
     report = kind.load(path)
     settings = {}
-    with storage.blaming(path), zipfile.ZipFile(path) as archive:
+    with files.blaming(path), zipfile.ZipFile(path) as archive:
         if _SETTINGS in archive.namelist():
             settings = dict(json.loads(archive.open(_SETTINGS).read(_MOST_BYTES)))
     return SavedRun(report, key or next(iter(report.compute())), settings)
+
+
+def _with_shared_classes(given: list[Any]) -> list[Any]:
+    """Give all reports the labels that only some predict, unless their true labels differ too."""
+    names = sheets.in_order({name for report in given for name in report.class_names})
+    if all(list(report.class_names) == names for report in given):
+        return given
+    runs = list(map(Run.of, given))
+    true = {tuple(run.snapshot.classes[at] for at in run.targets.unique().tolist()) for run in runs}
+    if len(true) > 1:
+        return given
+    return [
+        run.report if list(run.snapshot.classes) == names else _widened(run, names) for run in runs
+    ]
+
+
+def _widened(run: Run, names: list[str]) -> Report:
+    """Score the labels again among more classes. Those leave the means, so no score changes."""
+    snapshot, number = run.snapshot, {name: at for at, name in enumerate(names)}
+    samples: Any = snapshot.scores["accuracy"].samples
+    renumbered = torch.tensor([number[name] for name in snapshot.classes])
+    preds, target = (renumbered[side[:, 0].long()] for side in (samples.predicted, samples.target))
+    widened = reports.ClassificationReport(len(names), class_names=names)
+    widened.update(preds, target, snapshot.names.ids, snapshot.names.groups)
+    return widened

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +11,7 @@ from deepml._command.console import tell, without_collecting, without_native_out
 
 _USAGE = """%(prog)s PREDS [PREDS ...] TRUTH [options]          folders of masks
        %(prog)s results.json annotations.json [options]    COCO's boxes
-       %(prog)s results.csv --truth COL --pred COL [options]"""
-_FIRST_FLAGS = (
-    *("--protocol", "--labels", "--classes", "--ignore", "--metrics", "--tolerance", "--help"),
-    *("--id-pattern", "--group-pattern", "--missing", "--workers", "--out", "--json"),
-)
+       %(prog)s results.csv --truth COL --scores COLS [options]"""
 _OF_A_CSV = "truth_column", "pred", "scores", "id", "group", "positive", "regression", "threshold"
 _OF_BOXES = "box_format", "max_detections"
 
@@ -59,15 +54,16 @@ def add(commands: Any) -> None:
     )
 
     flag = parser.add_argument_group(
-        "scores of masks (always IoU, Dice and case_dice)"
+        "scores (masks always have IoU, Dice and case_dice)"
     ).add_argument
     flag(
         "--metrics",
         metavar="LIST",
-        help="any of precision, recall, volume_error, hd, hd95, assd, nsd, lesion_dice, "
-        "lesion_hd95, lesion_f1, lesion_precision and lesion_recall, joined by commas",
+        help="joined by commas. For masks: precision, recall, volume_error, hd, hd95, assd, nsd, "
+        "lesion_dice, lesion_hd95, lesion_f1, lesion_precision and lesion_recall. For a CSV: "
+        "specificity, npv, balanced_accuracy, mcc, kappa, brier, ece and log_loss",
     )
-    flag("--tolerance", metavar="MM", type=distances, help="of nsd: one, or one for each class")
+    flag("--tolerance", metavar="MM", type=numbers, help="of nsd: one, or one for each class")
     flag("--missed", metavar="MM", type=float, help="the distance of a miss; nan leaves it out")
     flag("--match-iou", metavar="IOU", type=float, help="of objects and lesions (default: 0.5)")
 
@@ -95,11 +91,19 @@ def add(commands: Any) -> None:
     flag("--max-detections", metavar="N", type=int, help="for each image and class (default: 100)")
 
     flag = parser.add_argument_group("columns of a CSV").add_argument
-    flag("--truth", metavar="COL", dest="truth_column", help="the true labels, as any text")
-    flag("--pred", metavar="COL", help="the predicted labels; otherwise the scores decide")
+    flag(
+        "--truth",
+        metavar="COLS",
+        dest="truth_column",
+        help="the true labels, as any text; several columns of 0 and 1 are a multilabel task",
+    )
+    flag("--pred", metavar="COLS", help="the predicted labels; otherwise the scores decide")
     flag("--scores", metavar="COLS", help="the positive label's, or one named after each label")
     flag(
-        "--threshold", metavar="X", type=float, help="a score above it predicts the positive label"
+        "--threshold",
+        metavar="X",
+        type=numbers,
+        help="a score above it is positive; one, or one for each column of --truth",
     )
     flag("--positive", metavar="LABEL", help="of two labels; it makes the task binary")
     flag("--regression", action="store_true", help="--truth and --pred hold quantities")
@@ -107,17 +111,8 @@ def add(commands: Any) -> None:
     flag("--group", metavar="COL", help="the patient or the like, for intervals")
 
 
-def spelled_out(arguments: list[str]) -> Iterator[str]:
-    """An abbreviation of one of the first flags keeps its meaning, whatever flags came later."""
-    for at, argument in enumerate(arguments):
-        start, equals, value = argument.partition("=")
-        fitting = [flag for flag in _FIRST_FLAGS if flag.startswith(start)]
-        is_short = len(fitting) == 1 and start not in ("--id", "--group")
-        yield fitting[0] + equals + value if is_short and "--" not in arguments[:at] else argument
-
-
-def distances(text: str) -> list[float]:
-    """argparse calls a bad value by this function's name."""
+def numbers(text: str) -> list[float]:
+    """Parse a list with commas. argparse's error for a bad one shows this function's name."""
     return [float(part) for part in text.split(",")]
 
 
@@ -151,12 +146,12 @@ def _study(paths: list[Path], options: dict[str, Any]) -> Any:
 
     columns = {name: options.pop(name) for name in _OF_A_CSV}
     if len(paths) == 1:
+        metrics = options.pop("metrics")
         _refuse(options, "a CSV")
-        return rows.study(paths[0], **columns)
-    for name in ("id", "group"):  # For folders, these are short for the patterns.
-        if (pattern := columns.pop(name)) is not None:
-            options[f"{name}_pattern"] = pattern
+        return rows.study(paths[0], metrics=metrics, **columns)
+    names = {name: columns.pop(name) for name in ("id", "group")}
     _refuse(columns, "PREDS and TRUTH. A CSV stands alone, and holds both")
+    _refuse(names, "PREDS and TRUTH. Masks take --id-pattern and --group-pattern")
     of_boxes = {name: options.pop(name) for name in _OF_BOXES}
     if any(path.suffix.lower() == ".json" and not path.is_dir() for path in paths):
         _refuse(options, "COCO's JSON")

@@ -20,9 +20,7 @@ def add(commands: Any) -> None:
         nargs="+",
         help="a folder of `score --out`, or a saved report; s0+s1+s2 are seeds of one model",
     )
-    flag(
-        "--keys", metavar="LIST", help="the scores (default: iou, f1, mae, map, or else the first)"
-    )
+    flag("--keys", metavar="LIST", help="the scores (default: that of the headline)")
     flag("--by-class", action="store_true", help="a column for each class of one key")
     flag("--baseline", metavar="NAME", help="the model that the others are tested against")
     flag(
@@ -31,9 +29,21 @@ def add(commands: Any) -> None:
         default="interval",
         help="sd and median are for means over cases",
     )
+    flag("--percent", action="store_true", help="show shares as percentages")
+    flag(
+        "--method",
+        choices=["auto", "bca", "conservative", "delong"],
+        default="auto",
+        help="of the intervals; delong is for auroc, and sets the tests too",
+    )
     flag("--subgroups", metavar="CSV", type=Path, help="its first column has the cases' ids")
     flag("--by", metavar="COL", help="its column for whose values each model gets a row")
-    flag("--format", choices=["text", "markdown", "latex", "csv", "html", "json"], default="text")
+    flag(
+        "--format",
+        choices=["text", "markdown", "latex", "csv", "html", "json", "methods"],
+        default="text",
+        help="methods is the paragraph for a paper",
+    )
 
 
 def _run(
@@ -51,6 +61,7 @@ def _run(
         from deepml._command import saved
         from deepml._command.output import blocks
         from deepml.reports import table
+        from deepml.reports.rendering.table_page import Style
 
     places = {}
     for model in models:
@@ -60,7 +71,7 @@ def _run(
         places[name] = place or name
     runs = dict(zip(places, saved.models(*places.values()), strict=True))
     every = [run for seeds in runs.values() for run in seeds]
-    chosen = [key.strip() for key in (keys or every[0].usual_key).split(",") if key.strip()]
+    chosen = [key.strip() for key in (keys or saved.usual_key(every)).split(",") if key.strip()]
     saved.check_units(every, chosen)
     reports = {name: [run.report for run in seeds] for name, seeds in runs.items()}
     tables = {"": table(reports, chosen, baseline=baseline, **style)}
@@ -70,5 +81,11 @@ def _run(
             for value, part in saved.by_subgroup(reports, subgroups, by).items()
         }
     settings = saved.shared_settings(every)
-    print(blocks.written(tables, by, format, style["cell"], settings).rstrip("\n"), flush=True)
+    if format == "methods":
+        print(
+            blocks.methods(tables, by, ["predictions" in run.settings for run in every]), flush=True
+        )
+        return 0
+    shown = Style(style["percent"], None, style["cell"])
+    print(blocks.written(tables, by, format, shown, settings).rstrip("\n"), flush=True)
     return 0

@@ -15,7 +15,7 @@ from torch import Tensor
 from torchmetrics import Metric, classification
 
 from deepml import metrics
-from deepml._batch.tally import FLAGS, NAN_SCORES, Form, Vote
+from deepml._batch.tally import FLAGS, NAN_SCORES, Form, IsLogits
 from deepml._convert.averages import OverTargets, StockAveraging
 from deepml._engine import averaging
 from deepml._engine.averaging import Averaging, Counts
@@ -26,7 +26,8 @@ from deepml._engine.states import State
 from deepml._kernels import fused
 from deepml._kernels.ranks import Levels
 from deepml._per_sample import wording
-from deepml._per_sample.base import Frame, Scoring
+from deepml._per_sample.base import ReportContext, Scoring
+from deepml._per_sample.counts import ACCURACY, RECALL, Ratio
 from deepml._per_sample.wording import Wording
 
 # The stock options that we match at these values only.
@@ -159,15 +160,18 @@ class _Averaged(Counterpart, metrics.ConfusionMetric):
         tally[NAN_SCORES] += spoiled.sum()
         return (tally,)
 
-    def _scoring(self, frame: Frame) -> Scoring:
+    def _scoring(self, context: ReportContext) -> Scoring:
         if self._top_k != 1:
             raise ValueError('With top_k, only an accuracy with average="micro" can.')
-        return super()._scoring(frame)
+        return super()._scoring(context)
 
 
 class _Accuracy(_Averaged):
     _options = "average", "top_k"
     _averaging_of_top_k = OverTargets
+
+    def _stated_ratio(self) -> Ratio:
+        return RECALL if self._task == "Multiclass" else ACCURACY
 
     def score(self, counts: Counts) -> Tensor:
         if self._task == "Multiclass":
@@ -177,22 +181,22 @@ class _Accuracy(_Averaged):
     def _is_a_share(self) -> bool:
         return self._task == "Binary" or self._averaging.average == "micro"
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
+    def _value(self, state: State, logits: IsLogits) -> Tensor:
         if not self._is_a_share():
             return super()._value(state, logits)
         right, total = self._form.correct_and_total(state[0][FLAGS:], logits)
         return right / total.clamp(min=1)
 
-    def _scoring(self, frame: Frame) -> Scoring:
+    def _scoring(self, context: ReportContext) -> Scoring:
         """A plain share has an exact interval."""
         if not self._is_a_share():
-            return super()._scoring(frame)
-        settings, multiclass = frame.agreed(self._settings), self._task == "Multiclass"
+            return super()._scoring(context)
+        settings, multiclass = context.agreed(self._settings), self._task == "Multiclass"
         if self._top_k != 1:
-            return metrics.TopKAccuracy(self._top_k, ignore_index=settings.ignore)._scoring(frame)
+            return metrics.TopKAccuracy(self._top_k, ignore_index=settings.ignore)._scoring(context)
         options: Any = {"threshold": settings.thresholds, "ignore_index": settings.ignore}
         options["from_logits"] = settings.from_logits
-        return metrics.Accuracy(settings.classes, multiclass, **options)._scoring(frame)
+        return metrics.Accuracy(settings.classes, multiclass, **options)._scoring(context)
 
 
 class _Precision(_Averaged, metrics.Precision):
@@ -232,7 +236,7 @@ class _CohenKappa(Counterpart, metrics.CohenKappa):
 
 
 class _MatthewsCorrCoef(Counterpart, metrics.MatthewsCorrCoef):
-    def _of_cells(self, form: Form, cells: Tensor, logits: Vote = False) -> Tensor:
+    def _of_cells(self, form: Form, cells: Tensor, logits: IsLogits = False) -> Tensor:
         """Labels are pooled. With two classes, 0/0 is its limit as the empty margin shrinks."""
         hits, predicted, targets = (
             margin.sum(1) if form.layout == "binary" else margin
@@ -249,7 +253,7 @@ class _MatthewsCorrCoef(Counterpart, metrics.MatthewsCorrCoef):
 class _ConfusionMatrix(Counterpart, metrics.ConfusionMatrix):
     _options = ("normalize",)
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
+    def _value(self, state: State, logits: IsLogits) -> Tensor:
         return super()._value(state, logits).nan_to_num(0)
 
     def plot(self, *args: Any, **kwargs: Any) -> Any:

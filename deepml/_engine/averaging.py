@@ -10,7 +10,7 @@ from torch import Tensor
 from deepml._batch.arguments import number, one_of
 from deepml._batch.devices import on_host, wide_float
 from deepml._batch.options import Settings
-from deepml._batch.tally import Form, Vote, linear
+from deepml._batch.tally import Form, IsLogits, linear
 
 Average = Literal["macro", "micro", "weighted", "none"] | None
 
@@ -34,18 +34,18 @@ class Counts(NamedTuple):
 Formula = Callable[[Counts], Tensor]
 
 
-def counts_of(form: Form, cells: Tensor, logits: Vote) -> Counts:
+def counts_of(form: Form, cells: Tensor, logits: IsLogits) -> Counts:
     wide = wide_float(cells.device)
     if cells.dtype == wide:
         return exact_counts(form, cells, logits)
     return Counts(*linear(_stacked_counts, cells, form, logits, wide).unbind())
 
 
-def _stacked_counts(cells: Tensor, form: Form, logits: Vote, wide: torch.dtype) -> Tensor:
+def _stacked_counts(cells: Tensor, form: Form, logits: IsLogits, wide: torch.dtype) -> Tensor:
     return torch.stack(exact_counts(form, cells, logits)).to(wide)
 
 
-def exact_counts(form: Form, cells: Tensor, logits: Vote) -> Counts:
+def exact_counts(form: Form, cells: Tensor, logits: IsLogits) -> Counts:
     """Return each class's counts in the dtype of a tally's cells."""
     hits, predicted, targets = form.margins(cells, logits)
     if form.layout == "binary":

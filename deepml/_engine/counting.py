@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from deepml._batch.options import Settings
 from deepml._batch.shapes import make_plan
-from deepml._batch.tally import FLAGS, MAX_MATRIX_CLASSES, Vote
+from deepml._batch.tally import FLAGS, MAX_MATRIX_CLASSES, IsLogits
 from deepml._batch.tensors import Batch
 from deepml._engine import input_checks
 from deepml._engine.compiled import after_pending_updates
@@ -88,7 +88,7 @@ class CountingMetric(StreamingMetric):
             self._matrix(self._tally, False)
         return super().__getattr__(name)
 
-    def _matrix(self, tally: Tensor, logits: Vote) -> Tensor:
+    def _matrix(self, tally: Tensor, logits: IsLogits) -> Tensor:
         """Return the matrix with its last column, which holds predictions of a void label."""
         if self._form.layout not in ("matrix", "binary"):
             raise NoMatrixError(

@@ -29,7 +29,7 @@ from deepml._batch.arguments import one_of, refuse_stock_arguments
 from deepml._batch.devices import is_capturing, moved, on_host
 from deepml._batch.options import Settings
 from deepml._batch.samples import SampleInfo, forwarded_info
-from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, Vote, read_flags
+from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, IsLogits, read_flags
 from deepml._engine import arguments, faults, overrides, pickling
 from deepml._engine.collectives import Route
 from deepml._engine.compiled import Handle, after_pending_updates
@@ -174,7 +174,7 @@ class StreamingMetric(Metric):
         return None
 
     @abstractmethod
-    def _value(self, state: State, logits: Vote) -> Any:
+    def _value(self, state: State, logits: IsLogits) -> Any:
         """Return the value of a state, with no wait for a device."""
 
     # A batch's way
@@ -323,7 +323,7 @@ class StreamingMetric(Metric):
     def _tally(self) -> Tensor:
         return self.__dict__[next(iter(self._specs))]
 
-    def _is_logits(self, tally: Tensor) -> Vote:
+    def _is_logits(self, tally: Tensor) -> IsLogits:
         """Whether the scores are logits: as stated, or else if any lay outside [0, 1]."""
         if self._from_logits is not None:
             return self._from_logits
@@ -331,7 +331,7 @@ class StreamingMetric(Metric):
             return bool(read_flags(tally)[OUTSIDE_UNIT] or self._outside_before)
         return tally[OUTSIDE_UNIT] + self._outside_before > 0
 
-    def _checked(self, state: State) -> tuple[State, Vote]:
+    def _checked(self, state: State) -> tuple[State, IsLogits]:
         """Return the state, if no fault forbids reading it, and whether it came from logits."""
         if is_capturing():
             raise RuntimeError("A CUDA graph cannot replay compute(), which reads the state.")
@@ -514,7 +514,7 @@ class StreamingMetric(Metric):
         finally:
             self.unsync(self._is_synced and self._should_unsync and not was_synced)
 
-    def _checked_total(self) -> tuple[State, Vote]:
+    def _checked_total(self) -> tuple[State, IsLogits]:
         """Return the checked state of all processes, and whether it came from logits."""
         with self._all_processes():
             return self._checked(self._state())

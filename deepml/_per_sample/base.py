@@ -1,40 +1,45 @@
-"""The three steps from a batch to an error bar.
+"""What a family of metrics gives a report, so that its scores get error bars.
 
 `Rows` says what is kept of each sample. `Samples` holds all that was kept, read as logits or as
-probabilities. A `Score` is one metric's formula on them. Metrics that read a batch alike name the
-same rows, so a report keeps those once.
+probabilities. A `Score` is one metric's formula on them, under any weights for the samples, and
+states its `Traits`. Metrics that read a batch alike name the same rows, which a report keeps once.
 """
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from deepml._batch.options import Settings
-from deepml._batch.tally import FLAGS, Vote
+from deepml._batch.tally import FLAGS, IsLogits
 from deepml._engine.averaging import Averaging, Counts, Formula
 from deepml._engine.source import Listed, Source
 from deepml._engine.states import State
 from deepml._per_sample.sums import Weights
-from deepml._stats.intervals import Traits
+from deepml._per_sample.wording import Wording
+from deepml._stats.intervals import Kind, Traits, Wald
 from deepml._stats.resampling import Array
 
 PER_SAMPLE = "_per_sample"
+Bounds = tuple[float, float]
+Label = int | None  # A class's place, or None for the score over all classes.
 S = TypeVar("S", bound="Samples")
 T = TypeVar("T", bound="Score")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Samples:
-    """Every field that is a tensor has its rows sample by sample."""
+    """All samples' rows of one kind. Every tensor among its fields has them sample by sample."""
 
     sample_weight: Tensor | None
 
     def joined(self: S, other: S) -> S:
-        """These samples, then the other's."""
+        """Return these samples, followed by the other's."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         rows = {name: part for name, part in fields.items() if isinstance(part, Tensor)}
         both = {name: torch.cat([part, getattr(other, name)]) for name, part in rows.items()}
@@ -42,6 +47,8 @@ class Samples:
 
 
 class Rows(ABC):
+    """What a report keeps of each sample, and how it reads that from a batch."""
+
     # A tensor of no samples for each state. The names spell every option that the rows depend on,
     # and are a stored format. The first has one row a sample. Another has any number, if an earlier
     # one counts them under its name with `PER_SAMPLE` added.
@@ -53,27 +60,26 @@ class Rows(ABC):
 
     @abstractmethod
     def measure(self, source: Source) -> State:
-        """A tensor that starts with the batch's flags, then the rows for each name."""
+        """Return a tensor that starts with the batch's flags, and then the rows for each name."""
 
     def measure_list(self, source: Listed) -> State:
-        """What the samples give one by one."""
+        """Measure a list of samples one by one."""
         flags, *rows = zip(*source.each(self.measure), strict=True)
         return torch.stack([each[:FLAGS] for each in flags]).sum(0), *map(torch.cat, rows)
 
     @abstractmethod
-    def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Samples: ...
+    def samples(self, rows: State, logits: IsLogits, sample_weight: Tensor | None) -> Samples: ...
 
-    def reading(self) -> Hashable:
-        """Rows that are equal in this give the same samples."""
+    def identity(self) -> Hashable:
+        """Return a key that is equal for rows which give the same samples."""
         return *self.empty, self.from_logits
 
-    def spoiled(self, rows: State) -> Tensor:
-        """(N,): the samples that are known to have had a NaN score."""
+    def had_nan(self, rows: State) -> Tensor:
+        """Mark the samples (N,) that are known to have had a NaN score."""
         return rows[0].isnan().flatten(1).any(1)
 
-    def possible(self, rows: State) -> bool:
-        """Whether some batch could have given these."""
-        return True
+    def check_indices(self, rows: State) -> None:  # noqa: B027
+        """Raise if rows from a file would send a compiled loop out of bounds."""
 
 
 class Values(NamedTuple):
@@ -81,16 +87,9 @@ class Values(NamedTuple):
     by_class: Tensor | None  # (R, C)
 
 
-class Basis(NamedTuple):
-    """What intervals need to know of a score, overall and for each class."""
-
-    overall: Traits
-    by_class: Traits | None
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class Score(ABC):
-    """A `label` is a class's place, or None for the score over all classes."""
+    """One metric's formula on the samples."""
 
     samples: Samples
 
@@ -109,18 +108,19 @@ class Score(ABC):
 
     @abstractmethod
     def under(self, weights: Weights) -> Values:
-        """With each sample counted as often as each row of weights says."""
+        """Compute the score with each sample counted as often as each row of weights says."""
 
     @abstractmethod
-    def basis(self, unit_of_sample: Array) -> Basis: ...
+    def traits(self, unit_of_sample: Array) -> dict[Label, Traits]:
+        """Describe the score over all classes, and then each class's if it has those."""
 
     @abstractmethod
     def each(self, label: int | None) -> Tensor:
-        """(N,): how each sample fares, in the score's direction. NaN where it takes no part."""
+        """Score each sample (N,), in the score's direction. NaN where it takes no part."""
 
     @abstractmethod
     def evidence(self, label: int | None) -> Tensor:
-        """(N, ...): all that the score reads of each sample."""
+        """Return all that the score reads of each sample (N, ...), to tell where models differ."""
 
     def one_under(self, weights: Weights, label: int | None) -> Tensor:
         overall, by_class = self.under(weights)
@@ -128,20 +128,24 @@ class Score(ABC):
         return overall if label is None or by_class is None else by_class[:, label].clone()
 
     def averaged_cases(self, label: int | None) -> Tensor | None:
-        """(N, C), if the score is the mean of those columns' means. NaN takes no part."""
+        """Return the cases (N, C), if the score is the mean of those columns' means."""
+        return None
+
+    def placements(self, label: int | None) -> tuple[Array, Array] | None:
+        """Return the placements of the positives and of the negatives, if the score is an AUROC."""
         return None
 
     def beside(self: T, other: T) -> tuple[T, T]:
-        """Two models' scores, in a form in which their samples may trade places."""
+        """Return two models' scores in a form in which their samples may trade places."""
         return self, other
 
     def one_sided(self) -> Tensor | None:
-        """(N, C): where a class is in one mask only, if the score treats those cases apart."""
+        """Mark (N, C) where a class is in one mask only, if the score treats those cases apart."""
         return None
 
 
 class Scoring(NamedTuple):
-    """How a report scores one key."""
+    """All that a report knows of one key."""
 
     rows: Rows
     score: Callable[..., Score]  # of the samples
@@ -149,10 +153,12 @@ class Scoring(NamedTuple):
     by_class: bool = True  # False hides the classes' values.
     ranked_by: str | None = None  # The key that stands in for one sample's score over all classes.
     labels: tuple[int, ...] = ()  # The classes' numbers, if the metric has its own.
+    describe: Callable[[], Wording] = lambda: Wording("")
+    higher_is_better: bool | None = True
 
 
-class Frame(NamedTuple):
-    """What a report asks of the metrics in it. A report without scores of its own asks nothing."""
+class ReportContext(NamedTuple):
+    """The task and void that a report sets for its metrics. A `MetricReport` leaves them open."""
 
     report: str
     key: str
@@ -174,7 +180,7 @@ class Frame(NamedTuple):
         return self.settings.ignore if self.settings else self.missing
 
     def named(self, rows: str, options: str) -> str:
-        """Where the report does not settle the options, the name of some rows has to spell them."""
+        """Name some rows. The name spells the options, unless the report has settled them."""
         return f"{rows}_{options}" if self.is_open else rows
 
     def check_outputs(self, outputs: int, missing: Sequence[float]) -> None:
@@ -193,7 +199,7 @@ class Frame(NamedTuple):
             )
 
     def agreed(self, settings: Settings) -> Settings:
-        """A metric's settings, with what it leaves open taken from the report's."""
+        """Check a metric's settings against the report's, and fill in what it leaves open."""
         own = self.settings
         if self.is_open:
             return settings._replace(per_image=True)
@@ -211,7 +217,7 @@ class Frame(NamedTuple):
 
 
 def mean_rules(rules: Averaging, classes: int | None) -> Averaging:
-    """A report needs one value also of a metric that gives a value a class."""
+    """Average over classes even for a metric that does not, since a report needs one value."""
     return rules if classes == 1 else rules._replace(average=rules.average or "macro")
 
 
@@ -222,7 +228,7 @@ def values_of(
     blank: float | None,
     scores: Tensor | None = None,
 ) -> Values:
-    """The only class of a binary task has the metric's own value."""
+    """Apply a formula to counts, overall and by class. A binary task's class has its value."""
     scores = rules.scores(formula, rules.units(counts)) if scores is None else scores
     overall = rules.value(formula, counts, blank, scores)
     by_class = overall[..., None] if scores.shape[-1] == 1 else scores
@@ -234,7 +240,7 @@ def no_rows(*shape: int, dtype: torch.dtype) -> Tensor:
 
 
 def taken(rows: Mapping[str, Tensor], samples: Any) -> dict[str, Tensor]:
-    """The rows of these samples, in that order."""
+    """Select the rows of these samples, in that order."""
     found = {}
     for name, part in rows.items():
         if (counts := rows.get(name + PER_SAMPLE)) is None:
@@ -244,3 +250,90 @@ def taken(rows: Mapping[str, Tensor], samples: Any) -> dict[str, Tensor]:
             offsets = (starts - counts.cumsum(0) + counts).repeat_interleave(counts)
             found[name] = part[offsets + torch.arange(len(offsets), device=part.device)]
     return found
+
+
+class Contributions(NamedTuple):
+    """How much each sample weighs in each class's score. Pairs that are not listed weigh nothing.
+
+    From that follows how many independent units a score rests on.
+    """
+
+    sample: Array
+    label: Array
+    size: Array
+    classes: int
+
+    @classmethod
+    def of(cls, sizes: Tensor) -> "Contributions":
+        """List the entries of (N, C) that are not 0."""
+        sample, label = np.nonzero(sizes.numpy())
+        return cls(sample, label, sizes.numpy()[sample, label].astype(float), sizes.shape[1])
+
+    def units(self, unit_of_sample: Array, sample_weight: Tensor | None) -> tuple[Array, Array]:
+        """Count each class's units, and Kish's number of as many equal ones."""
+        from scipy.sparse import csc_array
+
+        size = (
+            self.size if sample_weight is None else self.size * sample_weight.numpy()[self.sample]
+        )
+        shape = unit_of_sample.max(initial=0) + 1, self.classes
+        by_unit = csc_array((size, (unit_of_sample[self.sample], self.label)), shape)
+        squares = (by_unit * by_unit).sum(0)
+        return (by_unit != 0).sum(0), by_unit.sum(0) ** 2 / np.where(squares > 0, squares, 1)
+
+    def traits(
+        self,
+        kind: Kind,
+        bounds: Bounds,
+        unit_of_sample: Array,
+        sample_weight: Tensor | None,
+        rules: Averaging,
+    ) -> dict[Label, Traits]:
+        """Describe a score of this kind, overall and for each class."""
+        averaged = ~np.isin(np.arange(self.classes), rules.left_out)
+        units, equal_units = self.units(unit_of_sample, sample_weight)
+        pooled = Contributions(self.sample, 0 * self.label, self.size * averaged[self.label], 1)
+        most = math.inf
+        if rules.average == "macro" and (present := averaged & (units > 0)).any():
+            most = units_of_a_mean(units[present])
+        overall = np.minimum(pooled.units(unit_of_sample, sample_weight), most)
+        units, equal_units = np.column_stack([overall, [units, equal_units]])
+        # Where a few large units outweigh the rest, the error is known from little more than them.
+        each = zip(units.tolist(), (np.sqrt(units * equal_units) - 1).tolist(), strict=True)
+        labels = None, *range(0 if rules.average == "micro" else self.classes)
+        return {at: Traits(kind, *bounds, *own) for at, own in zip(labels, each, strict=False)}
+
+
+def units_of_a_mean(units: Array) -> float:
+    """Count the units of a mean over classes, which moves as if all were as small as the least."""
+    return len(units) * units.min()
+
+
+def traits_of_a_share(counted: Tensor, unit_of_sample: Array, weight: Tensor | None) -> Traits:
+    """Describe the share that is right among the samples that (N, 1) marks."""
+    kind = Kind.PROPORTION if independent(unit_of_sample, weight) else Kind.COUNTED
+    counts = Contributions.of(counted)
+    traits = counts.traits(kind, (0, 1), unit_of_sample, weight, Averaging("micro"))[None]
+    if not unequal(weight):
+        return traits
+    _, (trials,) = counts.units(np.arange(len(counted)), weight)
+    return traits._replace(trials=trials or None)
+
+
+def as_mean_of_shares(traits: Traits, shares: Array, trials: Array, are_apart: bool) -> Traits:
+    """Describe the mean of the shares that are not NaN. Shares `are_apart` if their units are."""
+    shares, trials = (part[~np.isnan(shares)] for part in (shares, np.nan_to_num(trials)))
+    if not trials.any() or not ((shares >= 0) & (shares <= 1)).all():
+        return traits
+    kind = Kind.MEAN_OF_PROPORTIONS if are_apart else traits.kind
+    return traits._replace(kind=kind, wald=Wald.of(shares, trials))
+
+
+def independent(unit_of_sample: Array, sample_weight: Tensor | None) -> bool:
+    """Tell whether each sample is a unit of its own, and all count the same."""
+    alone = unit_of_sample.max(initial=-1) + 1 == len(unit_of_sample)
+    return alone and not unequal(sample_weight)
+
+
+def unequal(sample_weight: Tensor | None) -> bool:
+    return sample_weight is not None and bool((sample_weight != sample_weight[:1]).any())

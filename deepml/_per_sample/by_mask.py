@@ -19,7 +19,7 @@ from deepml._engine.overrides import built_in
 from deepml._engine.source import Source
 from deepml._extras import require, require_early
 from deepml._per_sample import wording
-from deepml._per_sample.base import Frame, Score, Values
+from deepml._per_sample.base import ReportContext, Score, Values
 from deepml._per_sample.case_means import CaseMean, summable
 from deepml._per_sample.summing import SumMetric
 from deepml._per_sample.terms import Terms
@@ -76,8 +76,8 @@ class MaskMetric(SumMetric):
         """
         self._feed(preds, target, {"spacing": spacing, "sample_weight": sample_weight})
 
-    def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
-        frame.agreed(self._settings)
+    def _rows_for(self, context: ReportContext) -> tuple[str, tuple[int, int, int]]:
+        context.agreed(self._settings)
         return self._terms_name, self._terms_shape
 
     def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:

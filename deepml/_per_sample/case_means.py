@@ -6,18 +6,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from deepml._batch.tally import Form
 from deepml._engine.averaging import Averaging, Counts, Formula
-from deepml._per_sample import support
-from deepml._per_sample.base import Basis, Score, Values
-from deepml._per_sample.counts import Images
+from deepml._per_sample.base import Bounds, Contributions, Label, Score, Values
+from deepml._per_sample.counts import Counted, CountFormula, Images
 from deepml._per_sample.sums import Sums, Weights
-from deepml._per_sample.support import Bounds, Shares
-from deepml._stats.intervals import Kind
+from deepml._stats.intervals import Kind, Traits
 from deepml._stats.resampling import Array
 
 
@@ -48,11 +45,12 @@ class CaseMean(Score):
             self.rules.mean(means, None), None if self.rules.average == "micro" else means
         )
 
-    def basis(self, unit_of_sample: Array) -> Basis:
-        shares, weight = Shares.of(~self.cases.isnan()), self.samples.sample_weight
-        return support.basis_of(
-            Kind.MEASURED, self.bounds, shares, unit_of_sample, weight, self.rules
-        )
+    def _bounds(self) -> Bounds:
+        return self.bounds
+
+    def traits(self, unit_of_sample: Array) -> dict[Label, Traits]:
+        cases, weight = Contributions.of(~self.cases.isnan()), self.samples.sample_weight
+        return cases.traits(Kind.MEASURED, self._bounds(), unit_of_sample, weight, self.rules)
 
     def each(self, label: int | None) -> Tensor:
         return self.rules.mean(self.cases, None) if label is None else self.cases[:, label]
@@ -72,7 +70,7 @@ class CaseMean(Score):
 
 
 def summable(cases: Tensor) -> Tensor:
-    """(..., C) -> (..., score | 1 if there is one, C)"""
+    """Turn scores (..., C) into (..., 2, C): the score or 0, and whether there is one."""
     scored = ~cases.isnan()
     return torch.stack([cases.where(scored, 0), scored.to(cases.dtype)], -2)
 
@@ -82,7 +80,7 @@ def where_in_target(formula: Formula, counts: Counts) -> Tensor:
 
 
 def image_means(formula: Formula, rules: Averaging, images: Images) -> Tensor:
-    """(N, 1): each image's mean over the classes in its target."""
+    """Average each image's scores over the classes in its target, to (N, 1)."""
     counts = images.each(None)
     means = rules.only_averaged(where_in_target(formula, counts), math.nan).nanmean(1, True)
     if images.form != Form("binary", 1):
@@ -117,7 +115,31 @@ class WorstDecile(CaseMean):
         taken = (wanted - weights.cumsum(1) + weights).clamp_(min=0).minimum(weights)
         return Values((taken @ means.nan_to_num()) / wanted[:, 0], None)
 
-    def basis(self, unit_of_sample: Array) -> Basis:
-        traits = super().basis(unit_of_sample).overall
-        worst = np.ceil(traits.support / 10)
-        return Basis(traits._replace(kind=Kind.KINKED, support=worst, freedom=worst), None)
+    def traits(self, unit_of_sample: Array) -> dict[Label, Traits]:
+        traits = super().traits(unit_of_sample)[None]
+        worst = math.ceil(traits.units / 10)
+        return {None: traits._replace(kind=Kind.KINKED, units=worst, freedom=worst)}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class PerImage(CaseMean):
+    """A formula on each image's counts. The pooled counts weigh the classes."""
+
+    samples: Counted
+    rule: CountFormula = dataclasses.field(kw_only=True)
+
+    @classmethod
+    def of(cls, samples: Counted, rule: CountFormula) -> "PerImage":
+        return cls(samples, rule.cases, rule.averaging, (0, 1), rule=rule)
+
+    def _bounds(self) -> Bounds:
+        return self.rule.ratio().bounds
+
+    def under(self, weights: Weights) -> Values:
+        return self.rule.values(self.samples.counts(weights), self.class_means(weights))
+
+    def each(self, label: int | None) -> Tensor:
+        if label is not None:
+            return self.cases[:, label]
+        counts = self.rules.units(self.samples.each(None))
+        return self.rules.mean(self.cases, counts.tp + counts.fn)

@@ -10,14 +10,22 @@ import torch
 from torch import Tensor
 
 from deepml._batch.options import Settings
-from deepml._batch.tally import BAD, Vote
+from deepml._batch.tally import IsLogits
 from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
 from deepml._engine.states import State
 from deepml._kernels import rows as scored
 from deepml._kernels.ranks import Levels
-from deepml._per_sample import support
-from deepml._per_sample.base import Basis, Frame, Rows, Samples, Score, Values, no_rows
+from deepml._per_sample.base import (
+    Label,
+    ReportContext,
+    Rows,
+    Samples,
+    Score,
+    Values,
+    no_rows,
+    units_of_a_mean,
+)
 from deepml._per_sample.sums import Histogram, Weights
 from deepml._stats.intervals import Kind, Traits
 from deepml._stats.resampling import Array
@@ -32,7 +40,7 @@ _OF_PIXELS = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ranking(Samples):
-    """On the CPU. Each is (N, C)."""
+    """The scores to rank, and which are of positives and negatives. Each is (N, C) on the CPU."""
 
     scores: Tensor
     positive: Tensor
@@ -41,21 +49,21 @@ class Ranking(Samples):
 
 class ScoreRows(Rows):
     def __init__(
-        self, frame: Frame, settings: Settings, order: Callable[[Tensor, bool], Tensor]
+        self, context: ReportContext, settings: Settings, order: Callable[[Tensor, bool], Tensor]
     ) -> None:
         """`order` turns (N, C) scores, and whether they are logits, into what is ranked."""
-        self._settings, self._order = frame.agreed(settings), order
-        if frame.masks and not frame.is_open:
+        self._settings, self._order = context.agreed(settings), order
+        if context.masks and not context.is_open:
             raise ValueError(_OF_PIXELS)
         self.from_logits, classes = settings.from_logits, settings.classes or 1
         self._labels = labels = 1 if settings.task == "multiclass" else classes
         self.empty = {
-            frame.named("scores", settings.spelled()): no_rows(classes, dtype=torch.float64),
-            frame.named("targets", settings.spelled()): no_rows(labels, dtype=torch.int32),
+            context.named("scores", settings.spelled()): no_rows(classes, dtype=torch.float64),
+            context.named("targets", settings.spelled()): no_rows(labels, dtype=torch.int32),
         }
 
-    def reading(self) -> Hashable:
-        return super().reading(), self._order
+    def identity(self) -> Hashable:
+        return super().identity(), self._order
 
     def measure(self, source: Source) -> State:
         flags, rows = source.rows(self._settings)
@@ -64,16 +72,13 @@ class ScoreRows(Rows):
         target = rows.target.int().reshape(len(rows.scores), self._labels)
         return flags, rows.scores.clone(), target
 
-    def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Ranking:
-        found = scored.Entries(*(part.cpu() for part in rows))
-        positive = found.positive()
-        order = torch.cat([self._order(piece.scores, bool(logits)) for piece in found.pieces()])
+    def samples(self, rows: State, logits: IsLogits, sample_weight: Tensor | None) -> Ranking:
+        entries = scored.Entries(*(part.cpu() for part in rows))
+        positive = entries.positive()
+        order = torch.cat([self._order(piece.scores, bool(logits)) for piece in entries.pieces()])
         weight = None if sample_weight is None else sample_weight.cpu().double()
         order = order if order.is_floating_point() else order.double()
-        return Ranking(weight, order, positive, ~positive & (found.target >= 0))
-
-    def possible(self, rows: State) -> bool:
-        return bool(((rows[1] >= BAD) & (rows[1] < max(2, rows[0].shape[1]))).all())
+        return Ranking(weight, order, positive, ~positive & (entries.target >= 0))
 
 
 Sides = tuple[Tensor, ...]  # scores, positive, negative
@@ -109,13 +114,13 @@ class _Ladder:
         return Levels(positives, tied, positives.cumsum(1), fp, fp[:, -1:] + below)
 
     def areas(self, weights: Weights, area: Callable[[Levels], Tensor]) -> Tensor:
-        """(area | positives, R)"""
+        """Return the area and the number of positives under each row of weights, as (2, R)."""
         rows = max(2, _CELLS_AT_ONCE // self._histogram.size)  # A single one would take one thread.
         runs = map(self.levels, weights.split(rows))
         return torch.cat([torch.stack([area(run), run.tp[:, -1]]) for run in runs], 1)
 
     def placements(self) -> Tensor:
-        """(N, K): the share of the other side that each entry is rightly ranked against."""
+        """Return the share of the other side that each entry (N, K) is rightly ranked against."""
         positives, tied, tp, fp, negatives = (
             part[0]
             for part in self.levels(self._cells.new_ones(1, len(self._cells), dtype=torch.float64))
@@ -170,33 +175,40 @@ class Ranked(Score):
             return self.under(weights).overall
         return self._ladder(label).areas(weights, self.area)[0]
 
-    def basis(self, unit_of_sample: Array) -> Basis:
+    def traits(self, unit_of_sample: Array) -> dict[Label, Traits]:
         weight = self.samples.sample_weight
 
         def units(marks: Tensor) -> int:
             found = marks.any(1) if weight is None else marks.any(1) & (weight > 0)
             return int(np.count_nonzero(np.bincount(unit_of_sample[found.numpy()])))
 
-        def traits(count: Array) -> Traits:
+        def resting_on(count: float) -> Traits:
             return Traits(self.kind, 0, 1, count, count - 1 if self.of_roc else math.inf)
 
         counts = np.array([min(units(yes), units(no)) for _, yes, no in self._sides])
         if self.rules.average == "micro":
-            return Basis(traits(counts), None)
+            return {None: resting_on(counts[0])}
         averaged = self.rules.only_averaged(torch.from_numpy(counts), 0).numpy()
         present = averaged[averaged > 0] if averaged.any() else averaged
-        whole = support.of_a_mean(present) if self.rules.average == "macro" else present.sum()
-        return Basis(traits(np.array([whole])), traits(counts))
+        whole = units_of_a_mean(present) if self.rules.average == "macro" else present.sum()
+        return {None: resting_on(whole), **dict(enumerate(map(resting_on, counts)))}
 
     def each(self, label: int | None) -> Tensor:
         labels = range(len(self._sides)) if label is None else [label]
         return torch.cat([self._ladder(at).placements() for at in labels], 1).nanmean(1)
 
+    def placements(self, label: int | None) -> tuple[Array, Array] | None:
+        is_one_curve = label is not None or self.samples.scores.shape[1] == 1
+        if not (self.of_roc and self.kind is Kind.COUNTED and is_one_curve):
+            return None
+        each, (_, positive, negative) = self.each(label), self._sides[label or 0]
+        return each[positive[:, 0]].numpy(), each[negative[:, 0]].numpy()
+
     def evidence(self, label: int | None) -> Tensor:
         return self.samples.scores if label is None else self.samples.scores[:, label]
 
     def beside(self, other: "Ranked") -> tuple["Ranked", "Ranked"]:
-        """Two models' scores may be on different scales, but their ranks are on one."""
+        """Replace the scores by their ranks, which two models have on one scale."""
         return self.of_ranks(), other.of_ranks()
 
     def of_ranks(self) -> "Ranked":

@@ -8,20 +8,20 @@ from torch import Tensor
 
 from deepml._batch.devices import moved, wide_float
 from deepml._batch.samples import weighted_sum
-from deepml._batch.tally import Vote, by_vote
+from deepml._batch.tally import IsLogits, as_interpreted
 from deepml._engine import faults
 from deepml._engine.averaging import Averaging
 from deepml._engine.metric import StreamingMetric
 from deepml._engine.source import Source
 from deepml._engine.states import State
-from deepml._per_sample.base import Frame, Score, Scoring, Values, mean_rules
+from deepml._per_sample.base import ReportContext, Score, Scoring, Values, mean_rules
 from deepml._per_sample.terms import Summed, TermRows, Terms, entries
 
 
 class SumMetric(StreamingMetric):
     """A subclass gives each sample's terms, and the formula. Its state and its error bars follow.
 
-    The slots are the flags and the sums, unless `_as_state` and `_sums_of` keep another layout.
+    The states are the flags and the sums, unless `_as_state` and `_sums_of` keep another layout.
     """
 
     _averaging = Averaging("micro")  # One value, and none by class.
@@ -29,19 +29,19 @@ class SumMetric(StreamingMetric):
     _of_masks = False
 
     @abstractmethod
-    def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
-        """The name of its rows in a report, and their (readings, terms, classes)."""
+    def _rows_for(self, context: ReportContext) -> tuple[str, tuple[int, int, int]]:
+        """Return the name of its rows in a report, and the shape of one sample's."""
 
     @abstractmethod
     def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
-        """The batch's flags, and (N, readings, terms, classes)."""
+        """Return the flags, and the terms (N, 1 or 2, terms, classes) as `TermRows` has them."""
 
     @abstractmethod
     def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:
-        """Of (R, terms, classes)."""
+        """Compute the score from sums of shape (resamples, terms, classes)."""
 
     def _sample_sizes(self, terms: Tensor) -> Tensor:
-        """From (N, terms, classes): how much of each class's denominator each sample holds."""
+        """Return how much of each class's denominator each sample holds, as (N, classes)."""
         return entries(terms)
 
     def _as_state(self, flags: Tensor, sums: Tensor) -> State:
@@ -59,9 +59,11 @@ class SumMetric(StreamingMetric):
         sums = terms.sum(0) if weights is None else weighted_sum(terms, weights.to(terms.device))
         return self._as_state(faults.with_weights(flags, weights), moved(sums, flags.device))
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
+    def _value(self, state: State, logits: IsLogits) -> Tensor:
         sums = self._sums_of(state).to(wide_float(state[0].device))
-        return self._of_sums(by_vote(logits, sums[:1], sums[-1:]), self._averaging).overall[0]
+        return self._of_sums(as_interpreted(logits, sums[:1], sums[-1:]), self._averaging).overall[
+            0
+        ]
 
     def _score_bounds(self) -> tuple[float, float]:
         low, high = self.plot_lower_bound, self.plot_upper_bound
@@ -73,9 +75,9 @@ class SumMetric(StreamingMetric):
             samples, formula, self._sample_sizes, bounds=self._score_bounds(), rules=rules
         )
 
-    def _scoring(self, frame: Frame) -> Scoring:
-        name, shape = self._rows_for(frame)
-        if self._of_masks and not frame.masks:
+    def _scoring(self, context: ReportContext) -> Scoring:
+        name, shape = self._rows_for(context)
+        if self._of_masks and not context.masks:
             raise ValueError("It scores masks. Put it into a SegmentationReport.")
 
         def read(source: Source) -> State:

@@ -1,6 +1,7 @@
 """What a score means, in the words of a paper's methods."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from deepml._batch.options import Settings
@@ -19,7 +20,7 @@ _AVERAGES = {
 
 
 class Wording(NamedTuple):
-    """Clauses that several scores share are said once."""
+    """A score's description, in clauses, so that those which scores share can be said once."""
 
     meaning: str  # It follows "{key} is".
     rules: tuple[str, ...] = ()
@@ -30,23 +31,43 @@ class Wording(NamedTuple):
 
 
 def of(meaning: str, settings: Settings | None, rules: Averaging | None = None) -> Wording:
-    found, of_the_mean = [], []
+    """Describe a score with the conventions that its threshold, void and average imply."""
     if settings is None:
         return Wording(meaning)
+    cut, of_the_mean = [], []
     # Where the shapes decide the task, only a threshold that was given is sure to be used.
     may_cut = settings.task != "multiclass" and (settings.task or settings.thresholds != (0.5,))
     if may_cut and not settings.needs_scores:
         cuts = ", ".join(f"{cut:g}" for cut in settings.thresholds)
-        found.append(f"{what_is_cut(settings)} counts as positive above {cuts}")
-    if settings.ignore:
-        found.append(f"targets of {', '.join(map(str, settings.ignore))} are ignored")
+        cut = [f"{what_is_cut(settings)} counts as positive above {cuts}"]
     if rules is not None and settings.classes != 1:
-        of_the_mean.append(_AVERAGES[rules.average or "macro"])
-        if rules.skips_background:
-            of_the_mean.append("class 0 is not averaged")
-        elif settings.per_image and rules.multiclass and 0 not in rules.ignored:
+        of_the_mean = [_AVERAGES[rules.average or "macro"], *background(rules)]
+        if settings.per_image and rules.multiclass and 0 not in rules.left_out:
             of_the_mean.append("class 0 is averaged too")
-    return Wording(meaning, tuple(found), tuple(of_the_mean))
+    return Wording(meaning, (*cut, *void(settings.ignore)), tuple(of_the_mean))
+
+
+# A report's printed note and its paragraph for a paper both take these clauses.
+
+
+def void(values: Sequence[float]) -> list[str]:
+    named = ", ".join(str(value).removesuffix(".0") for value in values)
+    return [f"targets of {named} are ignored"] if values else []
+
+
+def background(rules: Averaging) -> list[str]:
+    return ["class 0 is not averaged"] if rules.skips_background else []
+
+
+def absent_class(settings: Settings, rules: Averaging) -> list[str]:
+    if settings.classes == 1 or rules.average == "micro":
+        return []
+    of_the_mean = " of the mean" if math.isnan(rules.absent) else ""
+    return [f"a class in neither targets nor predictions {fate(rules.absent)}{of_the_mean}"]
+
+
+def sentences(clauses: Sequence[str]) -> list[str]:
+    return [f"{clause[0].upper()}{clause[1:]}." for clause in clauses]
 
 
 def what_is_cut(settings: Settings) -> str:
@@ -64,13 +85,10 @@ def absent_case(rules: Averaging) -> str:
 def of_counts(
     meaning: str, settings: Settings, rules: Averaging, by_case: bool = False, divides: bool = False
 ) -> Wording:
-    """`divides`: whether the formula can be 0/0 of a class that is on one side."""
-    found = of(meaning + (BY_CASE if by_case else POOLED), settings, rules)
-    if by_case:
-        found = found.plus(absent_case(rules))
-    elif settings.classes != 1 and rules.average != "micro":
-        found = found.plus(f"a class in neither targets nor predictions {fate(rules.absent)}")
-    return found.plus(f"a ratio of 0/0 {fate(rules.zero_division)}") if divides else found
+    """Describe a formula on counts. It `divides` if it can be 0/0 of a class on one side only."""
+    text = of(meaning + (BY_CASE if by_case else POOLED), settings, rules)
+    text = text.plus(*([absent_case(rules)] if by_case else absent_class(settings, rules)))
+    return text.plus(f"a ratio of 0/0 {fate(rules.zero_division)}") if divides else text
 
 
 def meaning_of(metric: Any) -> str:

@@ -1,4 +1,4 @@
-"""A sheet's labels and columns of scores -> numbered classes."""
+"""Reads a sheet's labels as numbered classes, and its scores in the order of those."""
 
 import contextlib
 import itertools
@@ -6,7 +6,7 @@ import re
 import string
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -21,11 +21,14 @@ MOST_CLASSES = 32_768
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,99})(\.\d*)?([eE][+-]\d\d?)?")
 # Of the rows that do not have the commonest prediction. An SVM's scores contradict far fewer.
 _MOST_DISAGREEING = 0.2
+_ROUNDED = 1e-3
+
+Scale = Literal["probabilities", "logits", "a scale of their own"]
 
 
 class Classified(NamedTuple):
     names: list[str]  # Of a binary task, the negative label and then the positive one.
-    is_binary: bool
+    task: Literal["binary", "multiclass", "multilabel"]
     target: Array
     pred: Array | None
     scores: Array | None  # A column for each name, or one for the positive label alone.
@@ -38,7 +41,7 @@ def classified(
     found = [set(column) for column in columns]
     positive = positive and positive.strip()
     label_of = _labels_of(found[0], set().union(*found, [positive or ""]))
-    _look(sheet, *({label_of[cell] for cell in cells} for cells in found))
+    _check_labels(sheet, *({label_of[cell] for cell in cells} for cells in found))
     labels = in_order({label_of[cell] for cells in found for cell in cells})
     by_label = _columns_of(labels, scores) if len(scores) > 1 else {}
     names = in_order({*labels, *by_label})
@@ -59,7 +62,58 @@ def classified(
     target, *guessed = (np.fromiter(map(code.__getitem__, each), np.int64) for each in columns)
     ordered = [by_label[name] for name in names] if by_label else scores
     stacked = np.stack([sheet.numbers[name] for name in ordered], 1) if scores else None
-    return Classified(names, positive is not None, target, next(iter(guessed), None), stacked)
+    task: Literal["binary", "multiclass"] = "multiclass" if positive is None else "binary"
+    return Classified(names, task, target, next(iter(guessed), None), stacked)
+
+
+def multilabel(
+    sheet: Sheet, truths: list[str], preds: list[str], scores: list[str], positive: str | None
+) -> Classified:
+    """Read a binary task for each of `truths`. Its other columns go by name, or else by order."""
+
+    def in_order_of_truths(columns: list[str]) -> list[str]:
+        named = _by_name(truths, columns) if columns else None
+        return [named[truth] for truth in truths] if named else columns
+
+    sides, labels = map(in_order_of_truths, (preds, scores)), []
+    for truth, pred, score in itertools.zip_longest(truths, *sides):
+        for name in filter(None, (truth, pred)) if positive is None else ():
+            if odd := {cell for cell in set(sheet.filled(name)) if _whole(cell) not in ("0", "1")}:
+                raise ValueError(
+                    f"Several truths are columns of 0 and 1, but {name!r} holds "
+                    f"{few_quoted(sorted(odd))}. Name the positive one of two with --positive."
+                )
+        labels.append(classified(sheet, truth, pred, [score] if score else [], positive))
+    target, guessed, scored = (
+        None if each[0] is None else np.column_stack(each)
+        for each in zip(*(label[2:] for label in labels), strict=True)
+    )
+    assert target is not None
+    return Classified(truths, "multilabel", target, guessed, scored)
+
+
+def on_a_scale(data: Classified, thresholds: Sequence[float]) -> tuple[Array, Scale]:
+    """Return the scores, with one column for a binary task, and say what they are."""
+    assert data.scores is not None
+    scores, is_one_a_label = data.scores, data.task == "multilabel" or data.scores.shape[1] == 1
+    scale: Scale = "logits"
+    is_probability = all(0 < cut < 1 for cut in thresholds)
+    if scores.min() >= 0 and scores.max() <= 1 + _ROUNDED:
+        scores, scale = scores.clip(max=1), "probabilities"
+        if not all(0 <= cut <= 1 for cut in thresholds):
+            raise ValueError("The scores lie from 0 to 1, so --threshold must too, as 0.2 for 20%.")
+    elif is_one_a_label and (scores.min() >= 0 or scores.max() <= 0 or not is_probability):
+        scale = "a scale of their own"
+    elif scores.min() >= 0 and np.allclose(sums := scores.sum(1, keepdims=True), sums[0], 0.02):
+        scores, scale = scores / sums, "probabilities"  # Percentages, or votes.
+    elif scores.min() >= 0:
+        warn(
+            f"The scores reach {scores.max():g}, so they are read as logits, but none is "
+            "negative. If they are not, scale them to lie from 0 to 1."
+        )
+    if data.task == "binary" and scores.shape[1] == 2:
+        scores = np.diff(scores) if scale == "logits" else scores[:, 1:]
+    return scores, scale
 
 
 def _whole(cell: str) -> str | None:
@@ -76,8 +130,8 @@ def _labels_of(true: set[str], cells: set[str]) -> dict[str, str]:
     return {cell: cell if cell in true else spelled.get(whole[cell], cell) for cell in whole}
 
 
-def _look(sheet: Sheet, true: set[str], guessed: set[str] | None = None) -> None:
-    """For numbers that are no labels, and for one class under two spellings."""
+def _check_labels(sheet: Sheet, true: set[str], guessed: set[str] | None = None) -> None:
+    """Refuse numbers that are no labels, and warn of one class under two spellings."""
     labels = true | (guessed or set())
     fractions = [each for each in labels - true if as_number(each.replace(",", ".")) % 1 > 0]
     if guessed and 2 * len(fractions) > len(guessed):

@@ -1,6 +1,5 @@
 """Whether two scores differ. Each scorer here gives one score, and a difference is b minus a."""
 
-import dataclasses
 import enum
 import math
 from collections.abc import Callable, Sequence
@@ -8,27 +7,43 @@ from typing import NamedTuple
 
 import numpy as np
 
-from deepml._stats.intervals import ROUNDING, Estimate, Kind, Method, Seeds, Traits, measure
+from deepml._stats.intervals import (
+    ROUNDING,
+    Ends,
+    Estimate,
+    Kind,
+    Method,
+    Seeds,
+    Traits,
+    averaged,
+    estimate,
+    estimate_runs,
+    quantile,
+)
 from deepml._stats.resampling import Array, LeftOut, Resampling, Scorer
-from deepml._stats.seeds import averaged, measure_runs, without_exactness
+from deepml._stats.textbook import delong_error
 
+SMALLEST_SHOWN = 0.001
 _SMALLEST_P = 1e-12
 # A p-value that rests on no more swaps than this is too coarse to be multiplied by Holm's method.
 _FEW_AS_FAR = 10
 
 
 class Procedure(enum.Enum):
+    """The test that a p-value comes from."""
+
     NONE = enum.auto()
     SAME = enum.auto()
     MCNEMAR = enum.auto()
     ALL_SWAPS = enum.auto()
     RANDOM_SWAPS = enum.auto()
+    DELONG = enum.auto()
     SEEDS = enum.auto()
     UNPAIRED = enum.auto()
 
 
 class Difference(NamedTuple):
-    """The interval leaves out 0 only if the p-value is below 1 - level."""
+    """A tested difference. Its interval leaves out 0 only if the p-value is below 1 - level."""
 
     value: float
     low: float
@@ -38,6 +53,19 @@ class Difference(NamedTuple):
     swaps: int = 0  # The random ones that were tried.
     method: Method | None = None  # Of the interval, unless the test has its own.
     widened: bool = False  # Whether the interval was made to hold 0, for the sake of the test.
+    is_bound: bool = False  # Whether the p-value is the least that its swaps can give.
+
+
+class Swaps(NamedTuple):
+    """The outcome of a permutation test."""
+
+    p_value: float
+    drawn: int  # The random swaps, or 0 if all swaps were tried.
+    as_far: int = 0  # Those that parted the models at least as far as they are.
+
+    def is_coarse(self, wanted: int) -> bool:
+        """Tell whether the p-value is so near its floor that `wanted` swaps would do better."""
+        return 0 < self.drawn < wanted and self.p_value * self.drawn < _FEW_AS_FAR
 
 
 UNTESTED = Difference(math.nan, math.nan, math.nan, math.nan)
@@ -52,29 +80,52 @@ def _alpha(level: float) -> float:
 
 
 @np.errstate(invalid="ignore")
-def permutation_p(joined: Scorer, differs: Array, resampling: Resampling) -> float:
-    """The share of swaps, within units, that part the two models at least as far as they are.
+def permutation_test(joined: Scorer, differs: Array, resampling: Resampling) -> list[Swaps]:
+    """For each of K scores, find the share of swaps that part two models at least as far.
 
     `joined` takes 2N weights: for a's results, then for b's. `differs` (N,) marks at least the
-    samples on which those are not the same.
+    samples on which those are not the same. The models trade places within units.
     """
 
     def both(swapped: Array) -> tuple[Array, Array]:
         as_a = np.concatenate([~swapped, swapped], 1)
-        return joined(as_a.astype(np.float64))[:, 0], joined((~as_a).astype(np.float64))[:, 0]
+        return joined(as_a.astype(np.float64)), joined((~as_a).astype(np.float64))
 
     (a,), (b,) = both(np.zeros((1, len(differs)), bool))
-    if not math.isfinite(b - a):
-        return math.nan
+    if not np.isfinite(b - a).any():
+        return [Swaps(math.nan, 0)] * len(a)
     swaps, exhaustive = resampling.swapped(differs)
     gaps = np.concatenate([abs(np.subtract(*both(swapped))) for swapped in swaps])
-    as_far = (gaps >= abs(b - a) - ROUNDING * max(abs(a), abs(b))).sum()
-    observed = 0 if exhaustive else 1
-    return float((as_far + observed) / ((~np.isnan(gaps)).sum() + observed))
+    as_far = (gaps >= abs(b - a) - ROUNDING * np.maximum(abs(a), abs(b))).sum(0)
+    observed, drawn = (0, 0) if exhaustive else (1, resampling.resamples)
+    p_values = (as_far + observed) / ((~np.isnan(gaps)).sum(0) + observed)
+    p_values[~np.isfinite(b - a)] = math.nan
+    return list(map(Swaps, p_values.tolist(), [drawn] * len(a), as_far.tolist()))
+
+
+def swaps_for(tests: int, level: float, shown: bool) -> int:
+    """Count the swaps that let a p-value, corrected for so many tests, get small enough.
+
+    That is a fifth of the limit of significance, and below 0.001 for one that is `shown`.
+    """
+    return round(tests / min(_alpha(level) / 5, SMALLEST_SHOWN if shown else 1))
+
+
+def paired_areas(a: tuple[Array, Array], b: tuple[Array, Array], level: float) -> Difference:
+    """Run the test of DeLong et al. (1988) on two models' placements of the same samples."""
+    from scipy.special import ndtr
+
+    gaps = b[0] - a[0], b[1] - a[1]
+    value, error = float(gaps[0].mean()) if len(gaps[0]) else math.nan, delong_error(*gaps)
+    if not error > ROUNDING:
+        return UNTESTED._replace(value=value)
+    half = float(quantile((1 - level) / 2)) * error
+    ends = max(value - half, -1.0), min(value + half, 1.0)
+    return Difference(value, *ends, 2 * float(ndtr(-abs(value) / error)), Procedure.DELONG)
 
 
 def paired_shares(gains: int, losses: int, samples: int, level: float) -> Difference:
-    """McNemar's exact test, with the adjusted Wald interval of Bonett and Price (2012)."""
+    """Run McNemar's exact test, with the adjusted Wald interval of Bonett and Price (2012)."""
     from scipy.special import bdtr, ndtri
 
     value, (gained, lost) = (gains - losses) / samples, np.add([gains, losses], 1) / (samples + 2)
@@ -87,27 +138,13 @@ def paired_shares(gains: int, losses: int, samples: int, level: float) -> Differ
 
 
 def paired(
-    a: Scorer, b: Scorer, traits: Traits, resampling: Resampling, level: float, p_value: float
+    a: Scorer, b: Scorer, traits: Traits, resampling: Resampling, level: float, test: Swaps
 ) -> Difference:
-    """The difference of two models on the same samples, given its permutation test."""
-    return _of_gap(_measure_gap(a, b, traits, resampling), p_value, level)
-
-
-def swap_test(
-    joined: Scorer, differs: Array, resampling: Resampling, level: float, tests: int
-) -> tuple[float, int]:
-    """The p-value, and the number of random swaps, which is 0 if all swaps were tried.
-
-    As one of many `tests`, a small p-value gets enough swaps to reach a fifth of Holm's limit.
-    """
-    p_value, enough = permutation_p(joined, differs, resampling), round(5 * tests / _alpha(level))
-    if resampling.swapped(differs)[1]:
-        return p_value, 0
-    if tests > 1 and enough > resampling.resamples and p_value * resampling.resamples < _FEW_AS_FAR:
-        return swap_test(
-            joined, differs, dataclasses.replace(resampling, resamples=enough), level, 1
-        )
-    return p_value, resampling.resamples
+    """Estimate the difference of two models on the same samples, given its permutation test."""
+    result = _of_gap(_estimate_gap(a, b, traits, resampling), test.p_value, level)
+    procedure = Procedure.RANDOM_SWAPS if test.drawn else Procedure.ALL_SWAPS
+    is_bound = test.drawn > 0 and test.as_far == 0 and test.p_value > 0
+    return result._replace(test=procedure, swaps=test.drawn, is_bound=is_bound)
 
 
 def paired_runs(
@@ -118,53 +155,53 @@ def paired_runs(
     resampling: Resampling,
     level: float,
 ) -> Difference:
-    """The difference of two means over training runs, all on the same samples.
+    """Test the difference of two means over training runs, all on the same samples.
 
     `differs` (N,) marks the samples on which the runs are not all the same.
     """
-    found = _measure_gap(averaged(a), averaged(b), traits, resampling)
-    sides = [measure_runs(runs, traits, resampling).seeds for runs in (a, b) if len(runs) > 1]
+    result = _estimate_gap(averaged(a), averaged(b), traits, resampling)
+    sides = [estimate_runs(runs, traits, resampling).seeds for runs in (a, b) if len(runs) > 1]
     variance = sum(side.error**2 for side in sides)
     if len(sides) == 1:  # The single run is one draw from seeds that vary as the other side's do.
         error = np.hypot(sides[0].error, sides[0].of_one_run().error)
-        found = found._replace(seeds=sides[0]._replace(error=error))
-    elif np.all(variance > 0):
+        result = result._replace(seeds=sides[0]._replace(error=error))
+    elif variance > 0:
         freedom = variance**2 / sum(side.error**4 / side.freedom for side in sides)
-        found = found._replace(seeds=Seeds(np.sqrt(variance), freedom))
+        result = result._replace(seeds=Seeds(np.sqrt(variance), freedom))
     # No number of seeds says more than the units that differ could, if all of them agreed.
     differing = len(np.unique(resampling.unit_of_sample[differs]))
-    floor = 2.0 ** (1 - min(differing, float(found.traits.support[0])))
-    p_value = max(_inverted(lambda level: _ends(found, level)), min(floor, 1.0))
-    return _of_gap(found, p_value, level)._replace(test=Procedure.SEEDS)
+    floor = 2.0 ** (1 - min(differing, float(result.traits.units)))
+    p_value = max(_inverted(result.interval), min(floor, 1.0))
+    return _of_gap(result, p_value, level)._replace(test=Procedure.SEEDS)
 
 
 @np.errstate(invalid="ignore")
 def unpaired(a: Estimate, b: Estimate, level: float) -> Difference:
-    """The difference on independent samples, from each side's own interval (Zou and Donner)."""
-    value = float(b.value[0] - a.value[0])
+    """Test a difference on independent samples, from each side's interval (Zou and Donner)."""
+    value = float(b.value - a.value)
     a, b = _with_seeds_of(b, a), _with_seeds_of(a, b)
 
-    def ends(level: float) -> tuple[float, float]:
-        (a_down, a_up), (b_down, b_up) = (x.interval(level)[:, 0] - x.value for x in (a, b))
+    def ends(level: float) -> Ends:
+        (a_down, a_up), (b_down, b_up) = (np.subtract(x.interval(level), x.value) for x in (a, b))
         return value - math.hypot(b_down, a_up), value + math.hypot(b_up, a_down)
 
     return Difference(value, *ends(level), _inverted(ends), Procedure.UNPAIRED)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Holm's correction for asking several questions. A NaN is no question."""
+    """Correct p-values for their number, by Holm's method. NaN does not count."""
     given = np.array(p_values, np.float64)
     order = given.argsort()[: (~np.isnan(given)).sum()]
     given[order] = np.maximum.accumulate(given[order] * np.arange(len(order), 0, -1)).clip(max=1)
     return given.tolist()
 
 
-def _with_seeds_of(lender: Estimate, found: Estimate) -> Estimate:
-    lends = math.isinf(found.seeds.freedom) and math.isfinite(lender.seeds.freedom)
-    return found._replace(seeds=lender.seeds.of_one_run()) if lends else found
+def _with_seeds_of(lender: Estimate, result: Estimate) -> Estimate:
+    lends = math.isinf(result.seeds.freedom) and math.isfinite(lender.seeds.freedom)
+    return result._replace(seeds=lender.seeds.of_one_run()) if lends else result
 
 
-def _measure_gap(a: Scorer, b: Scorer, traits: Traits, resampling: Resampling) -> Estimate:
+def _estimate_gap(a: Scorer, b: Scorer, traits: Traits, resampling: Resampling) -> Estimate:
     def gap(weights: Array | LeftOut) -> Array:
         first, second = a(weights), b(weights)
         rounding = abs(second - first) < ROUNDING * abs(first)
@@ -172,18 +209,12 @@ def _measure_gap(a: Scorer, b: Scorer, traits: Traits, resampling: Resampling) -
 
     span = traits.highest - traits.lowest
     # Noise adds to both sides' gaps, so their difference has no known direction.
-    traits = traits._replace(kind=np.where(traits.kind == Kind.GAPS, Kind.KINKED, traits.kind))
-    traits = without_exactness(traits)._replace(lowest=-span, highest=span)
-    return measure(gap, traits._replace(wald_error=np.nan, optimism=np.nan), resampling)
+    kind = Kind.KINKED if traits.kind is Kind.GAPS else traits.combined().kind
+    return estimate(gap, [Traits(kind, -span, span, traits.units, traits.freedom)], resampling)[0]
 
 
-def _ends(found: Estimate, level: float) -> tuple[float, float]:
-    low, high = found.interval(level)[:, 0].tolist()
-    return low, high
-
-
-def _inverted(ends: Callable[[float], tuple[float, float]]) -> float:
-    """The p-value that a family of intervals implies: 1 minus the level at which one reaches 0."""
+def _inverted(ends: Callable[[float], Ends]) -> float:
+    """Return the p-value that intervals imply: 1 minus the level at which one reaches 0."""
     from scipy.optimize import brentq
 
     def clearance(log_p: float) -> float:
@@ -199,20 +230,20 @@ def _inverted(ends: Callable[[float], tuple[float, float]]) -> float:
 
 
 def _of_gap(gap: Estimate, p_value: float, level: float) -> Difference:
-    found = Difference(float(gap.value[0]), *_ends(gap, level), p_value)
-    return _widened(found, level, gap.traits.highest[0])._replace(method=Method(gap.method()[0]))
+    result = Difference(float(gap.value), *gap.interval(level), p_value)
+    return _widened(result, level, gap.traits.highest)._replace(method=gap.method)
 
 
-def _widened(found: Difference, level: float, span: float) -> Difference:
-    """An interval claims no difference that its test does not.
+def _widened(result: Difference, level: float, span: float) -> Difference:
+    """Widen an interval to hold 0 if its test finds no difference.
 
     The end that faces 0 moves out to where a normal estimate with that p-value would have it.
     """
     from scipy.special import ndtri
 
-    value, low, high, p_value = found[:4]
+    value, low, high, p_value = result[:4]
     if not (p_value >= _alpha(level) and (low > 0 or high < 0)):
-        return found
+        return result
     reach = ndtri(_alpha(level) / 2) / min(ndtri(p_value / 2), -ROUNDING)
     end = float(np.clip(value * (1 - reach), -span, span))
-    return found._replace(low=min(low, end), high=max(high, end), widened=True)
+    return result._replace(low=min(low, end), high=max(high, end), widened=True)

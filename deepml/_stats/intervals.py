@@ -1,13 +1,29 @@
-"""Intervals that keep their level on small samples. benchmarks/coverage.py checks that."""
+"""Our intervals, which keep their level on small samples. benchmarks/coverage.py checks that.
+
+`estimate` measures a score's spread. `Estimate.method` then picks the method from the score's
+`Traits`, and `Estimate.interval` applies it.
+"""
 
 import enum
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from deepml._stats.resampling import Array, Resampling, Scorer
-from deepml._stats.spread import Spread, bootstrap, jackknife
+from deepml._stats.resampling import (
+    Array,
+    LeftOut,
+    Resampling,
+    Scorer,
+    Spread,
+    bootstrap,
+    jackknife,
+)
+
+Ends = tuple[float, float]
+NO_ENDS = math.nan, math.nan
 
 # An error below this share of the score is rounding.
 ROUNDING = 1e-12
@@ -25,22 +41,24 @@ _BIAS_AT_A_KINK = 4.0
 FEW_FOR_GAPS, _ALL_NOISE = 300, 0.25
 
 
-class Kind(enum.IntEnum):
-    PROPORTION = enum.auto()  # of independent samples that are each right or wrong
-    COUNTED = enum.auto()  # any other smooth score of single predictions: F1, AUROC
-    MEASURED = enum.auto()  # a smooth score of amounts that may have outliers: IoU, RMSE
-    STEPPED = enum.auto()  # jumps as a cut moves: the sensitivity at a specificity
-    KINKED = enum.auto()  # takes minima: the worst tenth
-    GAPS = enum.auto()  # sums absolute gaps, which noise makes larger: a calibration error
-    PROPORTIONS = enum.auto()  # the mean of several, each of other samples: balanced accuracy
+class Kind(enum.Enum):
+    """The sort of score, which decides how its interval is made."""
+
+    PROPORTION = enum.auto()  # Of independent samples that are each right or wrong.
+    MEAN_OF_PROPORTIONS = enum.auto()  # Each of other samples, as in balanced accuracy.
+    COUNTED = enum.auto()  # Any other smooth score of single predictions: F1, AUROC.
+    MEASURED = enum.auto()  # A smooth score of amounts that may have outliers: IoU, RMSE.
+    STEPPED = enum.auto()  # Jumps as a cut moves: the sensitivity at a specificity.
+    KINKED = enum.auto()  # Takes minima: the worst tenth.
+    GAPS = enum.auto()  # Sums absolute gaps, which noise makes larger: a calibration error.
 
 
-ROUGH = (Kind.STEPPED, Kind.KINKED, Kind.GAPS)
-BY_FORMULA = (Kind.PROPORTION, Kind.PROPORTIONS)
-_WITH_OUTLIERS = (Kind.MEASURED, Kind.KINKED, Kind.GAPS)
+NOT_SMOOTH = Kind.STEPPED, Kind.KINKED, Kind.GAPS
+WITH_OUTLIERS = Kind.MEASURED, Kind.KINKED, Kind.GAPS
+_BY_FORMULA = Kind.PROPORTION, Kind.MEAN_OF_PROPORTIONS
 
 
-class Method(enum.IntEnum):
+class Method(enum.Enum):
     """How an interval came about, or why there is none."""
 
     EXACT = enum.auto()
@@ -48,227 +66,254 @@ class Method(enum.IntEnum):
     JACKKNIFE = enum.auto()
     BOOTSTRAP = enum.auto()
     UNSEEN = enum.auto()
+    BCA = enum.auto()
+    GAFFKE = enum.auto()
+    DELONG = enum.auto()
     NO_VALUE = enum.auto()
     TOO_FEW = enum.auto()
     NO_SPREAD = enum.auto()
-    BCA = enum.auto()
     NO_BCA = enum.auto()
-    GAFFKE = enum.auto()
     NO_GAFFKE = enum.auto()
+    NO_DELONG = enum.auto()
+    NO_VARIANCE = enum.auto()
+
+
+class Wald(NamedTuple):
+    """The adjusted Wald interval of a mean of independent proportions (Price and Bonett 2004)."""
+
+    shift: float  # Of its middle, from the score.
+    error: float
+
+    @classmethod
+    def of(cls, shares: Array, trials: Array) -> "Wald":
+        """Deal two successes and two failures over the proportions.
+
+        That is too little for very many of them, so the error is no less than the unbiased one.
+        """
+        added = 2 / len(shares)
+        adjusted = (shares * trials + added) / (trials + 2 * added)
+        variance = max(
+            (adjusted * (1 - adjusted) / (trials + 2 * added)).sum(),
+            (shares * (1 - shares) / (trials - 1).clip(min=1)).sum(),
+        )
+        return cls((adjusted - shares).mean(), np.sqrt(variance) / len(shares))
+
+    def ends(self, value: float, tail: float) -> Ends:
+        middle, half = value + self.shift, quantile(tail) * self.error
+        return min(middle - half, value), max(middle + half, value)
 
 
 class Traits(NamedTuple):
-    """What is known of K scores beforehand. Each field is (K,), or one value for all."""
+    """What a score says about itself, before any resampling."""
 
-    kind: Any
-    lowest: Any = -np.inf
-    highest: Any = np.inf
-    support: Any = np.inf  # the units that the score rests on, if those are not all
-    freedom: Any = np.inf  # a limit to the degrees of freedom, from the same knowledge
-    trials: Any = np.nan  # of a weighted proportion: as many equal samples as it is worth
-    # Of a mean of proportions: what `adjusted_wald` gives.
-    wald_shift: Any = np.nan
-    wald_error: Any = np.nan
-    # Of a score v that runs high on few units: the bias to allow for, over v (1 - v).
-    optimism: Any = np.nan
+    kind: Kind
+    lowest: float = -math.inf
+    highest: float = math.inf
+    units: float = math.inf  # How many it rests on. A class in five images has five.
+    freedom: float = math.inf  # A limit to the degrees of freedom, if few units weigh the most.
+    trials: float | None = None  # As many equal samples as a weighted proportion is worth.
+    wald: Wald | None = None  # Of a mean of proportions.
+    optimism: float | None = None  # The known bias of a score v, divided by v (1 - v).
 
-    def for_each(self, scores: int) -> "Traits":
-        return Traits(*(np.broadcast_to(field, scores) for field in self))
+    def combined(self) -> "Traits":
+        """Return the traits of a mean or a difference of such scores, which is no proportion."""
+        kind = Kind.COUNTED if self.kind in _BY_FORMULA else self.kind
+        return self._replace(kind=kind, trials=None)
 
 
 class Seeds(NamedTuple):
     """What training again would add to the error of a mean over several runs."""
 
-    error: Any = 0.0
-    freedom: Any = np.inf
+    error: float = 0.0
+    freedom: float = math.inf
 
     def of_one_run(self) -> "Seeds":
-        return Seeds(self.error * np.sqrt(self.freedom + 1), self.freedom)
+        return Seeds(self.error * math.sqrt(self.freedom + 1), self.freedom)
 
 
-class Chosen(NamedTuple):
-    """Intervals by a method that was asked for."""
+class Requested(NamedTuple):
+    """An interval by a method that the user asked for."""
 
-    method: Array
-    ends: Callable[[float], Array]  # From the share in each tail to (low | high, K).
+    method: Method
+    ends: Callable[[float], Ends] = lambda tail: NO_ENDS  # From the share in each tail.
 
 
 class Estimate(NamedTuple):
-    """K scores with all that their intervals need, at any level."""
+    """A score with all that its interval needs, at any level. Its floats are NumPy's."""
 
-    value: Array
+    value: float
     spread: Spread
     traits: Traits
     seeds: Seeds = Seeds()
-    chosen: Chosen | None = None
+    requested: Requested | None = None
 
-    def method(self) -> Array:
-        if self.chosen is not None:
-            return self.chosen.method
-        value, error, traits = self.value, self.spread.error, self.traits
-        flat = error <= ROUNDING * abs(value)
-        cases = {
-            Method.NO_VALUE: ~np.isfinite(value),
-            Method.EXACT: (traits.kind == Kind.PROPORTION) & (traits.support >= 1),
-            Method.ADJUSTED_WALD: traits.kind == Kind.PROPORTIONS,
-            Method.TOO_FEW: (traits.support <= 1) | ~np.isfinite(error),
-            Method.UNSEEN: flat & np.isfinite(traits.highest - traits.lowest),
-            Method.NO_SPREAD: flat & (self.seeds.error == 0),
-            Method.BOOTSTRAP: np.isin(traits.kind, ROUGH),
-        }
-        return np.select(list(cases.values()), list(cases), Method.JACKKNIFE)
+    @property
+    def method(self) -> Method:
+        traits, error = self.traits, self.spread.error
+        if not math.isfinite(self.value):
+            return Method.NO_VALUE
+        if self.requested:
+            return self.requested.method
+        if traits.kind is Kind.PROPORTION and traits.units >= 1:
+            return Method.EXACT
+        if traits.kind is Kind.MEAN_OF_PROPORTIONS:
+            return Method.ADJUSTED_WALD
+        if traits.units <= 1 or not math.isfinite(error):
+            return Method.TOO_FEW
+        if error <= ROUNDING * abs(self.value):  # All units score alike.
+            if math.isfinite(traits.highest - traits.lowest):
+                return Method.UNSEEN
+            if self.seeds.error == 0:
+                return Method.NO_SPREAD
+        return Method.BOOTSTRAP if traits.kind in NOT_SMOOTH else Method.JACKKNIFE
 
     @np.errstate(all="ignore")
-    def interval(self, level: float) -> Array:
-        """(low | high, K)."""
-        tail, traits = (1 - level) / 2, self.traits
-        ends = self._ours(tail) if self.chosen is None else self.chosen.ends(tail)
-        by_seeds = _quantile(tail, self.seeds.freedom) * self.seeds.error
-        down, up = np.hypot(ends - self.value, by_seeds)
-        ends = np.where(by_seeds == 0, ends, [self.value - down, self.value + up])
-        return np.clip(ends, traits.lowest, traits.highest)
+    def interval(self, level: float) -> Ends:
+        tail, value, traits = (1 - level) / 2, self.value, self.traits
+        low, high = self.requested.ends(tail) if self.requested else self._own_interval(tail)
+        if self.seeds.error and (half := quantile(tail, self.seeds.freedom) * self.seeds.error):
+            low, high = value - np.hypot(low - value, half), value + np.hypot(high - value, half)
+        low, high = (float(min(max(end, traits.lowest), traits.highest)) for end in (low, high))
+        return low, high
 
-    def _ours(self, tail: float) -> Array:
-        method, traits, wald = self.method(), self.traits, self._wald(tail)
-        ends = np.select(
-            [
-                method == Method.EXACT,
-                method == Method.ADJUSTED_WALD,
-                method == Method.UNSEEN,
-                (method == Method.JACKKNIFE) | (method == Method.BOOTSTRAP),
-            ],
-            [self._exact(tail), wald, self._unseen(tail), self._student(tail)],
-            np.nan,
-        )
+    def _own_interval(self, tail: float) -> Ends:
+        method, value, traits = self.method, self.value, self.traits
+        if method is Method.EXACT:
+            ends = _clopper_pearson(round(value * traits.units), traits.units, tail)
+        elif method is Method.ADJUSTED_WALD and traits.wald:
+            ends = traits.wald.ends(value, tail)
+        elif method is Method.UNSEEN:
+            ends = self._unseen(tail)
+        elif method in (Method.JACKKNIFE, Method.BOOTSTRAP):
+            ends = self._student(tail)
+        else:
+            return NO_ENDS
         # A few heavy samples that happen to be right hide their noise from the jackknife, and so
         # does a small class without a mistake.
-        weighted = _clopper_pearson(self.value * traits.trials, traits.trials, tail)
-        for least in (weighted, wald):
-            ends = np.where([least[0] < ends[0], least[1] > ends[1]], least, ends)
+        if traits.trials is not None:
+            ends = _holding(ends, _clopper_pearson(value * traits.trials, traits.trials, tail))
+        return _holding(ends, traits.wald.ends(value, tail)) if traits.wald else ends
+
+    def _unseen(self, tail: float) -> Ends:
+        """Allow for a share of the population that the sample missed, and that scores anything."""
+        value, share = self.value, 1 - tail ** (1 / self.traits.units)
+        bounds = self.traits.lowest, self.traits.highest
+        low, high = (value + share * (b - value) if math.isfinite(b) else math.nan for b in bounds)
+        return low, high
+
+    def _student(self, tail: float) -> Ends:
+        """Return Student's interval, adjusted for the score's bounds, skew and bias."""
+        value, spread, traits = self.value, self.spread, self.traits
+        half = quantile(tail, max(min(traits.freedom, spread.freedom), 1)) * spread.error
+        below, above = value - traits.lowest, traits.highest - value
+        down, up = _toward_bound(half, below, above), _toward_bound(half, above, below)
+        if traits.kind in WITH_OUTLIERS:
+            down = np.maximum(down, half * _lean(-spread.skew, below, above, traits.units, tail))
+            up = np.maximum(up, half * _lean(spread.skew, above, below, traits.units, tail))
+        if traits.kind is Kind.GAPS:  # Noise only ever adds to gaps, so both ends come down.
+            up = max(up - max(spread.bias, 0), 0)
+        bias = self._bias()
+        ends = value - down - max(bias, 0), value + up - min(bias, 0)
+        if below == 0 or above == 0:  # Then the sample shows nothing of the model's mistakes.
+            low, high = self._unseen(tail)
+            return np.fmin(ends[0], low), np.fmax(ends[1], high)
         return ends
 
-    def _wald(self, tail: float) -> Array:
-        middle = self.value + self.traits.wald_shift
-        half = _quantile(tail, np.inf) * self.traits.wald_error
-        return np.array(
-            [np.minimum(middle - half, self.value), np.maximum(middle + half, self.value)]
-        )
-
-    def _exact(self, tail: float) -> Array:
-        trials = self.traits.support
-        return _clopper_pearson(np.round(self.value * trials), trials, tail)
-
-    def _unseen(self, tail: float) -> Array:
-        """All units score alike, but a share of the population may score anything, unseen."""
-        share = 1 - tail ** (1 / self.traits.support)
-        bounds = np.array([self.traits.lowest, self.traits.highest])
-        return self.value + share * np.where(np.isinf(bounds), np.nan, bounds - self.value)
-
-    def _student(self, tail: float) -> Array:
-        value, spread, traits = self.value, self.spread, self.traits
-        freedom = np.fmin(spread.freedom, traits.freedom).clip(min=1)
-        half = _quantile(tail, freedom) * spread.error
-        down, up = _bent(half, value - traits.lowest, traits.highest - value)
-        leaning = np.maximum([down, up], half * self._lean(tail))
-        down, up = np.where(np.isin(traits.kind, _WITH_OUTLIERS), leaning, [down, up])
-
-        bias = self._bias()
-        # Noise only ever adds to gaps, so both ends come down.
-        up = np.where(traits.kind == Kind.GAPS, (up - spread.bias.clip(min=0)).clip(min=0), up)
-        low, high = value - down - bias.clip(min=0), value + up - bias.clip(max=0)
-        # On a bound, the sample shows nothing of the mistakes that the model does make.
-        on_bound = (value == traits.lowest) | (value == traits.highest)
-        unseen = np.where(on_bound, self._unseen(tail), np.nan)
-        return np.array([np.fmin(low, unseen[0]), np.fmax(high, unseen[1])])
-
-    def _bias(self) -> Array:
-        """What an interval allows for."""
-        bias, error, kind = self.spread.bias, self.spread.error, self.traits.kind
-        # A bias within a fraction of the error costs no coverage, and is mostly noise.
-        slight = np.clip(bias, -error / 8, error / 8)
-        at_kinks = np.fmax(FEW_FOR_GAPS / self.traits.support, bias / self.value / _ALL_NOISE)
-        faded = 1 + (_BIAS_AT_A_KINK - 1) * at_kinks.clip(max=1)
-        known = self.traits.optimism * self.value * (1 - self.value)
-        return np.select(
-            [~np.isnan(known), kind == Kind.COUNTED, kind == Kind.KINKED, kind == Kind.GAPS],
-            [known, bias - slight, bias * _BIAS_AT_A_KINK, bias * faded],
-            bias,
-        )
-
-    def _lean(self, tail: float) -> Array:
-        """(down | up, K): each side's least length, in units of the plain half width."""
-        value, traits = self.value, self.traits
-        near_low, near_high = 1 / (value - traits.lowest), 1 / (traits.highest - value)
-        room_above = np.nan_to_num((near_low - near_high) / (near_low + near_high))
-        assumed = _ASSUMED_SKEW * room_above / np.sqrt(traits.support)
-        sides = np.array([[-1], [1]])
-        skew = np.maximum(sides * self.spread.skew, sides * assumed)
-        # The first term of the Cornish-Fisher expansion of Student's statistic.
-        z = np.maximum(_quantile(tail, np.inf), ROUNDING)
-        lean = 1 + np.clip(skew * (2 * z**2 + 1) / (6 * z), 0, _MOST_LEAN)
-        # A score with one bound shrinks with its error, so the side of that bound may be short.
-        return np.where(sides * room_above == -1, 0, lean)
+    def _bias(self) -> float:
+        """Return the bias that the interval allows for."""
+        value, (error, bias, _, _), traits = self.value, self.spread, self.traits
+        if traits.optimism is not None:
+            return traits.optimism * value * (1 - value)
+        if traits.kind is Kind.COUNTED:  # A bias far within the error is mostly noise.
+            return bias - min(max(bias, -error / 8), error / 8)
+        if traits.kind is Kind.KINKED:
+            return bias * _BIAS_AT_A_KINK
+        if traits.kind is Kind.GAPS:
+            at_kinks = min(max(FEW_FOR_GAPS / traits.units, bias / value / _ALL_NOISE), 1)
+            return bias * (1 + (_BIAS_AT_A_KINK - 1) * at_kinks)
+        return bias
 
 
-def adjusted_wald(shares: Array, trials: Array) -> tuple[float, float]:
-    """For the mean of independent proportions: the shift of its interval's middle, and its error.
+def _holding(ends: Ends, other: Ends) -> Ends:
+    return min(ends[0], other[0]), max(ends[1], other[1])
 
-    Two successes and two failures are dealt over them (Price and Bonett 2004). That is too little
-    for very many, so the error is no less than the unbiased one.
+
+def _toward_bound(half: float, room: float, other_room: float) -> float:
+    """Return one side's length, if the interval is even on a scale without bounds.
+
+    That is the logit for two bounds, the logarithm for one, and the score's own scale for none.
+    `room` is the distance to this side's bound.
     """
-    added = 2 / len(shares)
-    adjusted = (shares * trials + added) / (trials + 2 * added)
-    variance = max(
-        (adjusted * (1 - adjusted) / (trials + 2 * added)).sum(),
-        (shares * (1 - shares) / (trials - 1).clip(min=1)).sum(),
-    )
-    return (adjusted - shares).mean(), np.sqrt(variance) / len(shares)
+    slope = 1 / room + 1 / other_room
+    if not 0 < slope < math.inf:
+        return half
+    length = 1 / (slope / np.expm1(min(half * slope, 700)) + 1 / room)
+    return min(length, _MOST_BEND * half) if math.isinf(room + other_room) else length
 
 
-def _clopper_pearson(right: Array, trials: Array, tail: float) -> Array:
+def _lean(skew: float, room: float, other_room: float, units: float, tail: float) -> float:
+    """Return one side's least length, in plain half widths, for a score skewed toward that side."""
+    more_room = (1 / other_room - 1 / room) / (1 / other_room + 1 / room)
+    if more_room == -1:  # A score with one bound shrinks with its error, so that side may be short.
+        return 0
+    assumed = 0 if math.isnan(more_room) else _ASSUMED_SKEW * more_room / math.sqrt(units)
+    # The first term of the Cornish-Fisher expansion of Student's statistic.
+    z = max(quantile(tail), ROUNDING)
+    return 1 + min(max(max(skew, assumed) * (2 * z**2 + 1) / (6 * z), 0), _MOST_LEAN)
+
+
+def _clopper_pearson(right: float, trials: float, tail: float) -> Ends:
     from scipy.special import betaincinv
 
     wrong = trials - right
-    low = np.where(right <= 0, 0, betaincinv(right, wrong + 1, tail))
-    return np.array([low, np.where(wrong <= 0, 1, 1 - betaincinv(wrong, right + 1, tail))])
+    low = 0 if right <= 0 else betaincinv(right, wrong + 1, tail)
+    return low, 1 if wrong <= 0 else 1 - betaincinv(wrong, right + 1, tail)
 
 
-def _quantile(tail: float, freedom: Any) -> Array:
+@functools.lru_cache(maxsize=64)
+def quantile(tail: float, freedom: float = math.inf) -> float:
+    """Return the upper quantile of Student's distribution, by default the normal one."""
     from scipy.special import stdtrit
 
-    return -stdtrit(np.minimum(freedom, 1e9), tail)
-
-
-def _bent(half: Array, below: Array, above: Array) -> Array:
-    """(down | up, K) of an interval that is even on a scale which puts the bounds at infinity.
-
-    That is the logit for two bounds, the logarithm for one, and the score's own scale for none.
-    `below` and `above` are the distances to the bounds.
-    """
-    slope = 1 / below + 1 / above
-    grown = np.expm1(np.minimum(half * slope, 700))
-    bent = 1 / (slope / grown + 1 / np.array([below, above]))
-    bent = np.where(np.isinf(below + above), np.minimum(bent, _MOST_BEND * half), bent)
-    return np.where((slope > 0) & (slope < np.inf), bent, half)
+    return -stdtrit(min(freedom, 1e9), tail)
 
 
 @np.errstate(invalid="ignore")  # A score may be infinite.
-def measure(scorer: Scorer, traits: Traits, resampling: Resampling) -> Estimate:
-    """Score the samples as given, and again as often as the kinds of these scores need."""
-    value = scorer(resampling.as_given())[0]
-    traits = traits.for_each(len(value))
-    outside = (value < traits.lowest - ROUNDING) | (value > traits.highest + ROUNDING)
-    traits = traits._replace(
-        lowest=np.where(outside, -np.inf, np.fmin(traits.lowest, value)),
-        highest=np.where(outside, np.inf, np.fmax(traits.highest, value)),
-        support=np.minimum(traits.support, resampling.units),
-    )
-    spread = Spread.unknown(len(value))
-    rough = np.isin(traits.kind, ROUGH)
-    for way, wanted in (
-        (bootstrap, rough),
-        (jackknife, ~rough & ~np.isin(traits.kind, BY_FORMULA)),
-    ):
-        if resampling.units > 1 and (wanted & np.isfinite(value)).any():
-            spread = Spread(*np.where(wanted, way(scorer, value, resampling), spread))
-    return Estimate(value, spread, traits)
+def estimate(scorer: Scorer, traits: Sequence[Traits], resampling: Resampling) -> list[Estimate]:
+    """Score the samples as given, and again as often as these K scores need."""
+    values, units = scorer(resampling.as_given())[0], resampling.units
+    spreads, estimates = {}, []
+    for at, (value, own) in enumerate(zip(values, traits, strict=True)):
+        spread = Spread()
+        if units > 1 and math.isfinite(value) and own.kind not in _BY_FORMULA:
+            measure = bootstrap if own.kind in NOT_SMOOTH else jackknife
+            if measure not in spreads:
+                spreads[measure] = measure(scorer, values, resampling)
+            spread = spreads[measure][at]
+        lowest, highest = min(own.lowest, value), max(own.highest, value)
+        if lowest < own.lowest - ROUNDING or highest > own.highest + ROUNDING:
+            lowest, highest = -math.inf, math.inf  # A user's metric has stated wrong bounds.
+        own = own._replace(lowest=lowest, highest=highest, units=min(own.units, units))
+        estimates.append(Estimate(value, spread, own))
+    return estimates
+
+
+def averaged(runs: Sequence[Scorer]) -> Scorer:
+    return (lambda weights: np.mean([run(weights) for run in runs], 0)) if runs[1:] else runs[0]
+
+
+def estimate_runs(runs: Sequence[Scorer], traits: Traits, resampling: Resampling) -> Estimate:
+    """Estimate the mean score of training runs, covering both the test sample and the seeds.
+
+    Runs differ on a test set partly by that set's luck, which the samples' error holds already.
+    Only the rest of their variance is laid to the seeds.
+    """
+    count = len(runs)
+
+    def mean_and_deviations(weights: Array | LeftOut) -> Array:
+        each = np.array([run(weights) for run in runs])
+        return np.concatenate([each.mean(0), *(each - each.mean(0))], 1)
+
+    mean, *each = estimate(mean_and_deviations, [traits.combined()] * (count + 1), resampling)
+    excess = sum(run.value**2 - np.nan_to_num(run.spread.error) ** 2 for run in each)
+    return mean._replace(seeds=Seeds(np.sqrt(max(excess, 0) / (count - 1) / count), count - 1))

@@ -13,12 +13,12 @@ from torchmetrics import Metric
 from deepml._batch.devices import moved, on_host, wide_float, without_autocast
 from deepml._batch.options import parse_missing, spelled_missing
 from deepml._batch.shapes import same_entries
-from deepml._batch.tally import BAD_TARGETS, FLAGS, NAN_SCORES, Vote
+from deepml._batch.tally import BAD_TARGETS, FLAGS, NAN_SCORES, IsLogits
 from deepml._batch.tensors import not_missing
 from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
 from deepml._engine.states import State
-from deepml._per_sample.base import Frame, Values
+from deepml._per_sample.base import ReportContext, Values
 from deepml._per_sample.summing import SumMetric
 
 _PLAIN = bool, int, float, str, tuple, list, Tensor, type(None)
@@ -138,23 +138,24 @@ class AdditiveMetric(SumMetric):
         )
         return torch.cat([flags, samples]), sums.flatten()
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
+    def _value(self, state: State, logits: IsLogits) -> Tensor:
         value = self.score(*state[1].unbind())
         if not isinstance(value, Tensor) or value.ndim:
             got = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
             raise ValueError(f"score must give one number as a tensor, got {got}.")
         return value.to(state[1].dtype).where(state[0][FLAGS] > 0, math.nan)
 
-    def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
+    def _rows_for(self, context: ReportContext) -> tuple[str, tuple[int, int, int]]:
         if self._void_values:
-            frame.check_void(self._void_values)
-        elif frame.void:
+            context.check_void(self._void_values)
+        elif context.void:
             self._checker.warn_once(
-                f"The report ignores targets of {list(frame.void)}, but {type(self).__name__} gets "
-                "them all. Give it the same ignore_index, unless its `measure` leaves them out."
+                f"The report ignores targets of {list(context.void)}, but {type(self).__name__} "
+                "gets them all. Give it the same ignore_index, unless its `measure` leaves them "
+                "out."
             )
         # Nothing tells what a user's terms depend on, so no other key may share them.
-        digest = hashlib.sha256(frame.key.encode(errors="replace")).hexdigest()[:16]
+        digest = hashlib.sha256(context.key.encode(errors="replace")).hexdigest()[:16]
         return f"own_terms_{digest}", (1, len(self.terms), 1)
 
     def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:

@@ -16,15 +16,14 @@ from deepml._batch.options import (
     parse_settings,
 )
 from deepml._batch.samples import in_range
-from deepml._batch.tally import FLAGS, Form, Vote
+from deepml._batch.tally import FLAGS, Form, IsLogits
 from deepml._engine.counting import CountingMetric
 from deepml._engine.source import Source
 from deepml._engine.states import State
-from deepml._per_sample import mistakes, wording
-from deepml._per_sample.base import Frame, Scoring, Values
-from deepml._per_sample.count_scores import WholeMatrix
-from deepml._per_sample.counts import count_rows
-from deepml._per_sample.terms import Summed, TermRows, entries
+from deepml._per_sample import wording
+from deepml._per_sample.base import ReportContext, Scoring, Values
+from deepml._per_sample.counts import WholeMatrix, count_rows
+from deepml._per_sample.terms import Summed, TermRows, cost_terms, entries
 from deepml._per_sample.wording import Wording
 from deepml._stats.intervals import Kind
 
@@ -56,13 +55,13 @@ class _WholeMatrixMetric(CountingMetric):
     @abstractmethod
     def _score(self, hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor: ...
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
+    def _value(self, state: State, logits: IsLogits) -> Tensor:
         return self._of_cells(self._form, self._wide(state[0][None, FLAGS:]), logits)[0]
 
     def _wide(self, cells: Tensor) -> Tensor:
         return (in_range(cells) if self._weighted else cells).to(wide_float(cells.device))
 
-    def _of_cells(self, form: Form, cells: Tensor, logits: Vote = False) -> Tensor:
+    def _of_cells(self, form: Form, cells: Tensor, logits: IsLogits = False) -> Tensor:
         """(R, cells) -> (R,)"""
         hits, predicted, targets = form.margins(cells, logits)
         total = targets.sum(-1, keepdim=True)
@@ -71,12 +70,12 @@ class _WholeMatrixMetric(CountingMetric):
         scores = scores.masked_fill(total[..., 0] == 0, math.nan)
         return scores.nanmean(1) if form.layout == "binary" else scores
 
-    def _scoring(self, frame: Frame) -> Scoring:
+    def _scoring(self, context: ReportContext) -> Scoring:
         bounds = self.plot_lower_bound or 0, 1
         score = functools.partial(
             WholeMatrix, formula=self._of_cells, bounds=bounds, is_mean_recall=self._is_mean_recall
         )
-        return Scoring(count_rows(frame, self._settings), score)
+        return Scoring(count_rows(context, self._settings), score)
 
 
 def _covariance(hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
@@ -196,27 +195,27 @@ class CohenKappa(_WholeMatrixMetric):
         scores = scores.masked_fill(scores.isnan(), self._zero_division)
         return scores.masked_fill(total == 0, math.nan)
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
+    def _value(self, state: State, logits: IsLogits) -> Tensor:
         if not self._power:
             return super()._value(state, logits)
         matrix = self._wide(self._matrix(state[0], logits))
         cost = (matrix * self._costs(matrix)).sum()
         return self._of_costs(cost, matrix.sum(0)[:-1], matrix.sum(1))
 
-    def _scoring(self, frame: Frame) -> Scoring:
+    def _scoring(self, context: ReportContext) -> Scoring:
         if not self._power:
-            return super()._scoring(frame)
-        settings = frame.agreed(self._settings)
+            return super()._scoring(context)
+        settings = context.agreed(self._settings)
 
         def read(source: Source) -> State:
             like = source.preds.new_zeros((), dtype=wide_float(source.preds.device))
-            return mistakes.cost_terms(source, settings, self._costs(like))
+            return cost_terms(source, settings, self._costs(like))
 
         def formula(sums: Tensor) -> Values:
             return Values(self._of_costs(sums[:, 0].sum(1), sums[:, 1], sums[:, 2]), None)
 
         rows = TermRows(
-            frame.named(f"cost{self._power}_terms", settings.spelled()),
+            context.named(f"cost{self._power}_terms", settings.spelled()),
             (1, 3, self._form.classes),
             read,
         )

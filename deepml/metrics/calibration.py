@@ -9,14 +9,14 @@ from torch import Tensor
 from deepml import plotting
 from deepml._batch.arguments import positive_int
 from deepml._batch.options import IgnoreIndex, parse_settings
-from deepml._batch.tally import FLAGS, Vote, by_vote
+from deepml._batch.tally import FLAGS, IsLogits, as_interpreted
 from deepml._engine.faults import finished, refuse_bad_values, with_weights
 from deepml._engine.metric import StreamingMetric
 from deepml._engine.source import Source
 from deepml._engine.states import State
 from deepml._kernels import fused, likelihood
 from deepml._kernels.likelihood import calibration
-from deepml._per_sample.base import Frame, Scoring
+from deepml._per_sample.base import ReportContext, Scoring
 from deepml._per_sample.calibration import SparseGaps, gap_terms, of_gaps
 from deepml._per_sample.terms import Summed, TermRows, entries
 from deepml._stats.intervals import Kind
@@ -80,27 +80,27 @@ class CalibrationError(StreamingMetric):
         refuse_bad_values(batch, state[0])
         return with_weights(state[0], weights), state[1]
 
-    def _by_bin(self, state: State, logits: Vote) -> tuple[Tensor, Tensor, Tensor]:
+    def _by_bin(self, state: State, logits: IsLogits) -> tuple[Tensor, Tensor, Tensor]:
         """The entries, the right ones and the summed confidence: each (labels, bins)."""
-        outcomes = by_vote(logits, *state[0][FLAGS:].view(2, self._labels, self._bins, 2))
-        return outcomes.sum(-1), outcomes[..., 1], by_vote(logits, *state[1])
+        outcomes = as_interpreted(logits, *state[0][FLAGS:].view(2, self._labels, self._bins, 2))
+        return outcomes.sum(-1), outcomes[..., 1], as_interpreted(logits, *state[1])
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
+    def _value(self, state: State, logits: IsLogits) -> Tensor:
         entries, right, confidence = self._by_bin(state, logits)
         return ((confidence - right).abs().sum(1) / entries.sum(1)).nanmean()
 
-    def _scoring(self, frame: Frame) -> Scoring:
-        settings, bins = frame.agreed(self._settings), self._bins
+    def _scoring(self, context: ReportContext) -> Scoring:
+        settings, bins = context.agreed(self._settings), self._bins
         read = functools.partial(gap_terms, settings=settings, bins=bins)
-        shape = 2, bins + 1 if frame.masks else 3, self._labels
+        shape = 2, bins + 1 if context.masks else 3, self._labels
         rows = TermRows(
-            frame.named(f"gap{bins}_terms", settings.spelled()),
+            context.named(f"gap{bins}_terms", settings.spelled()),
             shape,
             read,
             self._from_logits,
-            adds_up=frame.masks,
+            adds_up=context.masks,
         )
-        kind: Any = Summed if frame.masks else functools.partial(SparseGaps, bins=bins)
+        kind: Any = Summed if context.masks else functools.partial(SparseGaps, bins=bins)
         return Scoring(
             rows,
             functools.partial(kind, formula=of_gaps, size=entries, kind=Kind.GAPS, bounds=(0, 1)),

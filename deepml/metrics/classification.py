@@ -18,17 +18,23 @@ from deepml._batch.options import (
     parse_settings,
     spell,
 )
-from deepml._batch.tally import FLAGS, Vote
+from deepml._batch.tally import FLAGS, IsLogits
 from deepml._engine import averaging
 from deepml._engine.averaging import Counts
 from deepml._engine.counting import CountingMetric
 from deepml._engine.overrides import built_in
 from deepml._engine.states import State
-from deepml._per_sample import mistakes
-from deepml._per_sample.base import Frame, Scoring
-from deepml._per_sample.count_scores import ShareRight
-from deepml._per_sample.counts import count_rows
-from deepml._per_sample.terms import Summed, TermRows, entries
+from deepml._per_sample.base import ReportContext, Scoring
+from deepml._per_sample.counts import (
+    F_SCORE,
+    NPV,
+    PRECISION,
+    RECALL,
+    SPECIFICITY,
+    ShareRight,
+    count_rows,
+)
+from deepml._per_sample.terms import Summed, TermRows, entries, right_terms, share_right
 from deepml._stats.intervals import Kind
 from deepml.metrics.agreement import BalancedAccuracy, CohenKappa, MatthewsCorrCoef
 from deepml.metrics.confusion import ConfusionMetric
@@ -51,19 +57,19 @@ __all__ = [
 
 
 class _ShareCorrect(CountingMetric):
-    def _scoring(self, frame: Frame) -> Scoring:
-        settings = frame.agreed(self._settings)
+    def _scoring(self, context: ReportContext) -> Scoring:
+        settings = context.agreed(self._settings)
         if settings.classes and not settings.needs_scores:
-            return Scoring(count_rows(frame, self._settings), ShareRight)
-        name = frame.named(f"top{settings.top_k}_terms", settings.spelled())
-        read = functools.partial(mistakes.right_terms, settings=settings)
+            return Scoring(count_rows(context, self._settings), ShareRight)
+        name = context.named(f"top{settings.top_k}_terms", settings.spelled())
+        read = functools.partial(right_terms, settings=settings)
         shape = 1 if settings.task == "multiclass" else 2, 2, 1
         score = functools.partial(
-            Summed, formula=mistakes.share_right, size=entries, kind=Kind.PROPORTION, bounds=(0, 1)
+            Summed, formula=share_right, size=entries, kind=Kind.PROPORTION, bounds=(0, 1)
         )
         return Scoring(TermRows(name, shape, read, settings.from_logits), score)
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
+    def _value(self, state: State, logits: IsLogits) -> Tensor:
         tally = state[0]
         if on_host(tally):
             # For a small batch, six tensor operations would cost more than the counting did.
@@ -167,6 +173,7 @@ class Precision(ConfusionMetric):
     """
 
     _description = "precision"
+    _ratio = PRECISION
 
     @built_in
     def score(self, counts: Counts) -> Tensor:
@@ -181,6 +188,7 @@ class Recall(ConfusionMetric):
     """
 
     _description = "recall"
+    _ratio = RECALL
 
     @built_in
     def score(self, counts: Counts) -> Tensor:
@@ -195,6 +203,7 @@ class Specificity(ConfusionMetric):
     """
 
     _description = "specificity"
+    _ratio = SPECIFICITY
 
     @built_in
     def score(self, counts: Counts) -> Tensor:
@@ -209,6 +218,7 @@ class NegativePredictiveValue(ConfusionMetric):
     """
 
     _description = "the negative predictive value"
+    _ratio = NPV
 
     @built_in
     def score(self, counts: Counts) -> Tensor:
@@ -223,6 +233,7 @@ class F1Score(ConfusionMetric):
     """
 
     _description = "the F1 score"
+    _ratio = F_SCORE
 
     @built_in
     def score(self, counts: Counts) -> Tensor:
@@ -239,6 +250,7 @@ class FBetaScore(ConfusionMetric):
     """
 
     _description = "the F-score with beta = {0.beta:g}"
+    _ratio = F_SCORE
     _read_on_use = ("beta",)
 
     def __init__(
@@ -294,7 +306,7 @@ class ConfusionMatrix(CountingMetric):
         self._normalize = normalize
         self.class_names = parse_class_names(class_names, settings)
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
+    def _value(self, state: State, logits: IsLogits) -> Tensor:
         matrix = self._matrix(state[0], logits)
         if self._normalize is None:
             return matrix[..., :-1].clone()

@@ -3,7 +3,7 @@
 import functools
 import math
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,16 +11,16 @@ from torchmetrics import Metric
 
 from deepml._batch.devices import moved
 from deepml._batch.options import IgnoreIndex, Threshold, parse_settings, spell
-from deepml._batch.tally import FLAGS, Vote, by_vote
+from deepml._batch.tally import FLAGS, IsLogits, as_interpreted
 from deepml._engine.averaging import Average, Averaging, Counts, counts_of
 from deepml._engine.counting import CountingMetric
 from deepml._engine.overrides import is_built_in
 from deepml._engine.source import Source
 from deepml._engine.states import State
 from deepml._per_sample import wording
-from deepml._per_sample.base import Frame, Scoring, mean_rules
-from deepml._per_sample.count_scores import PerImage, Pooled, Rule
-from deepml._per_sample.counts import count_rows
+from deepml._per_sample.base import ReportContext, Scoring, mean_rules
+from deepml._per_sample.case_means import PerImage
+from deepml._per_sample.counts import CountFormula, Pooled, Ratio, count_rows
 from deepml._per_sample.wording import Wording
 
 
@@ -65,6 +65,7 @@ class ConfusionMetric(CountingMetric):
 
     # The average when every class is absent. None leaves it to the formula.
     _all_absent_value: float | None = None
+    _ratio: ClassVar[Ratio | None] = None  # What kind of formula a `score` of ours is.
 
     def __init__(
         self,
@@ -98,13 +99,13 @@ class ConfusionMetric(CountingMetric):
 
     @abstractmethod
     def score(self, counts: Counts) -> Tensor:
-        """One value for each class. Let 0/0 be NaN: `absent` and `zero_division` fill it in."""
+        """Return a value for each class. Let 0/0 be NaN: `zero_division` fills it in."""
 
     def _formula_name(self) -> str:
         return type(self).__name__.lower()
 
     def _scores_like(self, other: Metric) -> bool:
-        """Images are scored as they arrive, so both formulas have to agree on any counts."""
+        """Check that two formulas agree on any counts, if images are scored as they arrive."""
         if not self._settings.per_image or not isinstance(other, ConfusionMetric):
             return True
         units = 1 if self._averaging.average == "micro" else self._form.classes
@@ -142,23 +143,30 @@ class ConfusionMetric(CountingMetric):
             sums.append((terms if weights is None else terms * weights[:, None]).sum(1))
         return pooled, torch.stack(sums)
 
-    def _is_logits(self, tally: Tensor) -> Vote:
-        """An argmax needs no vote, and on a device the vote costs launches."""
+    def _is_logits(self, tally: Tensor) -> IsLogits:
+        """Skip the question for an argmax, because on a device it costs launches."""
         return self._settings.task != "multiclass" and super()._is_logits(tally)
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
+    def _value(self, state: State, logits: IsLogits) -> Tensor:
         scores = None
         if self._settings.per_image:
-            total, images = by_vote(logits, state[1][0], state[1][-1])
+            total, images = as_interpreted(logits, state[1][0], state[1][-1])
             scores = total / images
         counts = counts_of(self._form, state[0][FLAGS:], logits)
         return self._averaging.value(self.score, counts, self._all_absent_value, scores)
 
-    def _stated_bound(self, name: str, open_end: float) -> float | None:
-        """None where a user's class has only inherited ours."""
-        if next(kind for kind in type(self).__mro__ if name in vars(kind)) is CountingMetric:
-            return None
-        return open_end if getattr(self, name) is None else getattr(self, name)
+    def _stated_ratio(self) -> Ratio:
+        """Return what kind of formula `score` is, with any bounds that a subclass has set."""
+        ratio = self._ratio if is_built_in(self.score) else None
+        ratio = ratio or Ratio.probed(self.score, self._form.classes)
+
+        def bound(name: str, otherwise: float, open_end: float) -> float:
+            if next(kind for kind in type(self).__mro__ if name in vars(kind)) is CountingMetric:
+                return otherwise
+            return open_end if getattr(self, name) is None else getattr(self, name)
+
+        lowest = bound("plot_lower_bound", ratio.bounds[0], -math.inf)
+        return ratio._replace(bounds=(lowest, bound("plot_upper_bound", ratio.bounds[1], math.inf)))
 
     def _in_words(self) -> Wording:
         settings, divides = self._settings, self._all_absent_value is None
@@ -166,16 +174,8 @@ class ConfusionMetric(CountingMetric):
             wording.meaning_of(self), settings, self._averaging, settings.per_image, divides
         )
 
-    def _scoring(self, frame: Frame) -> Scoring:
-        stated = (
-            self._stated_bound("plot_lower_bound", -math.inf),
-            self._stated_bound("plot_upper_bound", math.inf),
-        )
-        rule = Rule(
-            self.score,
-            mean_rules(self._averaging, self.num_classes),
-            self._all_absent_value,
-            stated,
-        )
+    def _scoring(self, context: ReportContext) -> Scoring:
+        rules = mean_rules(self._averaging, self.num_classes)
+        rule = CountFormula(self.score, self._stated_ratio, rules, self._all_absent_value)
         score = functools.partial(PerImage.of if self._settings.per_image else Pooled, rule=rule)
-        return Scoring(count_rows(frame, self._settings), score, self._averaging.average is None)
+        return Scoring(count_rows(context, self._settings), score, self._averaging.average is None)

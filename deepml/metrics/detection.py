@@ -11,7 +11,7 @@ from torchmetrics import Metric
 
 from deepml._batch.arguments import one_of, positive_int, shares
 from deepml._batch.records import BoxFormats, IouType, check_lists, parse_box_format
-from deepml._batch.tally import FLAGS, NAN_SCORES, Vote
+from deepml._batch.tally import FLAGS, NAN_SCORES, IsLogits
 from deepml._engine import names
 from deepml._engine.metric import StreamingMetric
 from deepml._engine.overrides import built_in
@@ -20,9 +20,17 @@ from deepml._engine.states import State
 from deepml._extras import require_early
 from deepml._kernels.marks import MOST_CLASSES
 from deepml._per_sample import wording
-from deepml._per_sample.base import Frame, Scoring, Values, taken
-from deepml._per_sample.detection_scores import COCO_THRESHOLDS, SUMMARY, Cut, DetectionScore
-from deepml._per_sample.detections import NO_SIZES, DetectionRows, Detections, Rules
+from deepml._per_sample.base import ReportContext, Scoring, Values, taken
+from deepml._per_sample.detections import (
+    COCO_THRESHOLDS,
+    NO_SIZES,
+    SUMMARY,
+    Cut,
+    DetectionRows,
+    Detections,
+    DetectionScore,
+    Rules,
+)
 from deepml._per_sample.wording import Wording
 
 __all__ = ["DetectionAP"]
@@ -131,7 +139,7 @@ class DetectionAP(StreamingMetric):
         once = torch.ones(1, len(detections.counts), device="cpu", dtype=torch.float64)
         return DetectionScore(detections, self._rules.thresholds, cut).under(once)
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
+    def _value(self, state: State, logits: IsLogits) -> Tensor:
         overall, by_class = self._values(self._detections(state), Cut())
         value = by_class if self._by_class and by_class is not None else overall
         return value[0].float().to(state[0].device)
@@ -169,8 +177,8 @@ class DetectionAP(StreamingMetric):
             (wording.EQUAL, "a class without objects is left out"),
         )
 
-    def _scoring(self, frame: Frame) -> Scoring:
-        if not frame.is_open:
+    def _scoring(self, context: ReportContext) -> Scoring:
+        if not context.is_open:
             raise ValueError("It scores detections. Put it into a MetricReport.")
         score = functools.partial(DetectionScore, thresholds=self._rules.thresholds, cut=Cut())
         return Scoring(self._rows(), score, self._by_class, labels=tuple(range(self.num_classes)))

@@ -17,7 +17,7 @@ from deepml._extras import require_early
 from deepml._kernels import segments
 from deepml._kernels.segments import Array, count_overlaps
 from deepml._per_sample import wording
-from deepml._per_sample.base import Frame, Score, Scoring, Values
+from deepml._per_sample.base import ReportContext, Score, Scoring, Values
 from deepml._per_sample.case_means import CaseMean, summable
 from deepml._per_sample.summing import SumMetric
 from deepml._per_sample.terms import Terms
@@ -46,8 +46,8 @@ class _OfLabelMaps(SumMetric):
     @abstractmethod
     def _terms(self, preds: Array, target: Array) -> Array: ...
 
-    def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
-        frame.check_void(())
+    def _rows_for(self, context: ReportContext) -> tuple[str, tuple[int, int, int]]:
+        context.check_void(())
         return self._name, (1, *self._shape)
 
     def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
@@ -161,6 +161,8 @@ class InstanceMatching(_OfLabelMaps):
             rules.append("the scores at those thresholds are averaged")
         if self._components:
             rules.append("an object is a fully connected part of the mask")
+        if self._per_image:
+            rules.append("any {sample} without an object on either side is left out")
         how = wording.BY_CASE if self._per_image else wording.POOLED
         return Wording(wording.meaning_of(self) + how, tuple(rules))
 
@@ -289,10 +291,10 @@ class PanopticQuality(_OfLabelMaps):
         self._declare("flags", FLAGS)
         self._declare(self._name, 1, *self._shape, dtype=torch.float64)
 
-    def _scoring(self, frame: Frame) -> Scoring:
-        if not frame.is_open:
+    def _scoring(self, context: ReportContext) -> Scoring:
+        if not context.is_open:
             raise ValueError("It has classes of its own. Put it into a MetricReport.")
-        return super()._scoring(frame)._replace(labels=self._classes)
+        return super()._scoring(context)._replace(labels=self._classes)
 
     def _in_words(self) -> Wording:
         rules = wording.EQUAL, "a class with no segment on either side is left out"

@@ -12,7 +12,7 @@ from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
 from deepml._engine.states import State
 from deepml._kernels import fused, likelihood
-from deepml._per_sample.base import Frame, Values
+from deepml._per_sample.base import ReportContext, Values
 from deepml._per_sample.summing import SumMetric
 
 __all__ = ["BrierScore", "LogLoss", "Perplexity"]
@@ -45,8 +45,8 @@ class _MeanLoss(SumMetric):
         self._declare(f"entries_{settings.spelled()}", FLAGS + 1)
         self._declare(f"{self._rule}_losses", 2, dtype=torch.float64)
 
-    def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
-        frame.agreed(self._settings)
+    def _rows_for(self, context: ReportContext) -> tuple[str, tuple[int, int, int]]:
+        context.agreed(self._settings)
         return f"{self._rule}_loss_terms_{self._settings.spelled()}", (2, 2, 1)
 
     def _fused_launch(self, source: Source) -> fused.Launch | None:

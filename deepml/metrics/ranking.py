@@ -13,7 +13,7 @@ from deepml import plotting
 from deepml._batch.arguments import number, positive_int
 from deepml._batch.devices import wide_float
 from deepml._batch.options import IgnoreIndex, parse_settings
-from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote, by_vote
+from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, IsLogits, as_interpreted
 from deepml._engine.averaging import Average, Averaging
 from deepml._engine.faults import finished
 from deepml._engine.metric import StreamingMetric
@@ -23,8 +23,10 @@ from deepml._kernels import ranks
 from deepml._kernels.histograms import add_to_cells
 from deepml._kernels.ranks import Levels
 from deepml._kernels.rows import Entries, log_odds
-from deepml._per_sample.base import Frame, Scoring, mean_rules
+from deepml._per_sample import wording
+from deepml._per_sample.base import ReportContext, Scoring, mean_rules
 from deepml._per_sample.ranks import Ranked, ScoreRows
+from deepml._per_sample.wording import Wording
 from deepml._stats.intervals import Kind
 from deepml._warnings import warn
 
@@ -137,13 +139,24 @@ class _RankingMetric(StreamingMetric):
             return scores
         return ranks.bin_of(scores if logits else ranks.odds_of_probabilities(scores), self._bins)
 
-    def _scoring(self, frame: Frame) -> Scoring:
+    def _scoring(self, context: ReportContext) -> Scoring:
         rules = mean_rules(self._averaging, self.num_classes)
         score = functools.partial(
             Ranked, area=self._area, rules=rules, kind=self._kind, of_roc=self._of_roc
         )
-        rows = ScoreRows(frame, self._settings, self._order)
+        rows = ScoreRows(context, self._settings, self._order)
         return Scoring(rows, score, self._averaging.average is None)
+
+    def _in_words(self) -> Wording:
+        text = wording.by_default(self)
+        if self._bins:
+            text = text.plus(f"scores are rounded into {self._bins:,} bins, within which they tie")
+        if self.num_classes == 1 or self._averaging.average == "micro":
+            return text
+        lacking = "positives or without negatives" if self._of_roc else "positives"
+        return text._replace(
+            of_the_mean=(*text.of_the_mean, f"a class without {lacking} is left out")
+        )
 
     def _cells(self, rows: Entries) -> Tensor:
         """Each score's place in the histogram, which is (class, negative | positive, bin)."""
@@ -153,12 +166,12 @@ class _RankingMetric(StreamingMetric):
         cells = cells.add_(rows.positive().int(), alpha=bins).add_(starts)
         return cells.masked_fill_(rows.target < 0, self.num_classes * 2 * bins)
 
-    def _rows(self, state: State, logits: Vote) -> Entries:
+    def _rows(self, state: State, logits: IsLogits) -> Entries:
         rows = Entries(*state[1:])
         if not self._multiclass or logits is False:
             return rows
         odds = torch.cat([log_odds(piece.scores) for piece in rows.pieces()])
-        return rows._replace(scores=by_vote(logits, rows.scores, odds))
+        return rows._replace(scores=as_interpreted(logits, rows.scores, odds))
 
     def _histogram(self, state: State, pooled: bool) -> Tensor:
         counts = state[0][FLAGS:].view(self.num_classes, 2, self._bins)
@@ -166,7 +179,7 @@ class _RankingMetric(StreamingMetric):
             return self._averaging.only_averaged(counts.movedim(0, -1), 0).sum(-1)[None]
         return counts
 
-    def _ranked(self, state: State, logits: Vote) -> Iterator[Levels]:
+    def _ranked(self, state: State, logits: IsLogits) -> Iterator[Levels]:
         micro, averaged = self._averaging.average == "micro", self._averaging.only_averaged
         if self._bins:
             yield ranks.levels_of_histogram(*self._histogram(state, micro).unbind(1))
@@ -188,7 +201,7 @@ class _RankingMetric(StreamingMetric):
         areas, support = torch.cat([torch.stack([area(g), g.positives.sum(1)]) for g in ranked], 1)
         return self._averaging.mean(areas, support)
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
+    def _value(self, state: State, logits: IsLogits) -> Tensor:
         return self._averaged(self._ranked(state, logits), self._area)
 
     def bounds(self) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from deepml._batch.arguments import one_of, positive_int
 from deepml._batch.devices import on_host
 from deepml._batch.options import parse_missing, spelled_missing
 from deepml._batch.shapes import has_channels
-from deepml._batch.tally import FLAGS, Vote
+from deepml._batch.tally import FLAGS, IsLogits
 from deepml._batch.tensors import by_output, not_missing
 from deepml._engine import faults
 from deepml._engine.metric import StreamingMetric
@@ -23,7 +23,7 @@ from deepml._kernels.decode import count_true
 from deepml._kernels.errors import ErrorSums, merge_moments
 from deepml._per_sample import errors as by_sample
 from deepml._per_sample import wording
-from deepml._per_sample.base import Frame, Score, Scoring
+from deepml._per_sample.base import ReportContext, Score, Scoring
 from deepml._per_sample.terms import TermRows
 from deepml._per_sample.wording import Wording
 
@@ -94,7 +94,7 @@ class _RegressionMetric(StreamingMetric):
             return tally, sums
         return torch.cat([faults.with_weights(tally, weights), each.sum(1)]), sums
 
-    def _value(self, state: State, logits: Vote) -> Tensor:
+    def _value(self, state: State, logits: IsLogits) -> Tensor:
         counts = state[0][FLAGS:].view(-1, self.num_outputs)
         entries, weight = counts[0], counts[-1]
         scores = self._scores(state[1], entries, weight)
@@ -122,9 +122,9 @@ class _RegressionMetric(StreamingMetric):
             ("the outputs weigh the same",) if self.num_outputs > 1 else (),
         )
 
-    def _scoring(self, frame: Frame) -> Scoring:
-        frame.check_outputs(self.num_outputs, self._missing)
-        name = frame.named("error_terms", f"{self.num_outputs}{spelled_missing(self._missing)}")
+    def _scoring(self, context: ReportContext) -> Scoring:
+        context.check_outputs(self.num_outputs, self._missing)
+        name = context.named("error_terms", f"{self.num_outputs}{spelled_missing(self._missing)}")
         rows = TermRows(name, (1, 5, self.num_outputs), self._by_sample, adds_up=False)
         return Scoring(rows, self._score_of_terms(), self._average is None)
 

@@ -17,7 +17,8 @@ from deepml._engine.overrides import built_in
 from deepml._engine.source import Source
 from deepml._engine.states import State
 from deepml._kernels.counts import boundary
-from deepml._per_sample.base import Frame, Values, values_of
+from deepml._per_sample.base import ReportContext, Values, values_of
+from deepml._per_sample.counts import F_SCORE, IOU
 from deepml._per_sample.summing import SumMetric
 from deepml.metrics.classification import Accuracy
 from deepml.metrics.confusion import ConfusionMetric
@@ -36,6 +37,7 @@ class IoU(ConfusionMetric):
     """
 
     _description = "the intersection over union"
+    _ratio = IOU
     _all_absent_value = 1.0
 
     @built_in
@@ -54,6 +56,7 @@ class DiceCoefficient(ConfusionMetric):
     """
 
     _description = "the Dice coefficient"
+    _ratio = F_SCORE
     _all_absent_value = 1.0
 
     @built_in
@@ -146,8 +149,8 @@ class BoundaryIoU(SumMetric):
         refuse_bad_values(batch, flags)
         return flags, cells
 
-    def _rows_for(self, frame: Frame) -> tuple[str, tuple[int, int, int]]:
-        name = f"band_terms_{frame.agreed(self._settings).spelled()}_ratio{spell(self._ratio)}"
+    def _rows_for(self, context: ReportContext) -> tuple[str, tuple[int, int, int]]:
+        name = f"band_terms_{context.agreed(self._settings).spelled()}_ratio{spell(self._ratio)}"
         return name, (2, 4, self.num_classes)
 
     def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:

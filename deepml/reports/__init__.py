@@ -2,12 +2,12 @@
 
 from deepml.reports.any_metrics import MetricReport
 from deepml.reports.classification import ClassificationReport
-from deepml.reports.comparison import compare
+from deepml.reports.comparing.comparison import compare
+from deepml.reports.comparing.tables import table
 from deepml.reports.detection import DetectionReport
 from deepml.reports.folders.scoring import score_folders
 from deepml.reports.regression import RegressionReport
 from deepml.reports.segmentation import SegmentationReport
-from deepml.reports.tables import table
 
 __all__ = [
     "ClassificationReport",

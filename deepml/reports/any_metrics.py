@@ -14,11 +14,10 @@ from deepml._engine.states import State
 from deepml._per_sample.base import Rows, Scoring
 from deepml._per_sample.detections import fingerprints
 from deepml._per_sample.terms import TermRows
-from deepml.reports.contents import Labelling
-from deepml.reports.ledger import widened
-from deepml.reports.members import Metrics
 from deepml.reports.report import Report
-from deepml.reports.snapshot import Snapshot
+from deepml.reports.store import widened
+from deepml.reports.store.members import Metrics
+from deepml.reports.store.snapshot import Snapshot
 
 _MARKED_ENTRIES = 4096
 
@@ -76,19 +75,19 @@ class MetricReport(Report):
         return {"class_names": list(self.class_names) or None}
 
     def _scorings(self) -> dict[str, Scoring]:
-        found = super()._scorings()
-        labels = {key: _labels(scoring) for key, scoring in found.items()}
+        scorings = super()._scorings()
+        labels = {key: _labels(scoring) for key, scoring in scorings.items()}
         first = next(filter(None, labels.values()), ())
         return {
             key: each if labels[key] == first else each._replace(by_class=False, vector=False)
-            for key, each in found.items()
+            for key, each in scorings.items()
         }
 
     def _class_numbers(self) -> Sequence[int]:
         return self._labels
 
     def _more_rows(self) -> list[Rows]:
-        """Rows of objects say enough of their targets."""
+        """Keep a digest of each target, unless the rows of objects hold one already."""
         if any(scoring.rows.takes_records for scoring in self._scorings().values()):
             return []
         return [TermRows("target_marks", (1, 2, 1), _marks)]
@@ -97,14 +96,13 @@ class MetricReport(Report):
         rows = snapshot.scores.rows
         return rows["target_marks"].flatten(1) if "target_marks" in rows else fingerprints(rows)
 
-    def _labelling(self, snapshot: Snapshot) -> Labelling:
+    def _conventions(self, snapshot: Snapshot) -> list[str]:
         weighted = "weighted " if self._weighted else ""
-        words = [f"Scores are over {len(snapshot.names.ids):,} {weighted}samples."]
-        return Labelling(self._unit, self._row_names, {}, words)
+        return [f"Scores are over {len(snapshot.names.ids):,} {weighted}samples."]
 
 
 def _names_of(labels: tuple[int, ...], class_names: ClassNames) -> ClassNames:
-    """A mapping goes by the classes' numbers, and a list by their order."""
+    """Name the classes: from a mapping by their numbers, and from a list by their order."""
     if class_names is None:
         return list(map(str, labels))
     if not isinstance(class_names, Mapping):
@@ -116,7 +114,7 @@ def _names_of(labels: tuple[int, ...], class_names: ClassNames) -> ClassNames:
 
 
 def _labels(scoring: Scoring) -> tuple[int, ...]:
-    """The classes that have a value of their own, as scoring no samples shows."""
+    """List the classes that have a value of their own, by scoring no samples."""
     if scoring.labels:
         return scoring.labels
     cpu = torch.device("cpu")
@@ -128,10 +126,13 @@ def _labels(scoring: Scoring) -> tuple[int, ...]:
     return (1,) if count == 1 else tuple(range(count))
 
 
-def _marks(source: Source) -> State:
-    """Two sums of each target, which tell whether two reports are of the same samples."""
-    target, wide = source.target, wide_float(source.target.device)
-    flat = target.reshape(len(target), target[:1].numel())
+def target_marks(target: Tensor) -> Tensor:
+    """Return two sums (N, 2) of each target, which tell whether two reports share their samples."""
+    flat, wide = target.reshape(len(target), target[:1].numel()), wide_float(target.device)
     sizes = flat[:, :: flat.shape[1] // _MARKED_ENTRIES + 1].to(wide).nan_to_num(0, 0, 0).abs()
-    marks = torch.stack([sizes.sum(1), sizes.square().sum(1)], 1)
-    return target.new_zeros(FLAGS, dtype=torch.int64), marks[:, None, :, None]
+    return torch.stack([sizes.sum(1), sizes.square().sum(1)], 1)
+
+
+def _marks(source: Source) -> State:
+    flags = source.target.new_zeros(FLAGS, dtype=torch.int64)
+    return flags, target_marks(source.target)[:, None, :, None]

@@ -21,7 +21,7 @@ from deepml._batch.options import (
     count_named,
     parse_settings,
 )
-from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, Vote, by_vote
+from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, IsLogits, as_interpreted
 from deepml._engine import averaging
 from deepml._engine.averaging import Averaging
 from deepml._engine.names import Id
@@ -31,20 +31,27 @@ from deepml._kernels import decode
 from deepml._kernels.rows import top_probability
 from deepml._per_sample import wording
 from deepml._per_sample.base import Rows, Scoring, no_rows
-from deepml._per_sample.count_scores import Pooled, Rule, ShareRight
-from deepml._per_sample.counts import PredictionRows, Predictions
+from deepml._per_sample.counts import (
+    F_SCORE,
+    PRECISION,
+    RECALL,
+    CountFormula,
+    Pooled,
+    PredictionRows,
+    Predictions,
+    Ratio,
+    ShareRight,
+)
 from deepml._per_sample.terms import Terms
-from deepml._per_sample.wording import Wording
-from deepml.reports import contents
-from deepml.reports.contents import Labelling
 from deepml.reports.counting import CountingReport
-from deepml.reports.members import Metrics
-from deepml.reports.snapshot import Snapshot
+from deepml.reports.rendering import contents
+from deepml.reports.store.members import Metrics
+from deepml.reports.store.snapshot import Snapshot
 
-_FORMULAS: dict[str, averaging.Formula] = {
-    "f1": averaging.f_beta,
-    "precision": averaging.precision,
-    "recall": averaging.recall,
+_FORMULAS: dict[str, tuple[str, averaging.Formula, Ratio]] = {
+    "f1": ("the F1 score", averaging.f_beta, F_SCORE),
+    "precision": ("precision", averaging.precision, PRECISION),
+    "recall": ("recall", averaging.recall, RECALL),
 }
 
 
@@ -84,7 +91,7 @@ class ClassificationReport(CountingReport):
     tensor(0.5000)
     """
 
-    _kind, _unit, _main_key = "classification", "sample", "f1"
+    _kind, _main_key = "classification", "f1"
     _case_keys = "accuracy", *_FORMULAS
     _columns = "tp", "fp", "fn", "tn", "samples"
     _reads_names = True
@@ -111,7 +118,7 @@ class ClassificationReport(CountingReport):
             num_classes = named if named > 2 or (named == 2 and is_multiclass) else 1
         settings = parse_settings(num_classes, is_multiclass, threshold, from_logits, ignore_index)
         rules = Averaging.parse(settings, "macro", include_background, absent, zero_division)
-        # A confidence depends on the reading, also where the predicted class does not.
+        # A confidence depends on from_logits, also where the predicted class does not.
         settings = settings._replace(from_logits=None if from_logits is None else bool(from_logits))
         super().__init__(
             settings, rules, class_names, metrics, sample_weights=sample_weights, **kwargs
@@ -128,29 +135,26 @@ class ClassificationReport(CountingReport):
 
     def _own_scorings(self) -> dict[str, Scoring]:
         rows, rules = PredictionRows(self._settings), self._averaging
-        scorings = {"accuracy": Scoring(rows, ShareRight)}
+        accuracy = functools.partial(
+            wording.of, "the share of predictions that are right", self._settings
+        )
+        scorings = {"accuracy": Scoring(rows, ShareRight, describe=accuracy)}
         for suffix, each in (("", rules), ("_weighted", rules._replace(average="weighted"))):
-            for key, formula in _FORMULAS.items():
-                score = functools.partial(Pooled, rule=Rule(formula, each))
+            for key, (meaning, formula, ratio) in _FORMULAS.items():
                 has_own = self._settings.task == "binary" and key != "f1"
-                stand_in = None if has_own else "accuracy"
                 scorings[key + suffix] = Scoring(
-                    rows, score, by_class=not suffix, ranked_by=stand_in
+                    rows,
+                    functools.partial(Pooled, rule=CountFormula(formula, ratio, each)),
+                    by_class=not suffix,
+                    ranked_by=None if has_own else "accuracy",
+                    describe=functools.partial(
+                        wording.of_counts, meaning, self._settings, each, divides=key != "f1"
+                    ),
                 )
         return scorings
 
-    def _wording(self, key: str) -> Wording:
-        if key in self._metrics:
-            return super()._wording(key)
-        if key == "accuracy":
-            return wording.of("the share of predictions that are right", self._settings)
-        name, _, weighted = key.partition("_")
-        rules = self._averaging._replace(average="weighted") if weighted else self._averaging
-        meaning = "the F1 score" if name == "f1" else name
-        return wording.of_counts(meaning, self._settings, rules, divides=name != "f1")
-
     def _key_of_regressions(self, key: str) -> str:
-        """A new false alarm had no precision before, so its own score would show no change."""
+        """Go by F1: a new false alarm had no precision before, so that would show no change."""
         return key if key in self._metrics else "f1"
 
     def _more_rows(self) -> list[Rows]:
@@ -167,15 +171,17 @@ class ClassificationReport(CountingReport):
     def _targets(self, snapshot: Snapshot) -> Tensor:
         return self._predictions(snapshot).target
 
-    def _labelling(self, snapshot: Snapshot) -> Labelling:
-        target, words = self._targets(snapshot), self._conventions(snapshot)
+    def _class_counts(self, snapshot: Snapshot) -> Mapping[str, Tensor]:
+        target = self._targets(snapshot)
         if self._settings.task == "multiclass":
-            samples = target[target >= 0].bincount(minlength=len(self._row_names))
-        else:
-            samples = (target == 1).sum(0)
-        if self._settings.task != "binary":
-            words.append("Classes weigh the same, unless weighted.")
-        return Labelling(self._unit, self._row_names, {"samples": samples}, words)
+            return {"samples": target[target >= 0].bincount(minlength=len(self._row_names))}
+        return {"samples": (target == 1).sum(0)}
+
+    def _conventions(self, snapshot: Snapshot) -> list[str]:
+        means = (
+            [] if self._settings.task == "binary" else ["Classes weigh the same, unless weighted."]
+        )
+        return super()._conventions(snapshot) + means
 
     def _name(self, code: int, label: int) -> str:
         if code < 0:
@@ -204,8 +210,10 @@ class ClassificationReport(CountingReport):
         confidences = self._confidences(snapshot)
         wrong = samples.counted & ~samples.right
         columns = samples.target[wrong], samples.predicted[wrong], confidences[wrong]
-        found = zip(wrong.nonzero().tolist(), *(column.tolist() for column in columns), strict=True)
-        for (row, label), target, predicted, confidence in found:
+        mistakes = zip(
+            wrong.nonzero().tolist(), *(column.tolist() for column in columns), strict=True
+        )
+        for (row, label), target, predicted, confidence in mistakes:
             sides = self._name(target, label), self._name(predicted, label)
             yield Mistake(names.ids[row], *sides, confidence)
 
@@ -227,7 +235,10 @@ class ClassificationReport(CountingReport):
 
 
 class _Confidences(Rows):
-    """For each sample and label, the chance that the model gives its prediction, by reading."""
+    """For each sample and label, the chance that the model gives its prediction.
+
+    It is kept twice: for scores that are probabilities, and for logits.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -242,10 +253,10 @@ class _Confidences(Rows):
             return flags, scores.new_full((len(scores), self._labels, 2), math.nan)
         target = decode.targets(batch.target, plan)
         if plan.binary:
-            readings = zip(
+            both_ways = zip(
                 decode.predictions(batch, target), (scores, scores.sigmoid()), strict=True
             )
-            confidences = [chance.where(guess == 1, 1 - chance) for guess, chance in readings]
+            confidences = [chance.where(guess == 1, 1 - chance) for guess, chance in both_ways]
         else:
             confidences = [scores.amax(1, keepdim=True), top_probability(scores)]
             flags[OUTSIDE_UNIT] = (decode.outside_unit(scores).any(1, True) & (target >= 0)).sum()
@@ -254,11 +265,8 @@ class _Confidences(Rows):
             both = both.masked_fill(decode.outside_unit(scores).any(1, True), math.nan)
         return flags, both
 
-    def samples(self, rows: State, logits: Vote, sample_weight: Tensor | None) -> Terms:
-        confidences = by_vote(logits, *rows[0].unbind(2))[:, None]
+    def samples(self, rows: State, logits: IsLogits, sample_weight: Tensor | None) -> Terms:
+        confidences = as_interpreted(logits, *rows[0].unbind(2))[:, None]
         if self._settings.from_logits is False:
             confidences = confidences.masked_fill(confidences.isnan().any(), math.nan)
         return Terms(sample_weight, confidences)
-
-    def possible(self, rows: State) -> bool:
-        return not ((rows[0] < 0) | (rows[0] > 1)).any()

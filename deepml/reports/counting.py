@@ -1,6 +1,5 @@
 """What the reports on classes share: their options, their pooled counts and their matrix."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,19 +10,18 @@ from torch import Tensor
 from deepml import plotting
 from deepml._batch.options import Settings, parse_class_names
 from deepml._batch.tally import FLAGS
-from deepml._engine.averaging import Averaging, counts_of
+from deepml._engine.averaging import Averaging
 from deepml._engine.counting import CountingMetric
 from deepml._engine.source import Source
 from deepml._per_sample import wording
-from deepml._per_sample.base import Frame
+from deepml._per_sample.base import ReportContext
 from deepml._per_sample.counts import Counted
 from deepml._warnings import is_remaking
-from deepml.reports import members
-from deepml.reports.members import Metrics, threshold_of
 from deepml.reports.rendering.formats import visible
 from deepml.reports.report import Report
-from deepml.reports.snapshot import SAMPLE_WEIGHT, Snapshot
-from deepml.reports.storage import require
+from deepml.reports.store import members
+from deepml.reports.store.members import Metrics, threshold_of
+from deepml.reports.store.snapshot import SAMPLE_WEIGHT, Snapshot
 
 
 class CountingReport(Report, CountingMetric):
@@ -47,7 +45,7 @@ class CountingReport(Report, CountingMetric):
 
     @abstractmethod
     def _matrix_of(self, samples: Any, once: Tensor) -> Tensor:
-        """(1, C, C + 1) of a multiclass task."""
+        """Return the confusion matrix (1, C, C + 1) of a multiclass task."""
 
     def _options(self) -> dict[str, Any]:
         settings = self._settings
@@ -62,8 +60,8 @@ class CountingReport(Report, CountingMetric):
             "class_names": list(self.class_names),
         }
 
-    def _frame(self, key: str) -> Frame:
-        return Frame(type(self).__name__, key, self._settings)
+    def _context(self, key: str) -> ReportContext:
+        return ReportContext(type(self).__name__, key, self._settings)
 
     def _class_numbers(self) -> Sequence[int]:
         return range(1, 2) if self._settings.task == "binary" else super()._class_numbers()
@@ -74,30 +72,15 @@ class CountingReport(Report, CountingMetric):
     def _tally_of_rows(self, flags: Tensor, rows: Mapping[str, Tensor]) -> Tensor:
         own = self._layout()[1][0]
         kept, weight = [rows[name] for name in own.empty], rows.get(SAMPLE_WEIGHT)
-        once = _once(rows)
-        readings: list[Any] = [own.samples(kept, logits, weight) for logits in (False, True)]
+        once = each_once(rows)
+        both: list[Any] = [own.samples(kept, logits, weight) for logits in (False, True)]
         if self._form.layout == "binary":
-            cells = torch.cat([samples.cells(once).chunk(2, 1)[0] for samples in readings], 1)
+            cells = torch.cat([samples.cells(once).chunk(2, 1)[0] for samples in both], 1)
         elif self._form.layout == "matrix":
-            cells = self._matrix_of(readings[0], once)
+            cells = self._matrix_of(both[0], once)
         else:
-            cells = readings[0].cells(once)
+            cells = both[0].cells(once)
         return torch.cat([flags, cells.flatten().to(flags.dtype)])
-
-    def _check_tally(self, tally: Tensor, rows: Mapping[str, Tensor]) -> None:
-        require(self._same_margins(tally, rows), "the counts disagree")
-
-    def _same_margins(self, tally: Tensor, rows: Mapping[str, Tensor]) -> bool:
-        own, slack = self._layout()[1][0], 1e-4 if self._weighted else 0
-        for logits in (False, True):
-            samples: Any = own.samples(
-                [rows[name] for name in own.empty], logits, rows.get(SAMPLE_WEIGHT)
-            )
-            summed = samples.counts(_once(rows))
-            pooled = counts_of(self._form, tally[None, FLAGS:], logits)
-            if not torch.allclose(torch.cat(pooled), torch.cat(summed), slack, 0):
-                return False
-        return True
 
     def _counted(self, snapshot: Snapshot) -> Counted:
         samples = snapshot.scores[self._main_key].samples
@@ -108,24 +91,22 @@ class CountingReport(Report, CountingMetric):
         return self._counted(snapshot).each(label)._asdict()
 
     def _conventions(self, snapshot: Snapshot) -> list[str]:
-        settings, absent = self._settings, self._averaging.absent
-        weighted = "weighted " if self._weighted else ""
-        words = [f"Counts are pooled over {len(snapshot.names.ids):,} {weighted}{self._unit}s."]
+        settings, weighted = self._settings, "weighted " if self._weighted else ""
+        samples = f"{len(snapshot.names.ids):,} {weighted}{self._sample_name}s"
+        said = [f"Counts are pooled over {samples}."]
         if settings.task != "multiclass":
             cuts = f"{settings.thresholds[0]:g}" if len(settings.thresholds) == 1 else "its own cut"
-            words.append(f"A label is positive at {wording.what_is_cut(settings)} above {cuts}.")
+            said.append(f"A label is positive at {wording.what_is_cut(settings)} above {cuts}.")
             same = list(settings.thresholds), [*settings.thresholds] * len(self._row_names)
             for key, metric in self._metrics.items():
                 if (cut := threshold_of(metric)) and cut not in same:
-                    words.append(f"But {visible(key)} has threshold={cut if cut[1:] else cut[0]}.")
-        if settings.task != "binary":
-            fate = "is left out of the mean" if math.isnan(absent) else f"scores {absent:g}"
-            words.append(f"A class in neither targets nor predictions {fate}.")
-        if self._averaging.skips_background:
-            words.append("Class 0 is not averaged.")
-        if settings.ignore:
-            words.append(f"Targets of {', '.join(map(str, settings.ignore))} are ignored.")
-        return words
+                    said.append(f"But {visible(key)} has threshold={cut if cut[1:] else cut[0]}.")
+        rules = [
+            *wording.absent_class(settings, self._averaging),
+            *wording.background(self._averaging),
+            *wording.void(settings.ignore),
+        ]
+        return said + wording.sentences(rules)
 
     def plot_confusion(self, ax: Any = None) -> Any:
         """Draw the confusion matrix as shares of each target class. Returns (figure, axes)."""
@@ -135,6 +116,7 @@ class CountingReport(Report, CountingMetric):
         return plotting.confusion_matrix(shares[..., :-1].numpy(), self.class_names, ax)
 
 
-def _once(rows: Mapping[str, Tensor]) -> Tensor:
+def each_once(rows: Mapping[str, Tensor]) -> Tensor:
+    """Return the weights (1, N) that count each sample once."""
     first = next(iter(rows.values()))
     return first.new_ones(1, len(first), dtype=torch.float64)

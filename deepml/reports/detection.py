@@ -14,14 +14,20 @@ from deepml._batch.records import BoxFormats, IouType, check_lists, parse_box_fo
 from deepml._batch.tally import FLAGS
 from deepml._engine.source import AnySource
 from deepml._per_sample.base import Scoring
-from deepml._per_sample.detection_scores import COCO_THRESHOLDS, SUMMARY, DetectionScore
-from deepml._per_sample.detections import NO_SIZES, fingerprints
-from deepml._per_sample.wording import Wording, words_of
+from deepml._per_sample.detections import (
+    COCO_THRESHOLDS,
+    NO_SIZES,
+    SUMMARY,
+    DetectionScore,
+    fingerprints,
+)
+from deepml._per_sample.wording import Wording
 from deepml.metrics import DetectionAP
-from deepml.reports import contents, members
+from deepml.reports.rendering import contents
+from deepml.reports.rendering.formats import counted
 from deepml.reports.report import Report
-from deepml.reports.snapshot import Snapshot
-from deepml.reports.words import counted
+from deepml.reports.store import members
+from deepml.reports.store.snapshot import Snapshot
 
 _BY_CLASS = "map", "map_50", "map_75", "mar_100"
 
@@ -42,7 +48,7 @@ class DetectionReport(Report):
     [('wrong', 2.0)]
     """
 
-    _kind, _unit, _main_key = "detection", "image", "map"
+    _kind, _sample_name, _main_key = "detection", "image", "map"
 
     def __init__(
         self,
@@ -73,14 +79,20 @@ class DetectionReport(Report):
         return DetectionAP(self.num_classes, **self._of_the_metric)
 
     def _own_scorings(self) -> dict[str, Scoring]:
-        rows, score, *_ = members.scoring(self._metric(), self._frame("map"))
+        whole = members.scoring_of(self._metric(), self._context("map"))
+
+        def describe(key: str) -> Wording:
+            return whole.describe()._replace(meaning=SUMMARY[key].in_words(COCO_THRESHOLDS))
+
         return {
-            key: Scoring(rows, functools.partial(score, cut=cut), by_class=key in _BY_CLASS)
+            key: Scoring(
+                whole.rows,
+                functools.partial(whole.score, cut=cut),
+                by_class=key in _BY_CLASS,
+                describe=functools.partial(describe, key),
+            )
             for key, cut in SUMMARY.items()
         }
-
-    def _wording(self, key: str) -> Wording:
-        return words_of(self._metric())._replace(meaning=SUMMARY[key].in_words(COCO_THRESHOLDS))
 
     def _source(self, preds: Any, target: Any, info: dict[str, Any]) -> AnySource:
         check_lists(preds, target)
@@ -98,19 +110,20 @@ class DetectionReport(Report):
         counts = {name: table.sum(0).astype(np.int64) for name, table in _tables(snapshot).items()}
         return contents.by_sample(snapshot, (), counts)
 
-    def _labelling(self, snapshot: Snapshot) -> contents.Labelling:
-        objects, options = _tables(snapshot)["objects"], self._of_the_metric
+    def _class_counts(self, snapshot: Snapshot) -> Mapping[str, Tensor]:
+        objects = _tables(snapshot)["objects"]
         counts = {"objects": objects.sum(1), "images": (objects > 0).sum(1)}
-        words = [
+        return {name: torch.from_numpy(count) for name, count in counts.items()}
+
+    def _conventions(self, snapshot: Snapshot) -> list[str]:
+        options = self._of_the_metric
+        return [
             f"{'Boxes' if options['iou_type'] == 'bbox' else 'Masks'} of "
             f"{counted(len(snapshot.names.ids), 'image')} are scored by COCO's rules, with at most "
             f"{options['max_detections']:,} detections for each image and class.",
             "A class without objects leaves the mean.",
+            *([NO_SIZES] if _map(snapshot).samples.lacks_sizes() else []),
         ]
-        if _map(snapshot).samples.lacks_sizes():
-            words.append(NO_SIZES)
-        counts = {name: torch.from_numpy(count) for name, count in counts.items()}
-        return contents.Labelling(self._unit, self._row_names, counts, words)
 
 
 def _map(snapshot: Snapshot) -> DetectionScore:

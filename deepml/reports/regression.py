@@ -10,15 +10,13 @@ from deepml._batch.arguments import as_list, positive_int
 from deepml._batch.options import parse_missing, spelled_missing
 from deepml._batch.tally import FLAGS
 from deepml._engine import faults
-from deepml._per_sample import errors
-from deepml._per_sample.base import Frame, Scoring
-from deepml._per_sample.wording import Wording, words_of
+from deepml._per_sample import errors, wording
+from deepml._per_sample.base import ReportContext, Scoring
 from deepml.metrics import MeanAbsoluteError, R2Score, RootMeanSquaredError
-from deepml.reports import members
-from deepml.reports.contents import Labelling
-from deepml.reports.members import Metrics
 from deepml.reports.report import Report
-from deepml.reports.snapshot import Snapshot
+from deepml.reports.store import members
+from deepml.reports.store.members import Metrics
+from deepml.reports.store.snapshot import Snapshot
 
 _OWN: dict[str, Any] = {"mae": MeanAbsoluteError, "rmse": RootMeanSquaredError, "r2": R2Score}
 
@@ -41,7 +39,7 @@ class RegressionReport(Report):
     [('c', 2.0)]
     """
 
-    _kind, _unit, _main_key = "regression", "sample", "mae"
+    _kind, _main_key = "regression", "mae"
     _case_keys = tuple(_OWN)
     _columns = "entries", "samples"
     _bad_values = faults.TARGETS_NOT_FINITE
@@ -76,26 +74,21 @@ class RegressionReport(Report):
             "ignore_index": list(self._missing),
         }
 
-    def _frame(self, key: str) -> Frame:
-        return Frame(type(self).__name__, key, None, self.num_outputs, tuple(self._missing))
+    def _context(self, key: str) -> ReportContext:
+        return ReportContext(type(self).__name__, key, None, self.num_outputs, tuple(self._missing))
 
     def _own_scorings(self) -> dict[str, Scoring]:
         made = {
             key: kind(self.num_outputs, ignore_index=self._missing) for key, kind in _OWN.items()
         }
-        scorings = {key: members.scoring(metric, self._frame(key)) for key, metric in made.items()}
+        scorings = {
+            key: members.scoring_of(metric, self._context(key)) for key, metric in made.items()
+        }
         # R2 reads the batch for all three, since it is the strictest about shapes.
         return {key: each._replace(rows=scorings["r2"].rows) for key, each in scorings.items()}
 
-    def _wording(self, key: str) -> Wording:
-        own = _OWN[key](self.num_outputs, ignore_index=self._missing) if key in _OWN else None
-        return super()._wording(key) if own is None else words_of(own)
-
-    def _higher_is_better(self, key: str) -> bool | None:
-        return _OWN[key].higher_is_better if key in _OWN else super()._higher_is_better(key)
-
     def _terms(self, snapshot: Snapshot) -> Tensor:
-        """(N, terms, outputs)"""
+        """Return the sums of each sample's errors, as (N, terms, outputs)."""
         return snapshot.scores.rows["error_terms"][:, 0]
 
     def _targets(self, snapshot: Snapshot) -> Tensor:
@@ -110,13 +103,13 @@ class RegressionReport(Report):
     def _case_counts(self, snapshot: Snapshot, label: int) -> Mapping[str, Tensor]:
         return {"entries": self._terms(snapshot)[:, errors.ENTRIES, label]}
 
-    def _labelling(self, snapshot: Snapshot) -> Labelling:
+    def _class_counts(self, snapshot: Snapshot) -> Mapping[str, Tensor]:
         entries = self._terms(snapshot)[:, errors.ENTRIES]
+        return {"entries": entries.sum(0), "samples": (entries > 0).sum(0)}
+
+    def _conventions(self, snapshot: Snapshot) -> list[str]:
         weighted = "weighted " if self._weighted else ""
-        words = [f"Errors are pooled over {len(entries):,} {weighted}samples."]
+        said = [f"Errors are pooled over {len(snapshot.names.ids):,} {weighted}samples."]
         if self.num_outputs > 1:
-            words.append("Each output is scored on its own, and then all weigh the same.")
-        if self._missing:
-            words.append(f"Targets of {', '.join(f'{v:g}' for v in self._missing)} are ignored.")
-        counts = {"entries": entries.sum(0), "samples": (entries > 0).sum(0)}
-        return Labelling(self._unit, self._row_names, counts, words)
+            said.append("Each output is scored on its own, and then all weigh the same.")
+        return said + wording.sentences(wording.void(self._missing))

@@ -1,8 +1,8 @@
 """What all reports tell: intervals, the samples behind a number, and pages."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor
@@ -10,45 +10,49 @@ from torch import Tensor
 from deepml import plotting
 from deepml._batch.arguments import one_of, positive_int
 from deepml._engine.names import Id
-from deepml._per_sample.wording import Wording, words_of
-from deepml.reports import contents, methods
-from deepml.reports.ledger import Ledger
-from deepml.reports.members import Metrics
-from deepml.reports.rendering import formats, numbers, report_page
-from deepml.reports.snapshot import Asked, Interval, Snapshot, Way, with_an_interval
+from deepml.reports.rendering import contents, formats, latex, methods, report_page
+from deepml.reports.store import SampleStore
+from deepml.reports.store.snapshot import (
+    REFUSED,
+    Interval,
+    IntervalMethod,
+    IntervalOptions,
+    Snapshot,
+    estimate,
+    refusal,
+)
 
 
-class Report(Ledger):
-    """A ledger, and the questions that can be asked of it."""
+class Report(SampleStore):
+    """A store of samples, and the questions that can be asked of it."""
 
-    _unit = "sample"  # What a sample is called.
     _main_key: str
     _case_keys: Sequence[str] = ()  # Those of its own scores that `cases` lists.
 
     @abstractmethod
-    def _labelling(self, snapshot: Snapshot) -> contents.Labelling: ...
+    def _conventions(self, snapshot: Snapshot) -> list[str]:
+        """Return the lines of the printed note that say how the scores are defined."""
+
+    def _class_counts(self, snapshot: Snapshot) -> Mapping[str, Tensor]:
+        """Return the columns of counts (classes,) that are printed beside the scores."""
+        return {}
 
     def _case_counts(self, snapshot: Snapshot, label: int) -> Mapping[str, Tensor]:
+        """Return one class's columns of counts (N,) for `cases`."""
         return {}
 
     @abstractmethod
     def _targets(self, snapshot: Snapshot) -> Tensor:
-        """(N, K): what two reports on one data set have in common."""
+        """Summarise each sample's target (N, K), to tell whether two reports share their data."""
 
     def _class_numbers(self) -> Sequence[int]:
         return range(len(self._row_names))
-
-    def _higher_is_better(self, key: str) -> bool | None:
-        return self._metrics[key].higher_is_better if key in self._metrics else True
-
-    def _wording(self, key: str) -> Wording:
-        return words_of(self._metrics[key])
 
     def _key_of_regressions(self, key: str) -> str:
         return key
 
     def _label(self, of_class: int | str | None) -> int | None:
-        """The row of a class, given by its name or its number."""
+        """Return the row of a class that is given by its name or its number."""
         if of_class is None:
             return None
         if not self._row_names:
@@ -76,7 +80,7 @@ class Report(Ledger):
         level: float = 0.95,
         resamples: int = 2000,
         seed: int = 0,
-        method: Way = "auto",
+        method: IntervalMethod = "auto",
     ) -> Interval:
         """(value, low, high) of a key of `compute`, or of one class's score.
 
@@ -86,23 +90,25 @@ class Report(Ledger):
             resamples: How often the samples are scored again at most, if the method needs that.
             method: "auto" is ours. "bca" is the textbook's BCa bootstrap. "conservative" allows for
                 failures that the sample does not hold, and takes only a share or a bounded mean
-                over cases.
+                over cases. "delong" is DeLong's, for an AUROC on samples without groups or weights.
         """
-        asked = Asked(level, resamples, seed, method)
-        found = with_an_interval(self._snapshot().estimate(key, self._label(of_class), asked), key)
-        return Interval(*found.value.tolist(), *found.interval(level)[:, 0].tolist())
+        options, label = IntervalOptions(level, resamples, seed, method), self._label(of_class)
+        result = estimate([self._snapshot()], key, [label], options)[label]
+        if result.method in REFUSED:
+            raise refusal(result.method, key)
+        return Interval(float(result.value), *result.interval(level))
 
     def worst(
         self, count: int = 10, of_class: int | str | None = None, *, key: str | None = None
     ) -> list[tuple[Id, float]]:
-        """(id, score) of the samples that fare worst by a key, overall or for one class.
+        """(id, score) of the samples that score worst by a key, overall or for one class.
 
         For AUROC and AP, a sample's score is the share of the other side that it is rightly ranked
         against.
         """
         snapshot, key = self._snapshot(), self._main_key if key is None else key
-        scores = snapshot.each(key, self._label(of_class))
-        rising = -scores if self._higher_is_better(key) is False else scores
+        scores = snapshot.sample_scores(key, self._label(of_class))
+        rising = -scores if snapshot.scores.scorings[key].higher_is_better is False else scores
         rows = rising.argsort(kind="stable")[: positive_int("count", count)]
         scores = abs(scores) if snapshot.scores[key].counts_mistakes else scores
         ids = snapshot.names.trusted().ids
@@ -123,9 +129,7 @@ class Report(Ledger):
         if not self._row_names:
             return self._by_sample()
         counts = [self._case_counts(snapshot, label) for label in range(len(self._row_names))]
-        return contents.by_case(
-            snapshot, self._row_names, self._keys_of(snapshot, self._case_keys), counts
-        )
+        return contents.by_case(snapshot, self._keys_of(snapshot, self._case_keys), counts)
 
     def _by_sample(self) -> contents.NamedColumns:
         snapshot = self._snapshot()
@@ -135,31 +139,32 @@ class Report(Ledger):
         return [key for key in (*own, *self._metrics) if snapshot.scores[key].of_one_sample]
 
     def to_dict(
-        self, *, level: float = 0.95, resamples: int = 2000, seed: int = 0, method: Way = "auto"
+        self,
+        *,
+        level: float = 0.95,
+        resamples: int = 2000,
+        seed: int = 0,
+        method: IntervalMethod = "auto",
     ) -> dict[str, Any]:
         """Plain values: "classes", "summary", "methods", "convention", "samples" and "level".
 
         The options are those of `interval`. A score that `method` does not take has no interval.
         """
-        snapshot = self._snapshot()
-        return contents.summarised(
-            snapshot, self._labelling(snapshot), Asked(level, resamples, seed, method)
-        )
+        snapshot, options = self._snapshot(), IntervalOptions(level, resamples, seed, method)
+        counts, conventions = self._class_counts(snapshot), self._conventions(snapshot)
+        return contents.summarised(snapshot, options, counts, conventions)
 
     def methods_text(self, **options: Any) -> str:
         """A paragraph for a paper: what each score means, and how its interval came about.
 
         It takes the options of `to_dict`. For only some of the keys, ask a `table` of them.
         """
-        snapshot, asked = self._snapshot(), Asked(**options)
-        keys, classes = snapshot.scores.scorings, len(self._row_names)
-        models = {
-            "": methods.Model(snapshot, self._unit, {key: self._wording(key) for key in keys})
-        }
-        estimates = {key: [snapshot.estimate_all(key, classes, asked)] for key in keys}
-        return methods.paragraph(
-            methods.scores(models, with_means=True) + methods.intervals(models, estimates, asked)
-        )
+        snapshot, chosen = self._snapshot(), IntervalOptions(**options)
+        keys = methods.printed(snapshot.scores.scorings, len(snapshot.classes))
+        estimates = {key: estimate([snapshot], key, snapshot.labels(key), chosen) for key in keys}
+        models = {"": [snapshot]}
+        said = methods.scores(models, keys, with_means=True)
+        return methods.paragraph(said + methods.intervals(models, [estimates], chosen))
 
     # Output
 
@@ -175,8 +180,8 @@ class Report(Ledger):
 
     @formats.returned
     def to_latex(self, **options: Any) -> str:
-        """Two `tabular` environments and the convention."""
-        return formats.to_latex(report_page.page(self.to_dict(**options)))
+        """Two `tabular` environments, and the convention as comments."""
+        return latex.write(report_page.page(self.to_dict(**options), heading=latex.heading))
 
     @formats.returned
     def to_html(self, **options: Any) -> str:
@@ -199,47 +204,10 @@ class Report(Ledger):
 
     def plot_classes(self, key: str | None = None, ax: Any = None, **options: Any) -> Any:
         """Draw a bar and its interval for each class. Returns (figure, axes)."""
-        snapshot, key, asked = self._snapshot(), key or self._main_key, Asked(**options)
+        snapshot, key, chosen = self._snapshot(), key or self._main_key, IntervalOptions(**options)
         one_of("key", key, tuple(filter(snapshot.has_classes, snapshot.scores.scorings)))
-        found = snapshot.estimate_all(key, len(self._row_names), asked)
-        ends = np.vstack([found.value, found.interval(asked.level)]).T[1:]
-        label = f"{numbers.title(key)}, with {asked.level * 100:g}% intervals"
-        bounds = found.traits.lowest[-1], found.traits.highest[-1]
+        _, *classes = estimate([snapshot], key, snapshot.labels(key), chosen).values()
+        ends = np.array([(each.value, *each.interval(chosen.level)) for each in classes])
+        label = f"{formats.title(key)}, with {chosen.level * 100:g}% intervals"
+        bounds = classes[-1].traits.lowest, classes[-1].traits.highest
         return plotting.bars(self._row_names, ends, label, bounds, ax)
-
-
-class Examined(NamedTuple):
-    """What a comparison needs of a report."""
-
-    snapshot: Snapshot
-    name: str  # of its class
-    kind: str
-    sample: str
-    options: dict[str, Any]
-    metrics: Metrics
-    settled: Sequence[str]
-    targets: Tensor
-    label: Callable[[int | str | None], int | None]
-    higher_is_better: Callable[[str], bool | None]
-    key_of_regressions: Callable[[str], str]
-    labelling: Callable[[Snapshot], contents.Labelling]
-    wording: Callable[[str], Wording]
-
-
-def examined(report: Report) -> Examined:
-    snapshot = report._snapshot()
-    return Examined(
-        snapshot,
-        type(report).__name__,
-        report._kind,
-        report._unit,
-        report._options() | {"sample_weights": report._weighted},
-        report._metrics,
-        report._settled,
-        report._targets(snapshot),
-        report._label,
-        report._higher_is_better,
-        report._key_of_regressions,
-        report._labelling,
-        report._wording,
-    )

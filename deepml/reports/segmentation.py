@@ -1,30 +1,49 @@
 """The report on masks. Its rows are each image's counts for each class."""
 
-import functools
 import math
+from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from deepml._batch.options import ClassNames, IgnoreIndex, Threshold, parse_settings
-from deepml._batch.tally import OUTSIDE_UNIT, Vote, unmarked
+from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, IsLogits, unmarked
 from deepml._engine import averaging, names
-from deepml._engine.averaging import Averaging
+from deepml._engine.averaging import Averaging, counts_of
 from deepml._engine.counting import NoMatrixError
 from deepml._per_sample import wording
 from deepml._per_sample.base import Scoring
-from deepml._per_sample.case_means import CaseMean, WorstDecile, image_means, where_in_target
-from deepml._per_sample.count_scores import PerImage, Pooled, Rule, ShareRight
-from deepml._per_sample.counts import ImageRows, Images
-from deepml._per_sample.wording import Wording
-from deepml.reports.contents import Labelling
-from deepml.reports.counting import CountingReport
-from deepml.reports.members import Metrics
-from deepml.reports.snapshot import SAMPLE_WEIGHT, Snapshot
+from deepml._per_sample.case_means import (
+    CaseMean,
+    PerImage,
+    WorstDecile,
+    image_means,
+    where_in_target,
+)
+from deepml._per_sample.counts import (
+    F_SCORE,
+    IOU,
+    RECALL,
+    CountFormula,
+    ImageRows,
+    Images,
+    Pooled,
+    Ratio,
+    ShareRight,
+)
+from deepml.reports.counting import CountingReport, each_once
+from deepml.reports.store.members import Metrics
+from deepml.reports.store.snapshot import SAMPLE_WEIGHT, Snapshot
 
-_FORMULAS: dict[str, averaging.Formula] = {"iou": averaging.iou, "dice": averaging.f_beta}
-_NAMES = {"iou": "the intersection over union", "dice": "the Dice coefficient"}
+_FORMULAS: dict[str, tuple[str, averaging.Formula, Ratio]] = {
+    "iou": ("the intersection over union", averaging.iou, IOU),
+    "dice": ("the Dice coefficient", averaging.f_beta, F_SCORE),
+}
+_OF_IMAGES = {"by_image": CaseMean, "worst_decile": WorstDecile}
+_BINARY_IMAGE = "an empty target scores 1, or 0 after a false alarm"
+_IN_TARGET = "a class counts only in the images whose target has it"
 _MEANS = {
     "by_image": ", averaged over each image's classes and then over the images",
     "by_class": ", averaged over each class's images and then over the classes",
@@ -52,7 +71,7 @@ class SegmentationReport(CountingReport):
     [('b.png', 0.25)]
     """
 
-    _kind, _unit, _main_key = "segmentation", "image", "iou"
+    _kind, _sample_name, _main_key = "segmentation", "image", "iou"
     _case_keys = "iou", "dice", "pixel_accuracy"
     _columns = "tp", "fp", "fn", "tn", "pixels", "images", "missed", "hallucinated"
 
@@ -109,58 +128,60 @@ class SegmentationReport(CountingReport):
         return self._holding(tally, names.encode(named.distinct_groups, None, named.pooled), summed)
 
     def _own_scorings(self) -> dict[str, Scoring]:
-        rows, rules = ImageRows(self._settings, weighted=self._weighted), self._averaging
+        settings, rules = self._settings, self._averaging
+        rows = ImageRows(settings, weighted=self._weighted)
         unfilled = rules._replace(absent=math.nan, zero_division=math.nan)
 
-        weighted = rules._replace(average="weighted")
+        def pooled(key: str, rules: Averaging) -> Scoring:
+            name, formula, ratio = _FORMULAS[key]
+            score = partial(Pooled, rule=CountFormula(formula, ratio, rules, 1.0))
+            describe = partial(wording.of_counts, name, settings, rules)
+            return Scoring(rows, score, ranked_by=f"{key}_by_image", describe=describe)
 
-        def overall(ranked_by: str, score: Any, **options: Any) -> Scoring:
-            made = functools.partial(score, **options)
-            return Scoring(rows, made, by_class=False, ranked_by=f"{ranked_by}_by_image")
+        def over_cases(key: str, mean: str) -> Scoring:
+            name, formula, ratio = _FORMULAS[key]
+            if mean == "by_class":
+                rule = CountFormula(partial(where_in_target, formula), ratio, unfilled)
+                score: Any = partial(PerImage.of, rule=rule)
+            else:
+                kind, read = _OF_IMAGES[mean], partial(image_means, formula, rules)
+                score = partial(kind, read=read, rules=Averaging("micro"), bounds=(0, 1))
+            counts = (
+                _BINARY_IMAGE if settings.task == "binary" and mean != "by_class" else _IN_TARGET
+            )
+            return pooled(key, rules)._replace(
+                score=score,
+                by_class=False,
+                describe=lambda: wording.of(name + _MEANS[mean], settings, rules).plus(counts),
+            )
 
-        def by_image(key: str, score: Any) -> Scoring:
-            read = functools.partial(image_means, _FORMULAS[key], rules)
-            return overall(key, score, read=read, rules=Averaging("micro"), bounds=(0, 1))
-
-        scorings = {
-            key: overall(key, Pooled, rule=Rule(formula, rules, 1.0))._replace(by_class=True)
-            for key, formula in _FORMULAS.items()
+        weighted = pooled("iou", rules._replace(average="weighted"))
+        right = partial(wording.of, "the share of pixels that are right", settings)
+        return {
+            **{key: pooled(key, rules) for key in _FORMULAS},
+            "pixel_accuracy": Scoring(rows, ShareRight, describe=right),
+            "class_accuracy": Scoring(
+                rows,
+                partial(Pooled, rule=CountFormula(averaging.recall, RECALL, unfilled)),
+                by_class=False,
+                ranked_by="iou_by_image",
+                describe=partial(wording.of, "recall" + wording.POOLED, settings, rules),
+            ),
+            "frequency_weighted_iou": weighted._replace(by_class=False),
+            **{
+                f"{key}_{mean}": over_cases(key, mean)
+                for key in _FORMULAS
+                for mean in ("by_image", "by_class")
+            },
+            "iou_worst_decile": over_cases("iou", "worst_decile"),
         }
-        scorings["pixel_accuracy"] = Scoring(rows, ShareRight)
-        scorings["class_accuracy"] = overall("iou", Pooled, rule=Rule(averaging.recall, unfilled))
-        scorings["frequency_weighted_iou"] = overall(
-            "iou", Pooled, rule=Rule(averaging.iou, weighted, 1.0)
-        )
-        for key, formula in _FORMULAS.items():
-            scorings[f"{key}_by_image"] = by_image(key, CaseMean)
-            present = Rule(functools.partial(where_in_target, formula), unfilled)
-            scorings[f"{key}_by_class"] = overall(key, PerImage.of, rule=present)
-        return scorings | {"iou_worst_decile": by_image("iou", WorstDecile)}
-
-    def _wording(self, key: str) -> Wording:
-        if key in self._metrics:
-            return super()._wording(key)
-        settings, rules = self._settings, self._averaging
-        if key in _NAMES:
-            return wording.of_counts(_NAMES[key], settings, rules)
-        if key == "frequency_weighted_iou":
-            return wording.of_counts(_NAMES["iou"], settings, rules._replace(average="weighted"))
-        if key == "pixel_accuracy":
-            return wording.of("the share of pixels that are right", settings)
-        if key == "class_accuracy":
-            return wording.of("recall" + wording.POOLED, settings, rules)
-        name, _, mean = key.partition("_")
-        found = wording.of(_NAMES[name] + _MEANS[mean], settings, rules)
-        if settings.task == "binary" and mean != "by_class":
-            return found.plus("an empty target scores 1, or 0 after a false alarm")
-        return found.plus("a class counts only in the images whose target has it")
 
     def _matrix_of(self, samples: Images, once: Tensor) -> Tensor:
-        """An image's counts do not say which class a pixel was taken for, so none is named."""
+        """Put all misses in the last column: an image's counts do not say what they became."""
         tp, _, fn, _ = samples.counts(once)
         return torch.cat([tp.diag_embed(), fn[..., None]], 2)
 
-    def _matrix(self, tally: Tensor, logits: Vote) -> Tensor:
+    def _matrix(self, tally: Tensor, logits: IsLogits) -> Tensor:
         matrix = super()._matrix(tally, logits)
         if self._form.layout == "matrix" and tally.is_cpu and not tally[:OUTSIDE_UNIT].any():
             rows = self._by_name([part.cpu() for part in self._state()])
@@ -171,11 +192,22 @@ class SegmentationReport(CountingReport):
                 )
         return matrix
 
+    def _same_margins(self, tally: Tensor, rows: Mapping[str, Tensor]) -> bool:
+        """Tell whether a matrix has the images' counts. That of a subset lacks false positives."""
+        images: Any = self._layout()[1][0].samples(
+            [rows["image_counts"]], False, rows.get(SAMPLE_WEIGHT)
+        )
+        pooled, summed = (
+            counts_of(self._form, tally[None, FLAGS:], False),
+            images.counts(each_once(rows)),
+        )
+        return torch.allclose(torch.cat(pooled), torch.cat(summed), 1e-4 * self._weighted, 0)
+
     def _targets(self, snapshot: Snapshot) -> Tensor:
         cells = unmarked(snapshot.scores.rows["image_counts"])
         return self._form.of_one_image.margins(cells, False)[2].flatten(1)
 
-    def _labelling(self, snapshot: Snapshot) -> Labelling:
+    def _class_counts(self, snapshot: Snapshot) -> Mapping[str, Tensor]:
         tp, fp, fn, _ = self._counted(snapshot).each(None)
         present = tp + fn > 0
         columns = {
@@ -184,16 +216,15 @@ class SegmentationReport(CountingReport):
             "missed": present & (tp == 0),
             "hallucinated": self._averaging.without_ignored(~present & (fp > 0), False),
         }
-        words = self._conventions(snapshot)
-        if self._settings.task == "binary":
-            words.append("In the by_image scores an empty target has 1, or 0 after a false alarm.")
-        else:
-            words.append(
-                "The by_image and by_class scores count a class only where the target has it."
-            )
-        words.append(
+        return {key: column.sum(0) for key, column in columns.items()}
+
+    def _conventions(self, snapshot: Snapshot) -> list[str]:
+        empty = [f"In the by_image scores {_BINARY_IMAGE}."]
+        if self._settings.task != "binary":
+            empty = [f"In the by_image and by_class scores {_IN_TARGET}."]
+        return [
+            *super()._conventions(snapshot),
+            *empty,
             "A class is missed where no pixel of it is found, and hallucinated where the target "
-            "lacks it."
-        )
-        counts = {key: column.sum(0) for key, column in columns.items()}
-        return Labelling(self._unit, self._row_names, counts, words)
+            "lacks it.",
+        ]

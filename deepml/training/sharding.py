@@ -148,7 +148,7 @@ class Shards:
             self.loader.load_state_dict(state)
             items = iter(self.loader)
         else:
-            in_workers = self._is_iterable_dataset() and getattr(self.given, "num_workers", 0)
+            in_workers = self._is_iterable_dataset() and getattr(self.given, "num_workers", 0) > 0
             is_replayable = self.is_stateful or in_workers or type(self.loader) is list
             may_draw = self._by_steps and not is_replayable
             items = randomness.isolated(self.loader) if may_draw else iter(self.loader)

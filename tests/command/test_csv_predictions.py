@@ -302,7 +302,7 @@ def test_cells_that_may_be_meant_otherwise(content, given, said, sheet, capsys):
 @pytest.mark.parametrize(
     ("column", "scores", "said"),
     [
-        ("p", [3, 97.5], "reach 97.5.* percentages"),
+        ("p", [3, 97.5], "^$"),
         ("p", [-3, 97.5], "^$"),
         ("P Ill", [0.1, 0.9], "score of 'not ill', but is named after 'ill'"),
         ("p_not_ill", [0.1, 0.9], "^$"),

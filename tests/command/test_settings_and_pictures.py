@@ -110,7 +110,7 @@ def test_lesions_are_found_by_class(least, matches, tmp_path, capsys):
 
 def test_id_and_group_stay_short_for_the_patterns(tmp_path, capsys):
     save(tmp_path / "pred/p_a1.npy", CASES["a"][0]), save(tmp_path / "truth/a1.npy", CASES["a"][1])
-    given = "--id", r"a\d", "--group", "a", "--out", tmp_path
+    given = "--id-pattern", r"a\d", "--group-pattern", "a", "--out", tmp_path
     printed(capsys, "score", tmp_path / "pred", tmp_path / "truth", *given)
     assert '\n"a1","a",' in (tmp_path / "cases.csv").read_text()
 

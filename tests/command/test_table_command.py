@@ -50,8 +50,8 @@ def test_three_methods_of_five_folds_by_class(root, capsys):
     out = printed(capsys, *arguments(root, "--by-class", "--format", "latex")).out
     reports = {name: SegmentationReport.load(root / name / "report.npz") for name in LOST}
     assert out.startswith(table(reports, "case_dice", baseline="U-Net", by_class=True).to_latex())
-    assert re.search(r"liver.*spleen", out)
-    assert re.search(rf"Ours .*textbf{{{dice(LOST['Ours']):.3f}}}", out)
+    assert re.search(r"(?s)liver.*spleen", out)
+    assert re.search(rf"liver .*textbf{{{dice(LOST['Ours']):.3f}}}", out)
     assert "paired permutation test" in out
     assert re.search(r"Unit: pixels\..*Version: deepml", out, re.S)
 

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from deepml.__main__ import main
-from deepml._command import score
 
 PINS = Path(__file__).with_name("command_flags.txt").read_text().splitlines()
 OPERANDS = {pin.split()[0]: pin.split()[1:] for pin in PINS if "--" not in pin}
@@ -57,22 +56,3 @@ def test_choices_get_as_far_as_the_folders(pin, capsys):
         # A flag may stand between the operands.
         assert main([name, "no preds", flag, choice, *needed, "no truth"]) == 1
         assert "no truth is not there" in capsys.readouterr().err
-
-
-RELEASED = {
-    **dict.fromkeys(["--protocol", "--labels", "--metrics", "--id-pattern", "--out"], "x"),
-    **dict.fromkeys(["--classes", "--ignore", "--tolerance", "--workers", "--group-pattern"], "2"),
-    "--missing": "empty",
-}
-
-
-@pytest.mark.parametrize(("flag", "value"), RELEASED.items())
-def test_an_abbreviation_keeps_its_released_meaning(flag, value, monkeypatch):
-    monkeypatch.setattr(score, "_run", lambda _, **options: options)
-    wanted = main(["score", "a", "b", flag, value])
-    for short in (flag[:end] for end in range(3, len(flag))):
-        is_unique = sum(other.startswith(short) for other in RELEASED) == 1
-        if is_unique and short not in ("--id", "--group"):  # A CSV's flags, which folders take too.
-            assert main(["score", "a", "b", short, value]) == wanted
-            assert main(["score", f"{short}={value}", "a", "b"]) == wanted
-    assert main(["score", "--", "a", flag[:-1]])["truth"] == flag[:-1]

@@ -212,7 +212,7 @@ def test_the_table_in_each_format(models):
     assert "**0.93** " in found.to_markdown(percent=False, digits=2)
     latex = found.to_latex()
     assert r"\textbf{93.3}" in latex
-    assert r"accuracy (\%) $\uparrow$" in latex
+    assert r"Accuracy (\%) $\uparrow$" in latex
     assert r"\textless{}b\textgreater{}new" in latex
     cells = ElementTree.fromstring(found.to_html()).findall("table/tbody/tr/td[1]")
     assert [cell.text for cell in cells] == list(models)

@@ -27,9 +27,15 @@ def test_text_lines_up(report):
     # All 40 images score alike, so 1 - 0.025 ** (1 / 40) of others may score 0, or 1.
     assert " ".join(lines[4].split()) == "道路 0.3333 [0.3040, 0.3921] 0.5000 40 40 0 0"
     assert lines[4].index("0.3333") + 2 == lines[1].index("1.0000")
-    assert lines[6].split()[:3] == ["two\\nlines", "n/a", "n/a"]
-    assert lines[7].split()[:2] == ["mean", "0.6667"]
+    assert "1 class has no value, and is not shown." in lines
+    assert lines[6].split()[:2] == ["mean", "0.6667"]
     assert "left out of the mean" in " ".join(lines)
+
+
+def test_a_line_break_in_a_name_is_spelled_out():
+    report = fed(SegmentationReport(6, class_names=NAMES), ([[5]], [[5]]))
+    assert str(report).splitlines()[1].split()[:2] == ["two\\nlines", "1.0000"]
+    assert len(report.to_dict()["classes"]) == 6
 
 
 def test_markdown(report):
@@ -38,10 +44,11 @@ def test_markdown(report):
 
 
 def test_latex(report):
-    firsts = [line.split(" & ")[0].strip() for line in report.to_latex().splitlines()[4:9]]
-    assert firsts[0] == r"\textless{}b\textgreater{}a\textbar{}b\textless{}/b\textgreater{}"
-    assert firsts[1] == r"50\%\_x \& \$y\textasciicircum{}\$"
-    assert firsts[4] == r"{[}x]\textbackslash{}"
+    latex = report.to_latex()
+    assert r"\textless{}b\textgreater{}a\textbar{}b\textless{}/b\textgreater{}" in latex
+    assert r"50\%\_x \& \$y\textasciicircum{}\$" in latex
+    assert r"{[}x]\textbackslash{}" in latex
+    assert "\nIoU worst decile " in latex
 
 
 def test_html(report):

@@ -29,9 +29,9 @@ from torch.utils.data import DataLoader
 
 import deepml
 from deepml import metrics as m
-from deepml._stats.intervals import ROUGH
+from deepml._stats.intervals import NOT_SMOOTH
 from deepml.reports import ClassificationReport, RegressionReport, SegmentationReport, compare
-from deepml.reports.snapshot import Asked
+from deepml.reports.store.snapshot import IntervalOptions, estimate
 
 RANKINGS = m.AUROC, m.MeanAveragePrecision, m.SensitivityAtSpecificity
 
@@ -74,8 +74,8 @@ def test_the_error_is_that_of_leaving_out_each_group(name):
     (preds, target), groups = data(name, 24), np.arange(24) % 5
     report = holding(name)
     report.update(preds, target, groups=groups)
-    found = report._snapshot().estimate("it", None, Asked(resamples=20))
-    if found.traits.kind not in ROUGH:
+    found = estimate([report._snapshot()], "it", [None], IntervalOptions(resamples=20))[None]
+    if found.traits.kind not in NOT_SMOOTH:
         # The oracles take logits, so any sample may be left out.
         without = [one_number(name, preds[groups != g], target[groups != g]) for g in range(5)]
         assert found.spread.error == pytest.approx(2 * np.std(without), rel=1e-5)

@@ -99,7 +99,7 @@ def test_every_score_of_a_resample_is_that_of_its_images():
         weights = torch.from_numpy(np.bincount(rows, minlength=33))[None].double()
         scores = fed(report.clone(), batch)._snapshot().scores
         for key, wanted in report(*(part[rows] for part in batch)).items():
-            assert scores.under(key, weights).overall == pytest.approx(wanted.item()), key
+            assert scores[key].under(weights).overall == pytest.approx(wanted.item()), key
 
 
 def test_groups_are_resampled_whole():
@@ -340,12 +340,9 @@ def claims_a_terabyte(path):
         (ClassificationReport, altered("confidences", added(0, 2))),
     ],
 )
-@pytest.mark.parametrize("version", [1, 2])
-def test_an_altered_file_is_refused(tmp_path, kind, damage, version):
-    """Version 1 has no digests, so its rows are checked against its pooled counts."""
+def test_an_altered_file_is_refused(tmp_path, kind, damage):
     make = masks if kind is SegmentationReport else multiclass
     fed(kind(4, ignore_index=255), make(3, np.random.default_rng(0))).save(tmp_path / "a.npz")
-    new_header('"version": 2', f'"version": {version}')(tmp_path / "a.npz")
     kind.load(tmp_path / "a.npz")
     damage(tmp_path / "a.npz")
     with pytest.raises(ValueError, match="damaged"):

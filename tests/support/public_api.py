@@ -8,7 +8,7 @@ import pkgutil
 from pathlib import Path
 
 import deepml
-from deepml.reports.tables import Table
+from deepml.reports.comparing.tables import Table
 
 # Nobody imports or makes these, but programs call their methods.
 RESULTS = {"Table": Table}

@@ -17,7 +17,7 @@ from deepml._readers.text import few_listed
 from deepml._warnings import remaking, warn
 from deepml.metrics import DetectionAP
 from deepml.reports import DetectionReport
-from deepml.reports.words import counted
+from deepml.reports.rendering.formats import counted
 
 _BATCH = 256
 _MOST_DRAWN = 100

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from deepml._command.output import page, pictures, spread
+from deepml._command.output import charts, page, pictures
 from deepml._command.output.page import Study
 from deepml._readers.loading import Placement
 from deepml.reports.folders import scoring
@@ -14,9 +14,8 @@ from deepml.reports.folders.job import Job
 from deepml.reports.folders.protocols import PROTOCOLS
 from deepml.reports.folders.scoring import DETECTION, DISTANCES, LESION_WISE
 from deepml.reports.rendering import formats
-from deepml.reports.rendering.numbers import number
+from deepml.reports.rendering.formats import counted, listed, number
 from deepml.reports.report import Report
-from deepml.reports.words import counted, listed
 
 _Row = dict[str, Any]
 _UNBOUNDED = *DISTANCES, "lesion_hd95", "volume_error"
@@ -157,7 +156,7 @@ def _settings(job: Job, placements: Mapping[str, Placement]) -> Iterator[tuple[s
 def _sections(job: Job, report: Report) -> Iterator[str]:
     rules, rows = job.protocol, report.cases()
     keys = *rules.headline, *rules.metrics, "iou"
-    yield spread.section(rows, {key: _TITLES[key] for key in keys}, _UNBOUNDED)
+    yield charts.spread(rows, {key: _TITLES[key] for key in keys}, _UNBOUNDED)
     errors = list(pictures.ERRORS.items())
     if job.loaders[0].decoder.void:
         errors.append(("void", pictures.VOID))

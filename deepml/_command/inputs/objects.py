@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from deepml._command.inputs.masks import scope
-from deepml._command.output import page, pictures, spread
+from deepml._command.output import charts, page, pictures
 from deepml._command.output.page import Study
 from deepml.reports.folders import scoring
 from deepml.reports.folders.job import Job
-from deepml.reports.rendering.numbers import number
+from deepml.reports.rendering.formats import counted, number
 from deepml.reports.report import Report
-from deepml.reports.words import counted
 
 _HEADLINE = {"f1": "F1", "pq": "Panoptic quality"}
 
@@ -28,7 +27,7 @@ def study(**options: Any) -> Study:
 
     def sections() -> Iterator[str]:
         rows = report.cases()
-        yield spread.section(rows, _HEADLINE | {"precision": "Precision", "recall": "Recall"}, ())
+        yield charts.spread(rows, _HEADLINE | {"precision": "Precision", "recall": "Recall"}, ())
         about = f"Ranked by F1. Whole objects are drawn as {page.legend(pictures.MATCHES.items())}"
         yield page.worst_cases(about, _figures(job, report, {row["id"]: row for row in rows}))
 

@@ -1,29 +1,41 @@
 """A CSV with a row for each sample."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
-from deepml._command.output import page
+from deepml import metrics as ours
+from deepml._command.output import charts, page
 from deepml._command.output.page import Study
-from deepml._kernels.decode import outside_unit
 from deepml._readers import predictions, sheets
 from deepml._readers.predictions import Classified
 from deepml._readers.sheets import Sheet
 from deepml._readers.text import few_quoted
 from deepml._warnings import warn
-from deepml.metrics import AUROC, MeanAveragePrecision
-from deepml.reports import ClassificationReport, RegressionReport
+from deepml.reports import ClassificationReport, MetricReport, RegressionReport
 from deepml.reports.folders import joining
 from deepml.reports.rendering import formats
-from deepml.reports.rendering.numbers import number
-from deepml.reports.words import counted
+from deepml.reports.rendering.formats import counted, listed, number
 
 _LISTED = 10
+_OF_RANKS = {"auroc": ours.AUROC, "ap": ours.MeanAveragePrecision}
+_OF_LABELS = {
+    "specificity": ours.Specificity,
+    "npv": ours.NegativePredictiveValue,
+    "balanced_accuracy": ours.BalancedAccuracy,
+    "mcc": ours.MatthewsCorrCoef,
+    "kappa": ours.CohenKappa,
+}
+_OF_PROBABILITIES = {
+    "brier": ours.BrierScore,
+    "ece": ours.CalibrationError,
+    "log_loss": ours.LogLoss,
+}
+_METRICS: dict[str, Any] = _OF_RANKS | _OF_LABELS | _OF_PROBABILITIES
 
 
 def study(
@@ -35,23 +47,66 @@ def study(
     group: str | None,
     positive: str | None,
     regression: bool,
-    threshold: float | None,
+    threshold: list[float] | None,
+    metrics: str | None,
 ) -> Study:
-    columns = list(dict.fromkeys(filter(None, map(str.strip, (scores or "").split(",")))))
+    columns, keys, cuts = _split(scores), _split(metrics), threshold or []
     if not truth_column or not (pred or columns):
         raise ValueError("Give PREDS and TRUTH, or one CSV with --truth and --pred or --scores.")
-    naming, sides = list(filter(None, [id, group])), list(filter(None, [truth_column, pred]))
-    if regression and (columns or positive is not None):
-        raise ValueError("--regression takes --truth and --pred, and no --scores or --positive.")
+    truths, preds = [truth_column], [pred] if pred else []
+    if "," in truth_column and not (
+        path.is_file() and truth_column in sheets.read(path, []).header
+    ):
+        truths, preds = _split(truth_column), _split(pred)
+    if regression and (columns or keys or cuts or truths[1:] or positive is not None):
+        raise ValueError(
+            "--regression takes one --truth and --pred, and no --scores or --positive, "
+            "--threshold or --metrics."
+        )
+    _check_flags(truths, preds, columns, cuts, keys)
+    naming, sides = list(filter(None, [id, group])), truths + preds
     sheet = sheets.read(path, *((naming, sides) if regression else (naming + sides, columns)))
     ids, groups = sheet.ids(id) if id else None, sheet.filled(group) if group else None
-    given = {"truth": truth_column, "predictions": pred, "scores": ", ".join(columns)}
-    given |= {"ids": id or "none, so two models pair by the order of the rows", "groups": group}
-    settings = {name: said for name, said in given.items() if said}
+    given = {"truth": truths, "predictions": preds, "scores": columns}
+    given["threshold"] = [f"{cut:g}" for cut in cuts]
+    settings = {name: ", ".join(said) for name, said in given.items() if said}
+    settings["ids"] = id or "none, so two models pair by the order of the rows"
+    settings |= {"groups": group} if group else {}
     if regression:
         return _of_quantities(sheet, sides, ids, groups, settings)
-    found = predictions.classified(sheet, truth_column, pred, columns, positive)
-    return _of_labels(sheet, found, ids, groups, settings)
+    if truths[1:]:
+        data = predictions.multilabel(sheet, truths, preds, columns, positive)
+    else:
+        data = predictions.classified(sheet, truths[0], pred, columns, positive)
+    return _of_labels(sheet, data, cuts, keys, ids, groups, settings)
+
+
+def _split(names: str | None) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, (names or "").split(",")))))
+
+
+def _check_flags(
+    truths: list[str], preds: list[str], scores: list[str], cuts: list[float], keys: list[str]
+) -> None:
+    """Refuse flags that do not go together, whatever the file holds."""
+    if unknown := [key for key in keys if key not in _METRICS]:
+        raise ValueError(
+            f"--metrics has {few_quoted(unknown)}, but a CSV takes "
+            f"{listed(_OF_LABELS | _OF_PROBABILITIES)}. Recall (sensitivity) and precision (PPV) "
+            "come unasked."
+        )
+    if not scores and (lacking := [key for key in keys if key not in _OF_LABELS]):
+        raise ValueError(f"Labels alone give no {listed(lacking)}. Pass --scores.")
+    if cuts and preds:
+        raise ValueError("--threshold cuts --scores, but --pred has the labels. Leave one out.")
+    if len(cuts) not in (0, 1, len(truths)) or not all(map(math.isfinite, cuts)):
+        raise ValueError("--threshold takes a finite number, or one for each column of --truth.")
+    for flag, columns in (("--pred", preds), ("--scores", scores)):
+        if len(truths) != 1 and len(columns) not in (0, len(truths)):
+            raise ValueError(
+                f"--truth has {counted(len(truths), 'column')}, so {flag} needs one for each. It "
+                f"has {len(columns)}."
+            )
 
 
 def _of_quantities(
@@ -81,61 +136,124 @@ def _of_quantities(
 
 
 def _of_labels(
-    sheet: Sheet, found: Classified, ids: Any, groups: Any, settings: dict[str, str]
+    sheet: Sheet,
+    data: Classified,
+    cuts: list[float],
+    keys: list[str],
+    ids: Any,
+    groups: Any,
+    settings: dict[str, str],
 ) -> Study:
-    classes, pred, scores = 1 if found.is_binary else len(found.names), found.pred, found.scores
-    options: dict[str, Any] = {"class_names": found.names}
-    headline = {"f1": "F1" if found.is_binary else "Macro F1", "accuracy": "Accuracy"}
-    if scores is not None:
-        are_logits = bool(outside_unit(torch.from_numpy(scores)).any())
-        settings["scores"] += ", read as " + ("logits" if are_logits else "probabilities")
-        if are_logits and scores.min() >= 0:
-            warn(
-                f"The scores reach {scores.max():g}, so they are read as logits, but none is "
-                "negative. If they are percentages or votes, scale them to lie from 0 to 1."
-            )
-        if found.is_binary and scores.shape[1] == 2:
-            pred = scores.argmax(1) if pred is None else pred
-            scores = np.diff(scores) if are_logits else scores[:, 1:]
-        if found.pred is not None:
-            predictions.warn_of_disagreement(found.pred, scores)
-        options["from_logits"] = are_logits
-        options["metrics"] = {"auroc": AUROC(classes), "ap": MeanAveragePrecision(classes)}
-        headline["auroc"] = "AUROC"
-    if found.is_binary:
-        settings["positive_label"] = found.names[1]
-    elif pred is not None and (stray := [found.names[n] for n in np.setdiff1d(pred, found.target)]):
-        settings["only_predicted"] = (
-            f"{few_quoted(stray)}, which lowers the means over classes and widens their intervals"
+    if cuts and data.task == "multiclass":
+        raise ValueError(
+            f"--threshold cuts a binary task, but the labels are {few_quoted(data.names)}. Name "
+            "the positive one of two with --positive, or leave it out."
         )
-
-    report = ClassificationReport(classes, **options)
-    if pred is None or scores is None:
-        report.update(scores if pred is None else pred, found.target, ids, groups)
+    scores, scale = (None, None) if data.scores is None else predictions.on_a_scale(data, cuts)
+    has_cut = bool(cuts) or data.pred is not None
+    if scores is not None:
+        settings["scores"] += f", read as {scale}"
+        _check_scale(data, scores, scale, cuts, keys)
+    if data.task == "binary":
+        settings["positive_label"] = data.names[1]
+    elif data.pred is not None and data.task == "multiclass":
+        stray = [data.names[n] for n in np.setdiff1d(data.pred, data.target)]
+        effect = "which lowers the means over classes and widens their intervals"
+        settings |= {"only_predicted": f"{few_quoted(stray)}, {effect}"} if stray else {}
+    only_ranks = scale == "a scale of their own" and not has_cut
+    unasked = [] if scores is None else [*_OF_RANKS]
+    unasked += ["specificity", "npv"] if data.task == "binary" and not only_ranks else []
+    task = 1 if data.task == "binary" else len(data.names), data.task == "multiclass"
+    members = {key: _METRICS[key](*task) for key in (*unasked, *keys)}
+    report: Any
+    if only_ranks:
+        # Logits are ranked as they are.
+        members = {key: kind(*task, from_logits=True) for key, kind in _OF_RANKS.items()}
+        report = MetricReport(members, class_names=data.names)
+        report.update(scores, data.target, ids, groups)
     else:
-        by_scores = ClassificationReport(classes, **options)
-        by_labels = ClassificationReport(classes, class_names=found.names, from_logits=are_logits)
-        by_scores.update(scores, found.target)
-        by_labels.update(pred, found.target, ids, groups)
-        joining.fill_from_labels_and_scores(report, by_labels, by_scores)
+        options: dict[str, Any] = {"class_names": data.names}
+        options["from_logits"] = scale and scale == "logits"
+        if cuts or scale == "a scale of their own":
+            options["threshold"] = cuts or 0.5
+        report = _classified(task, options, members, data, scores, ids, groups)
+    headline = {"f1": "F1" if data.task == "binary" else "Macro F1", "accuracy": "Accuracy"}
+    if scores is not None and has_cut:
+        headline["auroc"] = "AUROC"
+    elif scores is not None:
+        second = {"accuracy": "Accuracy"} if data.task == "multiclass" else {"ap": "AP"}
+        headline = {"auroc": "AUROC"} | second
 
     def sections() -> Iterator[str]:
-        rows = [[true, guess, f"{count:,}"] for true, guess, count in report.confusions(_LISTED)]
-        about = "The commonest kinds of mistake." if rows else "No sample is wrong."
-        yield _section("Confusions", [["truth", "predicted", "samples"], *rows], about)
-        rows = [["sample", "truth", "predicted", "confidence"]]
-        for name, true, guess, confidence in report.mistakes(_LISTED):
-            rows.append([_sample(sheet, name), true, guess, number(confidence)])
-        if scores is None:
-            yield _section("Worst cases", [row[:3] for row in rows], "The first mistakes.")
-        else:
-            yield _section("Worst cases", rows, "The mistakes that the model was surest of.")
+        if scores is not None:
+            yield charts.curves(data, scores, scale)
+        if not only_ranks:
+            yield from _mistakes(sheet, report, scale in ("probabilities", "logits"))
 
-    return _study(sheet, report, settings, headline, sections)
+    return _study(sheet, report, settings, headline, sections, list(members))
+
+
+def _check_scale(
+    data: Classified, scores: Any, scale: str | None, cuts: list[float], keys: list[str]
+) -> None:
+    """Refuse the keys that such scores cannot give, and warn of scores that look wrong."""
+    if data.pred is not None and data.task == "multilabel":
+        for pred, column in zip(data.pred.T, scores.T, strict=True):
+            predictions.warn_of_disagreement(pred, column[:, None])
+    elif data.pred is not None:
+        predictions.warn_of_disagreement(data.pred, scores)
+    if scale != "a scale of their own":
+        return
+    extent = f"The scores run from {scores.min():g} to {scores.max():g}"
+    if lacking := [key for key in keys if key in _OF_PROBABILITIES]:
+        raise ValueError(f"{extent}, and give no {listed(lacking)}. Turn them into probabilities.")
+    if data.pred is None and not cuts and (lacking := [key for key in keys if key in _OF_LABELS]):
+        raise ValueError(f"{extent}. For {listed(lacking)}, pass --threshold on that scale.")
+    if not all(scores.min() <= cut <= scores.max() for cut in cuts):
+        warn(f"{extent}, and --threshold is on that scale, so it puts all on one side.")
+
+
+def _classified(
+    task: tuple[int, bool],
+    options: dict[str, Any],
+    members: dict[str, Any],
+    data: Classified,
+    scores: Any,
+    ids: Any,
+    groups: Any,
+) -> ClassificationReport:
+    report = ClassificationReport(*task, metrics=members, **options)
+    if data.pred is None or scores is None:
+        report.update(scores if data.pred is None else data.pred, data.target, ids, groups)
+        return report
+    by_scores = ClassificationReport(*task, metrics=members, **options)
+    by_labels = ClassificationReport(*task, **options)
+    by_scores.update(scores, data.target)
+    by_labels.update(data.pred, data.target, ids, groups)
+    joining.fill_from_labels_and_scores(report, by_labels, by_scores)
+    return report
+
+
+def _mistakes(sheet: Sheet, report: ClassificationReport, has_confidence: bool) -> Iterator[str]:
+    rows = [[true, guess, f"{count:,}"] for true, guess, count in report.confusions(_LISTED)]
+    about = "The commonest kinds of mistake." if rows else "No sample is wrong."
+    yield _section("Confusions", [["truth", "predicted", "samples"], *rows], about)
+    rows = [["sample", "truth", "predicted", "confidence"]]
+    for name, true, guess, confidence in report.mistakes(_LISTED):
+        rows.append([_sample(sheet, name), true, guess, number(confidence)])
+    if has_confidence:
+        yield _section("Worst cases", rows, "The mistakes that the model was surest of.")
+    else:
+        yield _section("Worst cases", [row[:3] for row in rows], "The first mistakes.")
 
 
 def _study(
-    sheet: Sheet, report: Any, settings: dict[str, str], headline: dict[str, str], sections: Any
+    sheet: Sheet,
+    report: Any,
+    settings: dict[str, str],
+    headline: dict[str, str],
+    sections: Any,
+    asked_for: Sequence[str] = (),
 ) -> Study:
     scope, contents = f"{counted(len(sheet.rows), 'sample')}.", report.to_dict()
     if "predictions" in settings:  # Then no threshold decides.
@@ -148,7 +266,7 @@ def _study(
         headline,
         sections,
         lambda: report.to_csv(per="sample"),
-        asked_for=("auroc", "ap"),
+        asked_for,
     )
 
 

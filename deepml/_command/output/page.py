@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 
 from deepml._extras import with_version
-from deepml.reports.rendering import formats, numbers, report_page
-from deepml.reports.rendering.numbers import number, span
+from deepml.reports.rendering import formats, report_page
+from deepml.reports.rendering.formats import number, span
 from deepml.reports.rendering.report_page import Contents
 from deepml.reports.report import Report
 
@@ -65,7 +65,7 @@ def to_html(study: Study, title: str) -> str:
 <p>{text(study.scope)}</p>
 <div class="headline">{"".join(cards)}<dl>{"".join(settings)}</dl></div>
 <h2>Scores</h2>
-<div class="tables">{formats.to_html(_with_all_intervals(study))}</div>
+<div class="tables">{formats.to_html(_tables(study, study.asked_for))}</div>
 {"".join(study.sections())}
 </html>
 """
@@ -110,8 +110,8 @@ def _headline(study: Study) -> Iterator[tuple[str, str, str]]:
         yield title, number(found["value"]), f"{study.contents['level']:.0%} interval {ends}"
 
 
-def _tables(study: Study) -> formats.Page:
-    """With the headline's scores first, then those asked for. The note counts one-sided cases."""
+def _tables(study: Study, with_intervals: Sequence[str] = ()) -> formats.Page:
+    """Lay out the report with the headline's scores first, and then those that were asked for."""
 
     def led(values: Contents) -> Contents:
         keys = "class", *study.headline, *study.asked_for, *values
@@ -120,23 +120,6 @@ def _tables(study: Study) -> formats.Page:
         }
 
     classes, summary = list(map(led, study.contents["classes"])), led(study.contents["summary"])
-    return report_page.page(study.contents | {"classes": classes, "summary": summary})
-
-
-def _with_all_intervals(study: Study) -> formats.Page:
-    """A terminal has room only for the first score's interval by class. The page has it for all."""
-    page, contents = _tables(study), study.contents
-    if not contents["classes"]:
-        return page
-    widened = [list(row) for row in page.grids[0]]
-    header = widened[0]
-    for key in study.asked_for:
-        if numbers.title(key) not in header[2:]:
-            continue
-        cells = [span(row[f"{key}_low"], row[f"{key}_high"]) for row in contents["classes"]]
-        mean = span(contents["summary"][key]["low"], contents["summary"][key]["high"])
-        place = header.index(numbers.title(key)) + 1
-        # A single class has no row for the mean.
-        for row, cell in zip(widened, [header[2], *cells, mean], strict=False):
-            row.insert(place, cell)
-    return page._replace(grids=[widened, *page.grids[1:]])
+    return report_page.page(
+        study.contents | {"classes": classes, "summary": summary}, with_intervals
+    )

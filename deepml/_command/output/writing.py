@@ -12,9 +12,9 @@ from typing import Any
 from deepml._command import saved
 from deepml._command.output import page
 from deepml._command.output.page import Study
-from deepml.reports import storage
 from deepml.reports.rendering import report_page
 from deepml.reports.rendering.report_page import Contents
+from deepml.reports.store import files
 
 FILES = "report.npz", "classes.csv", "cases.csv", "report.html"
 
@@ -49,7 +49,7 @@ def _refuse_losses(out: Path, inputs: Sequence[Path]) -> None:
             raise ValueError(f"--out would write over {path}, which this command reads. {fix}")
     if taken:
         try:
-            storage.kind_of(out / FILES[0])
+            files.kind_of(out / FILES[0])
         except (ValueError, FileNotFoundError):
             raise ValueError(
                 f"--out would write over {taken[0]}, and no report of deepml's shows that an "

@@ -25,8 +25,8 @@ from deepml.metrics.lesions import LesionPrecision, LesionRecall
 from deepml.reports.any_metrics import MetricReport
 from deepml.reports.folders import joining
 from deepml.reports.folders.protocols import Protocol
-from deepml.reports.ledger import mark_pooled
 from deepml.reports.segmentation import SegmentationReport
+from deepml.reports.store import mark_pooled
 
 _Options = dict[str, Any]
 _OF_OBJECTS: Any = "f1", "precision", "recall", "accuracy", "pq"

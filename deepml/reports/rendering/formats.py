@@ -1,4 +1,4 @@
-"""A page of tables and a note, written in each format. Nothing here knows what the cells mean."""
+"""Writes numbers, and pages of tables, as text, Markdown, HTML or CSV."""
 
 import csv
 import functools
@@ -8,35 +8,18 @@ import math
 import re
 import textwrap
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from deepml._stats.differences import SMALLEST_SHOWN
 from deepml._stats.resampling import Array
 
 Writer = TypeVar("Writer", bound=Callable[..., str])
 
 _NOTE_WIDTH = 100
-_LATEX = str.maketrans(
-    {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        '"': r"\texttt{\char34}",  # \textquotedbl would need a font package.
-        "`": r"\textasciigrave{}",
-        "†": r"$\dagger$",
-        "±": r"$\pm$",
-        "↑": r"$\uparrow$",
-        "↓": r"$\downarrow$",
-        **{mark: "\\" + mark for mark in "&%$#_{}"},
-        # These would join the line break before them, or a dash beside them.
-        **{mark: "{" + mark + "}" for mark in "[*-"},
-    }
-)
+_TITLES = {"iou": "IoU", "dice": "Dice", "f1": "F1", "mae": "MAE", "rmse": "RMSE", "r2": "R2"}
 
 
 class Marked(NamedTuple):
@@ -56,40 +39,19 @@ class Page(NamedTuple):
 
 
 def to_text(page: Page) -> str:
-    grids = (_aligned(_written(grid, str, "*{}")) for grid in page.grids)
+    grids = (aligned(_written(grid, str, "*{}")) for grid in page.grids)
     blocks = ["\n".join("  ".join(row).rstrip() for row in grid) for grid in grids]
-    lines = (_wrapped(line, subsequent_indent="  ") for line in page.note.splitlines())
+    lines = (wrapped(line, subsequent_indent="  ") for line in page.note.splitlines())
     return "\n\n".join([*blocks, "\n".join(lines)])
 
 
 def to_markdown(page: Page) -> str:
     blocks = []
     for grid in page.grids:
-        header, *rows = _aligned(_written(grid, _for_markdown, "**{}**"))
+        header, *rows = aligned(_written(grid, _for_markdown, "**{}**"))
         rule = ["-" * (len(cell) - 1) + (":" if at else "-") for at, cell in enumerate(header)]
         blocks.append("\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows)))
     note = "\n".join(f"- {_for_markdown(line)}" for line in page.note.splitlines())
-    return "\n\n".join([*blocks, note]) + "\n"
-
-
-def to_latex(page: Page) -> str:
-    blocks = []
-    for grid in page.grids:
-        cells = _aligned(_written(grid, _for_latex, r"\textbf{{{}}}"))
-        header, *rows = (" & ".join(row) + r" \\" for row in cells)
-        begin = r"\begin{tabular}{l" + "r" * (len(cells[0]) - 1) + "}"
-        lines = [
-            begin,
-            r"\hline",
-            header,
-            r"\hline",
-            *rows,
-            r"\hline",
-            r"\end{tabular}",
-            r"\medskip",
-        ]
-        blocks.append("\n".join(lines))
-    note = "\n".join(_wrapped(_for_latex(line)) for line in page.note.splitlines())
     return "\n\n".join([*blocks, note]) + "\n"
 
 
@@ -114,7 +76,7 @@ def to_html(page: Page) -> str:
 
 
 def to_csv(columns: Mapping[str, Array]) -> str:
-    """Each distinct value is written once, because a million rows hold few of them."""
+    """Write columns as CSV. Each distinct value is formatted once: a million rows hold few."""
     fields = []
     for column in columns.values():
         if column.dtype == object:
@@ -131,10 +93,10 @@ def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
 
 
 def returned(method: Writer) -> Writer:
-    """pandas' methods of these names take a path, and ours do not."""
+    """Make a `to_*` method refuse a path, which pandas' methods of these names take."""
 
     @functools.wraps(method)
-    def wrapped(self: Any, *path: Any, **options: Any) -> str:
+    def checked(self: Any, *path: Any, **options: Any) -> str:
         if path:
             name = method.__name__
             raise TypeError(
@@ -143,15 +105,15 @@ def returned(method: Writer) -> Writer:
             )
         return method(self, **options)
 
-    return cast(Writer, wrapped)
+    return cast(Writer, checked)
 
 
 def visible(name: str) -> str:
-    """A line break or a terminal's escape code in a name is shown, not obeyed."""
+    """Spell out the line breaks and terminal codes in a name, so that they have no effect."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", lambda m: repr(m[0])[1:-1], name)
 
 
-def _wrapped(line: str, **options: Any) -> str:
+def wrapped(line: str, **options: Any) -> str:
     return textwrap.fill(
         line, _NOTE_WIDTH, break_long_words=False, break_on_hyphens=False, **options
     )
@@ -173,7 +135,7 @@ def _width(cell: str) -> int:
     return sum(1 + (unicodedata.east_asian_width(letter) in "WF") for letter in spacing)
 
 
-def _aligned(grid: list[list[str]]) -> list[list[str]]:
+def aligned(grid: list[list[str]]) -> list[list[str]]:
     widths = [max(3, *map(_width, column)) for column in zip(*grid, strict=True)]
     gaps = [[" " * (w - _width(c)) for w, c in zip(widths, row, strict=True)] for row in grid]
     return [
@@ -187,10 +149,6 @@ def _for_markdown(text: str) -> str:
     return html.escape(escaped, quote=False)
 
 
-def _for_latex(text: str) -> str:
-    return text.translate(_LATEX)
-
-
 def _field(value: Any) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerow([_inert(value)])
@@ -198,7 +156,44 @@ def _field(value: Any) -> str:
 
 
 def _inert(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    """Put an apostrophe before text that a spreadsheet would run as a formula. NaN is empty."""
     if isinstance(value, str):
         return "'" + value if re.match(r"\s*[=+\-@]|[\t\r]", value) else value
     return "" if value is None or math.isnan(value) else value
+
+
+def title(key: str) -> str:
+    return _TITLES.get(key, key)
+
+
+def number(value: float, digits: int | None = None) -> str:
+    return "n/a" if math.isnan(value) else format(value, form(digits, value))
+
+
+def span(low: float, high: float, digits: int | None = None, missing: str = "n/a") -> str:
+    shown = form(digits, low, high)
+    return missing if math.isnan(low) else f"[{low:{shown}}, {high:{shown}}]"
+
+
+def form(digits: int | None, *values: float) -> str:
+    """Choose a format: `digits` decimals, by default four, or an exponent for tiny numbers."""
+    if digits is None and is_tiny(*values):
+        return ".2e"
+    return f".{4 if digits is None else digits}f"
+
+
+def is_tiny(*values: float) -> bool:
+    return 0 < max(map(abs, values)) < 1e-3
+
+
+def p_value(value: float) -> str:
+    return f"<{SMALLEST_SHOWN}" if value < SMALLEST_SHOWN else number(value, 3)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def listed(names: Iterable[str]) -> str:
+    *others, last = map(visible, names)
+    return f"{', '.join(others)} and {last}" if others else last

@@ -1,5 +1,6 @@
 """The metrics in a report: which it takes, what it keeps for them, and how a file names them."""
 
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,8 @@ from deepml import _old_pickles
 from deepml._convert.counterparts import BY_NAME, counterpart
 from deepml._engine import arguments, pickling
 from deepml._engine.members import is_all_ours
-from deepml._per_sample.base import Frame, Rows, Scoring
+from deepml._per_sample.base import ReportContext, Rows, Scoring
+from deepml._per_sample.wording import words_of
 from deepml.metrics.lesions import LesionPrecision, LesionRecall
 
 Metrics = Mapping[str, Any]
@@ -26,7 +28,7 @@ _OF_THE_SHELL = {"LesionPrecision": LesionPrecision, "LesionRecall": LesionRecal
 
 
 def checked(metrics: Metrics | None, taken: Collection[str]) -> dict[str, Reportable]:
-    """`taken` holds the names of the report's own scores and columns."""
+    """Return the metrics in the form that a report takes. No name may be among those `taken`."""
     if metrics is not None and not hasattr(metrics, "items"):
         raise TypeError(
             f"metrics must be a dict of names and metrics, got {type(metrics).__name__}."
@@ -46,7 +48,7 @@ def checked(metrics: Metrics | None, taken: Collection[str]) -> dict[str, Report
 
 
 def _reportable(key: str, metric: Any) -> Reportable:
-    """A report reads only a metric's options, so a stock one may have seen data."""
+    """Convert a stock metric, or refuse one that has no rows. Only its options are read."""
     kind = "a class and no instance" if isinstance(metric, type) else f"a {type(metric).__name__}"
     reason = ""
     if isinstance(metric, Metric) and type(metric).__module__.startswith("torchmetrics."):
@@ -64,11 +66,14 @@ def _reportable(key: str, metric: Any) -> Reportable:
     return metric
 
 
-def scoring(metric: Reportable, frame: Frame) -> Scoring:
+def scoring_of(metric: Reportable, context: ReportContext) -> Scoring:
+    """Return all that a report needs to know of a metric."""
     try:
-        return metric._scoring(frame)
+        scoring = metric._scoring(context)
     except ValueError as error:
-        raise ValueError(f"Metric {frame.key!r} cannot go into this report. {error}") from None
+        raise ValueError(f"Metric {context.key!r} cannot go into this report. {error}") from None
+    describe = functools.partial(words_of, metric)
+    return scoring._replace(describe=describe, higher_is_better=metric.higher_is_better)
 
 
 def distinct_rows(scorings: Mapping[str, Scoring], more: list[Rows]) -> list[Rows]:
@@ -80,7 +85,7 @@ def distinct_rows(scorings: Mapping[str, Scoring], more: list[Rows]) -> list[Row
 
 
 def described(metric: Reportable) -> Description:
-    """A stored format. "options" is None if JSON cannot hold them."""
+    """Describe a metric as a file stores it. "options" is None if JSON cannot hold them."""
     kind, given = type(metric), metric._subclass_arguments
     if arguments.is_ours(kind):
         given = arguments.for_json((), metric._arguments)
@@ -121,7 +126,7 @@ def with_threshold(metric: Reportable, threshold: Any, is_raw: bool) -> Reportab
 
 
 def rebuilt(saved: Mapping[str, Description]) -> dict[str, Reportable]:
-    """Those of a file's metrics that are built in."""
+    """Make those of a file's metrics that are built in."""
     built_in = {key: each for key, each in saved.items() if each["built_in"]}
     kinds = {key: _built_in(each["class"]) for key, each in built_in.items()}
     if not all(hasattr(kind, "_scoring") for kind in kinds.values()):
@@ -136,15 +141,15 @@ def rebuilt(saved: Mapping[str, Description]) -> dict[str, Reportable]:
 def loaded(
     saved: Mapping[str, Description], built_in: Metrics, given: Metrics, settled: Sequence[str]
 ) -> Metrics:
-    """A file's metrics in their order, and after them any new ones."""
+    """Return a file's metrics in their order, and after them any new ones."""
     for key, description in saved.items():
         if key not in given and key not in built_in:
             raise ValueError(
                 f"The report holds {key!r}, of your own class {description['class']}. Pass "
                 f"metrics={{{key!r}: {description['class']}(...)}}, with the options that it had."
             )
-        if key in given and (found := _difference(description, given[key], settled)):
-            raise ValueError(f"The saved metric {key!r} and the given one differ: {found}.")
+        if key in given and (reason := _difference(description, given[key], settled)):
+            raise ValueError(f"The saved metric {key!r} and the given one differ: {reason}.")
     metrics = {**built_in, **given}
     for key in saved.keys() & given.keys():
         if key in built_in and (threshold := threshold_of(built_in[key])) not in (None, [0.5]):
@@ -157,9 +162,9 @@ def loaded(
 
 
 def unlike(first: Reportable, second: Reportable, settled: Sequence[str]) -> str | None:
-    """In words, what keeps two metrics from giving the same score."""
-    found = _difference(described(first), second, settled)
-    return found or (None if first._scores_like(second) else "their own parameters")
+    """Say what keeps two metrics from giving the same score, if anything."""
+    reason = _difference(described(first), second, settled)
+    return reason or (None if first._scores_like(second) else "their own parameters")
 
 
 def _difference(first: Description, metric: Reportable, settled: Sequence[str]) -> str | None:

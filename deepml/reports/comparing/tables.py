@@ -7,15 +7,15 @@ from typing import Any
 
 from deepml import plotting
 from deepml._batch.arguments import as_list, one_of
-from deepml.reports import table_words
-from deepml.reports.rendering import formats, table_page
+from deepml.reports.comparing import notes
+from deepml.reports.comparing.results import Column, ModelGrid, TableResults
+from deepml.reports.comparing.runs import Reports, Runs
+from deepml.reports.rendering import formats, latex, table_page
 from deepml.reports.rendering.formats import Page
 from deepml.reports.rendering.table_page import CellKind, Style
-from deepml.reports.runs import Reports, Runs
-from deepml.reports.snapshot import Asked, Way
-from deepml.reports.standings import Column, Field, Standings
+from deepml.reports.store.snapshot import IntervalMethod, IntervalOptions
 
-# The letters that a terminal, and a paper's page in a small font, have room for.
+# The letters that a terminal has room for.
 LINE = 100
 
 
@@ -32,7 +32,7 @@ def table(
     seed: int = 0,
     by_class: bool = False,
     cell: CellKind = "interval",
-    method: Way = "auto",
+    method: IntervalMethod = "auto",
 ) -> "Table":
     """A row for each model and a column for each key, with intervals and the best marked.
 
@@ -51,7 +51,7 @@ def table(
             out.
         cell: "interval", or for means over cases "sd" (mean ± SD) or "median" (with quartiles).
             Marks and tests are of the means all the same.
-        method: Of the intervals, as in a report's `interval`. The tests keep theirs.
+        method: Of the intervals, as in a report's `interval`. Only "delong" sets the tests too.
 
     >>> import torch
     >>> from deepml.reports import ClassificationReport
@@ -81,26 +81,26 @@ def table(
     if by_class:
         if len(keys) > 1 or of_class is not None:
             raise ValueError("by_class=True takes one key, and no of_class. Make a table for each.")
-        first.traits(keys[0], 0)
-        classes = enumerate(first.labelling().classes)
+        first.snapshot.traits(keys[0], 0)
+        classes = enumerate(first.snapshot.classes)
         columns = [Column(keys[0], label, name) for label, name in classes]
         columns = [c for c in columns if any(r.has_value(*c[:2]) for r in rows.values())] or columns
     for column in columns:
-        first.traits(column.key, column.label)
-    style, asked = Style(percent, digits, cell), Asked(level, resamples, seed, method)
-    field = Field(rows, columns, None if baseline is None else str(baseline))
-    field.check(cell, method)
-    return Table(field, style, asked)
+        first.snapshot.traits(column.key, column.label)
+    style, chosen = Style(percent, digits, cell), IntervalOptions(level, resamples, seed, method)
+    grid = ModelGrid(rows, columns, None if baseline is None else str(baseline))
+    grid.check(cell, method)
+    return Table(grid, style, chosen)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Table:
     """What `table` returns. It holds the reports as they were then."""
 
-    _field: Field
+    _grid: ModelGrid
     _style: Style
-    _asked: Asked
-    _known: dict[Asked, Standings] = dataclasses.field(default_factory=dict)
+    _options: IntervalOptions
+    _known: dict[IntervalOptions, TableResults] = dataclasses.field(default_factory=dict)
 
     def to_dict(self, **options: Any) -> dict[str, Any]:
         """Plain values, unrounded: "rows" (one a model and column), "scores" and "convention"."""
@@ -118,8 +118,8 @@ class Table:
 
     @formats.returned
     def to_latex(self, **options: Any) -> str:
-        """A `tabular` environment, or several for many classes, and the text for a caption."""
-        return formats.to_latex(self._page(options, LINE))
+        """One `tabular` that fits a page and needs no package, with the note as comments."""
+        return latex.write(*layouts_of(self, **options))
 
     @formats.returned
     def to_html(self, **options: Any) -> str:
@@ -134,8 +134,8 @@ class Table:
 
     def methods_text(self, **options: Any) -> str:
         """A paragraph for a paper: the scores, the intervals, the tests and their correction."""
-        standings, style = self._standings(options)
-        return table_words.paragraph(standings, style.cell)
+        results, style = self._results(options)
+        return notes.paragraph(results, style.cell)
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
         """A forest plot, with a panel for each column. Returns (figure, axes).
@@ -155,14 +155,20 @@ class Table:
         return table_page.page(*self._contents(options), width)
 
     def _contents(self, options: dict[str, Any]) -> tuple[dict[str, Any], Style]:
-        standings, style = self._standings(options)
-        return standings.contents(table_words.note(standings, style.cell)), style
+        results, style = self._results(options)
+        return results.contents(notes.note(results, style.cell)), style
 
-    def _standings(self, options: dict[str, Any]) -> tuple[Standings, Style]:
+    def _results(self, options: dict[str, Any]) -> tuple[TableResults, Style]:
         styled = {name: options.pop(name) for name in vars(self._style) if name in options}
         style = dataclasses.replace(self._style, **styled)
-        asked = dataclasses.replace(self._asked, **options)
-        self._field.check(style.cell, asked.method)
-        if asked not in self._known:
-            self._known[asked] = Standings(self._field, asked)
-        return self._known[asked], style
+        chosen = dataclasses.replace(self._options, **options)
+        self._grid.check(style.cell, chosen.method)
+        if chosen not in self._known:
+            self._known[chosen] = TableResults(self._grid, chosen)
+        return self._known[chosen], style
+
+
+def layouts_of(table: Table, **options: Any) -> list[Page]:
+    """Lay the table out in each way that might fit on paper."""
+    means = table._results(dict(options))[0].means()
+    return table_page.layouts(*table._contents(options), means)

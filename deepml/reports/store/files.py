@@ -20,7 +20,7 @@ _MAX_HEADER_BYTES = 2**27
 
 
 def write(path: Path, kind: str, described: dict[str, Any], state: dict[str, Tensor]) -> None:
-    """`described` has the "options", the "metrics", and whether the report is "weighted"."""
+    """Write a report. `described` has its "options", "metrics", and whether it is "weighted"."""
     arrays: dict[str, Any] = {name: part.cpu().numpy() for name, part in state.items()}
     digests = {name: _digest(array) for name, array in arrays.items()}
     digests["header"] = _digest(_described(described))
@@ -46,8 +46,8 @@ class Saved:
         require(math.prod(shape) * dtype.itemsize <= _MAX_HEADER_BYTES, "the header is too long")
         self.header = json.loads(self._array("header").item())
         require(self.header["format"] == _FORMAT, "it has another format")
-        self.has_digests = self.header["version"] != 1
-        if not self.has_digests:
+        self._has_digests = self.header["version"] != 1
+        if not self._has_digests:
             self.header |= {"metrics": {}, "weighted": False}
 
     def __contains__(self, name: str) -> bool:
@@ -62,7 +62,7 @@ class Saved:
         )
 
     def _check_digest(self, name: str, array: Any) -> None:
-        if self.has_digests:
+        if self._has_digests:
             require(_digest(array) == self.header["digests"][name], f"{name} was altered")
 
     def shape(self, name: str) -> tuple[int, ...]:
@@ -92,7 +92,7 @@ class Saved:
 
 @contextlib.contextmanager
 def opened(path: Path, kind: str) -> Iterator[Saved]:
-    """Whatever goes wrong inside is laid to the file."""
+    """Open a report of this kind. An error inside the block is reported as damage to the file."""
     with path.open("rb") as file:
         with blaming(path):
             saved = Saved(zipfile.ZipFile(file))
@@ -122,7 +122,7 @@ class _CallersError(Exception):
 
 @contextlib.contextmanager
 def unblamed() -> Iterator[None]:
-    """For steps inside `opened` that fail by what the caller has asked."""
+    """Let errors pass through `opened` as they are, because the caller's arguments cause them."""
     try:
         yield
     except Exception as error:

@@ -13,29 +13,30 @@ from torchmetrics import Metric
 
 from deepml._batch.devices import moved, on_host, wide_float, without_autocast
 from deepml._batch.samples import weights_of
-from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, Vote
+from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, IsLogits
 from deepml._engine import arguments, faults, names
 from deepml._engine.collectives import Route
 from deepml._engine.metric import StreamingMetric, add_together
 from deepml._engine.overrides import built_in
 from deepml._engine.source import AnySource, Listed, Source
 from deepml._engine.states import State
-from deepml._per_sample.base import PER_SAMPLE, Frame, Rows, Scoring, taken
+from deepml._per_sample.base import PER_SAMPLE, ReportContext, Rows, Scoring, taken
 from deepml._warnings import remaking
-from deepml.reports import members, storage
-from deepml.reports.members import Metrics
-from deepml.reports.snapshot import SAMPLE_WEIGHT, ScoresByKey, Snapshot
+from deepml.reports.store import files, members
+from deepml.reports.store.members import Metrics
+from deepml.reports.store.snapshot import SAMPLE_WEIGHT, ScoresByKey, Snapshot
 
-R = TypeVar("R", bound="Ledger")
+R = TypeVar("R", bound="SampleStore")
 
 
-class Ledger(StreamingMetric):
-    """The states are a tally, the names of the samples, and then the rows.
+class SampleStore(StreamingMetric):
+    """A metric that keeps rows for each sample. Its states are a tally, the ids, and those rows.
 
     A subclass declares the tally, which may be the flags alone, and then calls `_keep`.
     """
 
     _kind: str
+    _sample_name = "sample"
     _columns: Sequence[str] = ("samples",)  # Its other names in tables, which no metric may take.
     _row_names: Sequence[str]
     _sample_info, _names_samples = ("ids", "groups", "spacing", "sample_weight"), True
@@ -45,28 +46,25 @@ class Ledger(StreamingMetric):
 
     @abstractmethod
     def _options(self) -> dict[str, Any]:
-        """The constructor's arguments, but for the metrics and the weights. A stored format."""
+        """Return the constructor's arguments as a file stores them, less metrics and weights."""
 
-    def _frame(self, key: str) -> Frame:
-        return Frame(type(self).__name__, key)
+    def _context(self, key: str) -> ReportContext:
+        return ReportContext(type(self).__name__, key)
 
     def _own_scorings(self) -> dict[str, Scoring]:
-        """The first one's rows are the report's own."""
+        """Return the keys that the report always has. The first one's rows are its own."""
         return {}
 
     def _more_rows(self) -> list[Rows]:
-        """Those that no score needs."""
+        """Return the rows that are kept although no score needs them."""
         return []
 
     def _cells_of_batch(self, source: Source) -> Tensor | None:
-        """What the tally holds after its flags."""
+        """Return what a batch adds to the tally after its flags."""
         return None
 
     def _tally_of_rows(self, flags: Tensor, rows: Mapping[str, Tensor]) -> Tensor:
         return flags
-
-    def _check_tally(self, tally: Tensor, rows: Mapping[str, Tensor]) -> None:
-        """Raise unless the rows add up to it."""
 
     def _keep(self, metrics: Metrics | None) -> None:
         used = ["id", "group", "class", *self._columns, *self._own_scorings()]
@@ -89,18 +87,16 @@ class Ledger(StreamingMetric):
 
     def _scorings(self) -> dict[str, Scoring]:
         given = {
-            key: members.scoring(each, self._frame(key)) for key, each in self._metrics.items()
+            key: members.scoring_of(each, self._context(key)) for key, each in self._metrics.items()
         }
         return self._own_scorings() | given
 
     def _layout(self) -> tuple[dict[str, Scoring], list[Rows]]:
-        """How each key is scored, and the rows that this takes."""
+        """Return how each key is scored, and the distinct rows that this takes."""
         if "_made_layout" not in vars(self):
             scorings = self._scorings()
-            vars(self)["_made_layout"] = (
-                scorings,
-                members.distinct_rows(scorings, self._more_rows()),
-            )
+            rows = members.distinct_rows(scorings, self._more_rows())
+            vars(self)["_made_layout"] = scorings, rows
         return vars(self)["_made_layout"]
 
     def _constructed(self, given: dict[str, Any], attributes: Collection[str]) -> None:
@@ -160,27 +156,24 @@ class Ledger(StreamingMetric):
         return dict(zip(list(self._specs)[2:], state[2:], strict=True))
 
     def _in_order(self, state: State, named: names.Names) -> State:
-        """Of the ids, so that no result depends on the order of arrival."""
+        """Sort the rows by sample id, so that results do not depend on their order of arrival."""
         if named.rows is None:
             return state
         return [*state[:2], *taken(self._by_name(state), named.rows).values()]
 
-    def _value(self, state: State, logits: Vote) -> dict[str, Tensor]:
+    def _value(self, state: State, logits: IsLogits) -> dict[str, Tensor]:
         device, scorings = state[0].device, self._layout()[0]
         state = [widened(part, wide_float(device)) for part in state]
         scores = ScoresByKey(scorings, self._by_name(state), logits)
         once = state[2].new_ones(1, len(state[2]), dtype=wide_float(device))
-        found = {}
+        values = {}
         with without_autocast(device):
             for key, scoring in scorings.items():
-                overall, by_class = scores.under(key, once)
-                value = (
-                    by_class[0].squeeze(0)
-                    if scoring.vector and by_class is not None
-                    else overall[0]
-                )
-                found[key] = moved(value, device)
-        return found
+                value, by_class = scores[key].under(once)
+                if scoring.vector and scoring.by_class and by_class is not None:
+                    value = by_class.squeeze(1)
+                values[key] = moved(value[0], device)
+        return values
 
     def _judge_outside_unit(self, state: State) -> None:
         # A CPU has refused such batches already, unless an earlier release stored them.
@@ -204,11 +197,11 @@ class Ledger(StreamingMetric):
                 faults.on_scores_outside_unit(f"Metric {key!r}", True, False)
 
     def _stream_value(self, state: State) -> Any:
-        """Two processes may have given the same id."""
+        """Compute the value in the order of the ids, and refuse an id that two processes gave."""
         return super()._stream_value(self._in_order(state, names.decode(state[1])))
 
     def _batch_value(self, state: State, route: Route | None) -> Any:
-        """Equal scores of detections go by their images' ids. No other value has an order."""
+        """Compute a batch's value. Only detections need sorting, as their ties go by image id."""
         if any(rows.takes_records for rows in self._layout()[1]):
             state = self._in_order(state, names.decode(state[1]))
         return super()._batch_value(state, route)
@@ -218,7 +211,9 @@ class Ledger(StreamingMetric):
         named = names.decode(state[1])
         state = self._in_order([widened(part.cpu()) for part in state], named)
         scores = ScoresByKey(self._layout()[0], self._by_name(state), logits)
-        return Snapshot(scores, named, bool(state[0][NAN_SCORES]))
+        return Snapshot(
+            scores, named, bool(state[0][NAN_SCORES]), self._sample_name, self._row_names
+        )
 
     # Other reports from this one
 
@@ -234,8 +229,8 @@ class Ledger(StreamingMetric):
         text = names.encode([named.ids[row] for row in chosen], groups, named.pooled)
         flags, own = tally[:FLAGS].clone(), self._layout()[1][0]
         # Older reports have not marked the images that had NaN scores.
-        if (spoiled := own.spoiled([rows[name] for name in own.empty])).any():
-            flags[NAN_SCORES] *= spoiled[chosen].any()
+        if (had_nan := own.had_nan([rows[name] for name in own.empty])).any():
+            flags[NAN_SCORES] *= had_nan[chosen].any()
         return self._holding(self._tally_of_rows(flags, part), text, part)
 
     def _whole_state(self) -> tuple[Tensor, names.Names, dict[str, Tensor]]:
@@ -251,15 +246,15 @@ class Ledger(StreamingMetric):
 
     @classmethod
     def _made(cls: type[R], options: Mapping[str, Any], metrics: Metrics, weighted: bool) -> R:
-        """It is whole already, so it does not sync. A subclass may not know the newer options."""
-        newer: dict[str, Any] = {"metrics": metrics, "sample_weights": weighted}
-        used = {name: value for name, value in newer.items() if value}
+        """Make a report to hold a whole state, which therefore does not sync."""
+        # A DetectionReport takes neither metrics nor weights.
+        given: Any = {"metrics": metrics, "sample_weights": weighted} if metrics or weighted else {}
         with remaking():
-            return cls(**options, **used, sync_on_compute=False)
+            return cls(**options, **given, sync_on_compute=False)
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
         """Pool another report into this one, such as another fold. Their ids must differ."""
-        if isinstance(incoming_state, Ledger):
+        if isinstance(incoming_state, SampleStore):
             own, theirs = self._row_names, incoming_state._row_names
             if own != theirs and sorted(own) == sorted(theirs):
                 raise ValueError(
@@ -276,7 +271,7 @@ class Ledger(StreamingMetric):
             mark_pooled(self)
 
     def _scores_like(self, other: Metric) -> bool:
-        theirs = other._metrics if isinstance(other, Ledger) else {}
+        theirs = other._metrics if isinstance(other, SampleStore) else {}
         shared = theirs.keys() & self._metrics.keys()
         return not any(
             members.unlike(self._metrics[key], theirs[key], self._settled) for key in shared
@@ -291,7 +286,7 @@ class Ledger(StreamingMetric):
         names.decode(state["names"])
         metrics = {key: members.described(metric) for key, metric in self._metrics.items()}
         header = {"options": self._options(), "metrics": metrics, "weighted": self._weighted}
-        storage.write(Path(path), self._kind, header, state)
+        files.write(Path(path), self._kind, header, state)
 
     @classmethod
     def load(cls: type[R], path: str | os.PathLike[str], metrics: Metrics | None = None) -> R:
@@ -301,50 +296,45 @@ class Ledger(StreamingMetric):
             metrics: The metrics of your own classes, under their keys. A file holds no code.
         """
         given = members.checked(metrics, ())
-        with storage.opened(Path(path), cls._kind) as saved, remaking():
+        with files.opened(Path(path), cls._kind) as saved, remaking():
             options, weighted, kept = (saved.header[k] for k in ("options", "weighted", "metrics"))
             rebuilt = members.rebuilt(kept)
-            with storage.unblamed():
+            with files.unblamed():
                 metrics = members.loaded(kept, rebuilt, given, cls._settled)
             if not given:  # If our own class refuses the options, the file is at fault.
                 base: Any = next(kind for kind in cls.__mro__ if "_kind" in vars(kind))
                 base._made(options, metrics, weighted)
-            with storage.unblamed():
+            with files.unblamed():
                 report = cls._made(options, metrics, weighted)
                 if given and (lacking := [name for name in report._specs if name not in saved]):
                     raise ValueError(f"{path} lacks {lacking}, which the given metrics need.")
             add_together([(report, report._read(saved))])
         return report
 
-    def _read(self, saved: storage.Saved) -> State:
+    def _read(self, saved: files.Saved) -> State:
         (tally_name, tally), _, *empty = ((name, slot.empty) for name, slot in self._specs.items())
         samples, (letters,) = saved.shape(empty[0][0])[0], saved.shape("names")
-        storage.require(letters <= names.most_letters(samples), "the names are too long")
+        files.require(letters <= names.most_letters(samples), "the names are too long")
         text = saved.read("names", (letters,), torch.uint8)
         names.check(text, samples)
         tally = saved.read(tally_name, tuple(tally.shape), tally.dtype)
         rows: dict[str, Tensor] = {}
         for name, like in empty:
             counts = rows.get(name + PER_SAMPLE)
-            storage.require(counts is None or (counts >= 0).all(), "a count is negative")
+            files.require(counts is None or (counts >= 0).all(), "a count is negative")
             length = samples if counts is None else int(counts.sum())
             rows[name] = saved.read(name, (length, *like.shape[1:]), like.dtype)
         for kept in self._layout()[1]:
-            storage.require(
-                kept.possible([rows[name] for name in kept.empty]), "a row is impossible"
-            )
-        storage.require((tally >= 0).all(), "a count is negative")
-        if not saved.has_digests and not tally[:OUTSIDE_UNIT].any():
-            self._check_tally(tally, rows)  # Entries with a fault would be in the rows alone.
+            kept.check_indices([rows[name] for name in kept.empty])
         return tally, text, *rows.values()
 
 
-def mark_pooled(report: Ledger) -> None:
-    """Its samples come from several sets of predictions, which may be folds."""
+def mark_pooled(report: SampleStore) -> None:
+    """Record that the samples come from several sets of predictions, which may be folds."""
     chunks = vars(report)["names"]
     vars(report)["names"] = [*chunks, names.pooled_mark(chunks)]
 
 
 def widened(part: Tensor, wide: torch.dtype = torch.float64) -> Tensor:
-    """MPS keeps its terms in float32. Scores stay as they came, since they are only ranked."""
+    """Widen terms, which MPS keeps in float32. Scores are only ranked, so they stay as they are."""
     return part.to(wide) if part.is_floating_point() and part.ndim != 2 else part

@@ -1,0 +1,1 @@
+"""Tests between models: `compare` for two, and `table` for several."""
