@@ -21,7 +21,7 @@ MOST_CLASSES = 32_768
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,99})(\.\d*)?([eE][+-]\d\d?)?")
 # Of the rows that do not have the commonest prediction. An SVM's scores contradict far fewer.
 _MOST_DISAGREEING = 0.2
-_ROUNDED = 1e-3
+_ROUNDED = 1e-3  # A probability may lie this far outside [0, 1], as the metrics allow.
 
 Scale = Literal["probabilities", "logits", "a scale of their own"]
 
@@ -98,8 +98,8 @@ def on_a_scale(data: Classified, thresholds: Sequence[float]) -> tuple[Array, Sc
     scores, is_one_a_label = data.scores, data.task == "multilabel" or data.scores.shape[1] == 1
     scale: Scale = "logits"
     is_probability = all(0 < cut < 1 for cut in thresholds)
-    if scores.min() >= 0 and scores.max() <= 1 + _ROUNDED:
-        scores, scale = scores.clip(max=1), "probabilities"
+    if scores.min() >= -_ROUNDED and scores.max() <= 1 + _ROUNDED:
+        scores, scale = scores.clip(0, 1), "probabilities"
         if not all(0 <= cut <= 1 for cut in thresholds):
             raise ValueError("The scores lie from 0 to 1, so --threshold must too, as 0.2 for 20%.")
     elif is_one_a_label and (scores.min() >= 0 or scores.max() <= 0 or not is_probability):

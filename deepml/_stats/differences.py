@@ -103,12 +103,14 @@ def permutation_test(joined: Scorer, differs: Array, resampling: Resampling) -> 
     return list(map(Swaps, p_values.tolist(), [drawn] * len(a), as_far.tolist()))
 
 
-def swaps_for(tests: int, level: float, shown: bool) -> int:
-    """Count the swaps that let a p-value, corrected for so many tests, get small enough.
+def swaps_for(tests: int, level: float, shown: bool) -> list[int]:
+    """List the rising numbers of swaps that a small p-value gets, as one of so many tests.
 
-    That is a fifth of the limit of significance, and below 0.001 for one that is `shown`.
+    The first lets it reach a fifth of the limit of significance after its correction. If it is
+    `shown`, the second lets it get below 0.001.
     """
-    return round(tests / min(_alpha(level) / 5, SMALLEST_SHOWN if shown else 1))
+    to_decide = [round(5 * tests / _alpha(level))] if tests > 1 else []
+    return [*to_decide, round(tests / SMALLEST_SHOWN)] if shown else to_decide
 
 
 def paired_areas(a: tuple[Array, Array], b: tuple[Array, Array], level: float) -> Difference:

@@ -18,7 +18,7 @@ RANDOM = np.random.default_rng(0)
 TARGET = (RANDOM.random(80) < 0.4).astype(int)
 # Rounded, so that there are ties.
 A, B = (stats.norm.cdf(RANDOM.normal(size=80) + gap * TARGET - 0.5).round(1) for gap in (0.7, 1.6))
-NAMES = ["50% & $x_1$", "α ≥ 2", "a_long_name_without_any_space_" * 2, "word " * 14, "W" * 40]
+NAMES = ["50% & $x_1$", "β ≥ 2", "a_long_name_without_any_space_" * 2, "word " * 14, "W" * 40]
 
 
 def ranked(scores, target=TARGET, classes=1, **info):
@@ -97,7 +97,7 @@ def classifiers(classes, samples, skills, names=None):
 
 @pytest.mark.parametrize("baseline", ["weak", "strong"])
 def test_a_mark_agrees_with_the_p_value_beside_it(baseline):
-    models = classifiers(8, 400, {"weak": 1.5, "strong": 2.4})
+    models = classifiers(8, 400, {"weak": 1.5, "strong": 2.1})
     rows = table(models, "recall", baseline=baseline, by_class=True).to_dict()["rows"]
     p_values = [row["p_value"] for row in rows if row["model"] != baseline]
     tied = [a["tied"] or b["tied"] for a, b in zip(rows[:8], rows[8:], strict=True)]
@@ -130,7 +130,7 @@ def test_latex_is_one_tabular_with_readable_headers_and_comments(tables):
         assert all(line.startswith("% ") for line in notes.splitlines()[1:])
     assert re.search("Accuracy.*AUROC.*MCC", by_key)
     assert re.search(r"\nclass 24 .*\n(.*\n){0,2}Mean ", by_class)
-    assert r"$\alpha$ $\geq$ 2" in by_class
+    assert r"$\beta$ $\geq$ 2" in by_class
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs TeX")

@@ -125,11 +125,16 @@ def compare(
 
 
 def paired(
-    a: Runs, b: Runs, key: str, labels: Sequence[Label], options: IntervalOptions, swaps: int = 0
+    a: Runs,
+    b: Runs,
+    key: str,
+    labels: Sequence[Label],
+    options: IntervalOptions,
+    swaps: Sequence[int] = (),
 ) -> list[Difference]:
     """Test two models on the same samples, for each label.
 
-    A permutation test whose p-value lies near its floor is run again with that many `swaps`.
+    A permutation test whose p-value lies near its floor is run again with more `swaps`.
     """
     snapshots, resampling = [*a.snapshots, *b.snapshots], a.snapshot.resampling(options)
     traits = {label: shared_traits(snapshots, key, label) for label in labels}
@@ -165,8 +170,9 @@ def paired(
         return dict(zip(labels, outcomes, strict=True))
 
     tests = {at: test([at], options.resamples)[at] for at in labels if at not in results}
-    if coarse := [label for label in tests if tests[label].is_coarse(swaps)]:
-        tests |= test(coarse, swaps)
+    for more in swaps:
+        if coarse := [label for label in tests if tests[label].is_coarse(more)]:
+            tests |= test(coarse, more)
     for label, outcome in tests.items():
         (first,), (second,) = scorers[label]
         results[label] = differences.paired(

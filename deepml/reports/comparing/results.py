@@ -101,7 +101,7 @@ class TableResults:
         self.best = {column: self._best(column) for column in grid.columns}
         self.tied = self._tied()
 
-    def _test(self, a: str, b: str, columns: Sequence[Column], swaps: int) -> None:
+    def _test(self, a: str, b: str, columns: Sequence[Column], swaps: Sequence[int]) -> None:
         """Test two models in some columns of one key."""
         key, labels = columns[0].key, [column.label for column in columns]
         if pair := self.grid.pair(a, b):
@@ -146,8 +146,7 @@ class TableResults:
                     others[name, column] = best[0]
         shown = [test.p_value for test in self.against_baseline.values()]
         for family in grouped((bool(shown) or cell[1], cell) for cell in others).values():
-            size = len(family) + len(shown)
-            swaps = swaps_for(size, level, shown=False) if size > 1 else 0
+            swaps = swaps_for(len(family) + len(shown), level, shown=False)
             batches = grouped(((others[cell], cell[0], cell[1].key), cell[1]) for cell in family)
             for (a, b, _), columns in batches.items():
                 self._test(a, b, columns, swaps)

@@ -77,7 +77,7 @@ def write(*layouts: Page) -> str:
     chosen = next(
         (each for each in narrow if all(t.height <= _PAGE_HEIGHT for t in each)), narrow[0]
     )
-    lines = (wrapped(_escaped(line)) for line in layouts[0].note.splitlines())
+    lines = (wrapped(_escaped(line).replace("{-}", "-")) for line in layouts[0].note.splitlines())
     comments = "".join(f"% {line}\n" for line in "\n".join(lines).splitlines())
     return "\n\n\\medskip\n".join(table.source() for table in chosen) + "\n" + comments
 
