@@ -14,6 +14,10 @@ _MOVED = {
         "Averaging": "deepml._engine.averaging.Averaging",
         "Counts": "deepml._engine.averaging.Counts",
     },
+    "deepml._convert.averages": {
+        "StockAveraging": "deepml._convert.counterparts.StockAveraging",
+        "OverTargets": "deepml._convert.counterparts.OverTargets",
+    },
     "deepml.metrics.base": {"_UnlikeAnyOther": "builtins.dict"},
     "deepml.metrics.metric_set": {"_BatchMean": "torch.nn.Module"},
     "deepml._engine.batch_mean": {"BatchMean": "torch.nn.Module"},

@@ -1,4 +1,4 @@
-"""The command line. Each command is a module with `add`, and imports torch only once it runs."""
+"""The command line. Each command adds its own parser, and imports torch only once it runs."""
 
 import argparse
 import io
@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from deepml._command import check, compare, score, table
+from deepml._command import check, score, table
 from deepml._command.console import show_warning, tell
 
 _INTERRUPTED = 130
@@ -16,8 +16,8 @@ _INTERRUPTED = 130
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="deepml", description="Exact scores, with error bars.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (score, compare, table, check):
-        command.add(commands)
+    for add in (score.add, table.add_compare, table.add_table, check.add):
+        add(commands)
     options = vars(parser.parse_args(arguments))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every console can show every name.

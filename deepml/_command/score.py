@@ -142,7 +142,7 @@ def _run(parser: argparse.ArgumentParser, out: Path | None, json: bool, **option
 
 
 def _study(paths: list[Path], options: dict[str, Any]) -> Any:
-    from deepml._command.inputs import boxes, masks, objects, rows
+    from deepml._command.inputs import boxes, masks, rows
 
     columns = {name: options.pop(name) for name in _OF_A_CSV}
     if len(paths) == 1:
@@ -159,7 +159,7 @@ def _study(paths: list[Path], options: dict[str, Any]) -> Any:
             raise ValueError("Give one file of results, and then the annotations.")
         return boxes.study(paths[0], paths[1], **of_boxes)
     _refuse(of_boxes, "masks")
-    return (objects if options["instances"] else masks).study(**options)
+    return (masks.study_of_objects if options["instances"] else masks.study)(**options)
 
 
 def _refuse(options: dict[str, Any], kind: str) -> None:

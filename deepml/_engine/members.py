@@ -15,8 +15,8 @@ from torchmetrics.wrappers import BootStrapper, MinMaxMetric
 from torchmetrics.wrappers.abstract import WrapperMetric
 
 from deepml._batch.devices import is_capturing
-from deepml._batch.listed import is_listed
-from deepml._batch.named_labels import as_names
+from deepml._batch.options import as_names
+from deepml._batch.records import is_listed
 from deepml._batch.samples import (
     NO_INFO,
     SampleInfo,

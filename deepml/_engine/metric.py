@@ -30,7 +30,7 @@ from deepml._batch.devices import is_capturing, moved, on_host
 from deepml._batch.options import Settings
 from deepml._batch.samples import SampleInfo, forwarded_info
 from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, IsLogits, read_flags
-from deepml._engine import arguments, faults, overrides, pickling
+from deepml._engine import arguments, faults, overrides
 from deepml._engine.collectives import Route
 from deepml._engine.compiled import Handle, after_pending_updates
 from deepml._engine.input_checks import InputChecker
@@ -116,7 +116,7 @@ class StreamingMetric(Metric):
         grows = any(spec.grows for spec in self._specs.values())
         vars(self).update(
             _arguments=given,
-            _derived=pickling.derived([*attributes, "_derived", "_handle", "_can_replay"]),
+            _derived=arguments.derived([*attributes, "_derived", "_handle", "_can_replay"]),
             _handle=Handle(self, self.device, f"{type(self).__qualname__}{given}"),
             _can_replay=not (grows or self._works_on_host),
         )
@@ -596,10 +596,10 @@ class StreamingMetric(Metric):
         return ()
 
     def __getstate__(self) -> dict[str, Any]:
-        return pickling.pickled(self)
+        return arguments.pickled(self)
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        pickling.restore(self, saved)
+        arguments.restore(self, saved)
 
 
 def add_together(measured: Sequence[tuple[StreamingMetric, State]]) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from deepml._batch.arguments import as_list
 from deepml._batch.devices import moved
-from deepml._batch.listed import LISTS, as_batch, is_listed, items_of
 from deepml._batch.options import Settings
+from deepml._batch.records import LISTS, as_batch, is_listed, items_of
 from deepml._batch.samples import NO_INFO, SampleInfo, weights_of
 from deepml._batch.shapes import Plan, covers, make_plan
 from deepml._batch.tensors import Batch, as_tensor, canonical

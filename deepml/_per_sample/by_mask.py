@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deepml._batch.arguments import one_of
-from deepml._batch.geometry import Spacing, for_axes, image_size, parse_spacing
 from deepml._batch.options import Settings, digest
+from deepml._batch.samples import Spacing, for_axes, image_size, parse_spacing
 from deepml._batch.shapes import make_plan
 from deepml._batch.tally import FLAGS, OUTSIDE_UNIT
 from deepml._engine import faults
@@ -21,8 +21,7 @@ from deepml._extras import require, require_early
 from deepml._per_sample import wording
 from deepml._per_sample.base import ReportContext, Score, Values
 from deepml._per_sample.case_means import CaseMean, summable
-from deepml._per_sample.summing import SumMetric
-from deepml._per_sample.terms import Terms
+from deepml._per_sample.terms import SumMetric, Terms
 from deepml._per_sample.wording import Wording
 
 if TYPE_CHECKING:

@@ -19,7 +19,7 @@ from deepml._engine.averaging import Averaging
 from deepml._engine.source import Source
 from deepml._engine.states import State
 from deepml._per_sample.base import ReportContext, Values
-from deepml._per_sample.summing import SumMetric
+from deepml._per_sample.terms import SumMetric
 
 _PLAIN = bool, int, float, str, tuple, list, Tensor, type(None)
 

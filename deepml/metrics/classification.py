@@ -172,7 +172,7 @@ class Precision(ConfusionMetric):
     tensor(0.5000)
     """
 
-    _description = "precision"
+    _description = "precision, TP / (TP + FP)"
     _ratio = PRECISION
 
     @built_in
@@ -187,7 +187,7 @@ class Recall(ConfusionMetric):
     tensor(0.3333)
     """
 
-    _description = "recall"
+    _description = "recall (sensitivity), TP / (TP + FN)"
     _ratio = RECALL
 
     @built_in
@@ -202,7 +202,7 @@ class Specificity(ConfusionMetric):
     tensor(0.7500)
     """
 
-    _description = "specificity"
+    _description = "specificity, TN / (TN + FP)"
     _ratio = SPECIFICITY
 
     @built_in
@@ -217,7 +217,7 @@ class NegativePredictiveValue(ConfusionMetric):
     tensor(0.7500)
     """
 
-    _description = "the negative predictive value"
+    _description = "the negative predictive value, TN / (TN + FN)"
     _ratio = NPV
 
     @built_in

@@ -19,8 +19,7 @@ from deepml._kernels.segments import Array, count_overlaps
 from deepml._per_sample import wording
 from deepml._per_sample.base import ReportContext, Score, Scoring, Values
 from deepml._per_sample.case_means import CaseMean, summable
-from deepml._per_sample.summing import SumMetric
-from deepml._per_sample.terms import Terms
+from deepml._per_sample.terms import SumMetric, Terms
 from deepml._per_sample.wording import Wording
 from deepml._readers.labels import WHITES
 

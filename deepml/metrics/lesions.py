@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deepml._batch.arguments import at_least_zero, one_of, positive_float
-from deepml._batch.geometry import Spacing
 from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
+from deepml._batch.samples import Spacing
 from deepml._engine.averaging import Average, Averaging, Counts, f_beta, precision, recall
 from deepml._per_sample import wording
 from deepml._per_sample.base import Values

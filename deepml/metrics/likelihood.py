@@ -13,7 +13,7 @@ from deepml._engine.source import Source
 from deepml._engine.states import State
 from deepml._kernels import fused, likelihood
 from deepml._per_sample.base import ReportContext, Values
-from deepml._per_sample.summing import SumMetric
+from deepml._per_sample.terms import SumMetric
 
 __all__ = ["BrierScore", "LogLoss", "Perplexity"]
 

@@ -16,10 +16,10 @@ from deepml._engine.faults import refuse_bad_values
 from deepml._engine.overrides import built_in
 from deepml._engine.source import Source
 from deepml._engine.states import State
-from deepml._kernels.counts import boundary
+from deepml._kernels.counts import portable
 from deepml._per_sample.base import ReportContext, Values, values_of
 from deepml._per_sample.counts import F_SCORE, IOU
-from deepml._per_sample.summing import SumMetric
+from deepml._per_sample.terms import SumMetric
 from deepml.metrics.classification import Accuracy
 from deepml.metrics.confusion import ConfusionMetric
 
@@ -145,7 +145,7 @@ class BoundaryIoU(SumMetric):
             )
         # A band as deep as the image's shorter side is the whole mask already.
         depth = max(1, round(min(self._ratio * math.hypot(*shape[-2:]), *shape[-2:])))
-        flags, cells = boundary.count(batch, shape[-2:], depth)
+        flags, cells = portable.count_boundaries(batch, shape[-2:], depth)
         refuse_bad_values(batch, flags)
         return flags, cells
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch import Tensor
 
 from deepml._batch.arguments import as_list, at_least_zero, number, one_of
-from deepml._batch.geometry import Spacing
 from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
+from deepml._batch.samples import Spacing
 from deepml._engine.averaging import Averaging
 from deepml._per_sample import wording
 from deepml._per_sample.by_mask import MeanOfCases

@@ -4,8 +4,8 @@ import math
 from typing import TYPE_CHECKING, Any, Literal
 
 from deepml._batch.arguments import one_of
-from deepml._batch.geometry import Spacing
 from deepml._batch.options import IgnoreIndex, Threshold, parse_settings
+from deepml._batch.samples import Spacing
 from deepml._engine.averaging import Averaging
 from deepml._per_sample.by_mask import MeanOfCases
 from deepml._per_sample.wording import Wording

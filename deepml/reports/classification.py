@@ -12,13 +12,13 @@ from torch import Tensor
 
 from deepml._batch.arguments import as_list, positive_int
 from deepml._batch.devices import wide_float
-from deepml._batch.named_labels import numbered
 from deepml._batch.options import (
     ClassNames,
     IgnoreIndex,
     Settings,
     Threshold,
     count_named,
+    numbered,
     parse_settings,
 )
 from deepml._batch.tally import FLAGS, OUTSIDE_UNIT, IsLogits, as_interpreted
@@ -50,8 +50,8 @@ from deepml.reports.store.snapshot import Snapshot
 
 _FORMULAS: dict[str, tuple[str, averaging.Formula, Ratio]] = {
     "f1": ("the F1 score", averaging.f_beta, F_SCORE),
-    "precision": ("precision", averaging.precision, PRECISION),
-    "recall": ("recall", averaging.recall, RECALL),
+    "precision": ("precision, TP / (TP + FP)", averaging.precision, PRECISION),
+    "recall": ("recall (sensitivity), TP / (TP + FN)", averaging.recall, RECALL),
 }
 
 

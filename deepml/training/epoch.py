@@ -16,9 +16,9 @@ from deepml._batch.upsampled import Upsampled
 from deepml._engine.collectives import gather_objects
 from deepml._engine.members import Members
 from deepml.training.forward import Forward, Step
+from deepml.training.loss import PaddingCheck
 from deepml.training.modes import put_back, set_modes
 from deepml.training.output import Output
-from deepml.training.padding import PaddingCheck
 from deepml.training.processes import Processes
 from deepml.training.progress import Bar
 from deepml.training.sharding import Batch, Shards, Share

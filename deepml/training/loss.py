@@ -1,18 +1,24 @@
-"""The criterion: the target that it needs, and what its mean divides by."""
+"""The criterion: the target that it needs, what its mean divides by, and what it ignores."""
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torchmetrics import Metric
 
 from deepml._batch.devices import on_host
 from deepml._batch.losses import Weight, class_weight, option, takes_classes
 from deepml._batch.shapes import same_entries
+from deepml._engine import arguments
+from deepml._engine.collectives import gather_objects
+from deepml._engine.metric import StreamingMetric
+from deepml._warnings import warn
+from deepml.training.output import Output
 
 Criterion = Callable[[Any, Any], Tensor]
 
@@ -160,3 +166,42 @@ def _refuse_one_class(preds: Tensor, target: Tensor) -> None:
 def _as_floats(target: Tensor, preds: Tensor) -> Tensor:
     # Under mixed precision preds are narrow, and a target must not be rounded to them.
     return target.to(torch.promote_types(preds.dtype, torch.float32))
+
+
+class PaddingCheck:
+    def __init__(self, criterion: object, metrics: dict[str, nn.Module]) -> None:
+        label = self._label = option(criterion, "ignore_index", None)
+        self._counting = [
+            (key, is_ours)
+            for key, metric in (metrics.items() if isinstance(label, int) and label >= 0 else ())
+            for is_ours in _without_ignore_index(metric)
+        ]
+
+    def look(self, first: Output | None) -> None:
+        """Check a phase's first batch. All processes call this, even one without a batch."""
+        if not self._counting:
+            return
+        preds = first.preds if first and first.loss is None else None
+        shape: Sequence[int] = getattr(getattr(preds, "logits", preds), "shape", ())
+        if any(gather_objects(len(shape) > 1 and self._label < max(shape[1], 2))):
+            key, is_ours = max(self._counting, key=lambda metric: metric[1])
+            message = (
+                f"The criterion ignores targets of {self._label}, but the metric {key!r} would "
+                f"score them. Give it ignore_index={self._label}"
+            )
+            if is_ours:
+                raise ValueError(f"{message}, or ignore_index=() to count them on purpose.")
+            warn(f"{message}, unless they should count.")
+        self._counting = []
+
+
+def _without_ignore_index(metric: nn.Module) -> Iterator[bool]:
+    """For each metric within that could ignore a label and does not, yield whether it is ours."""
+    if isinstance(metric, StreamingMetric) and "ignore_index" in arguments.defaults(type(metric)):
+        if metric._arguments.get("ignore_index") is None:
+            yield not arguments.our_base(type(metric)).__module__.startswith("deepml._convert")
+    elif isinstance(metric, Metric) and getattr(metric, "ignore_index", 0) is None:
+        yield False
+    else:
+        for child in (*metric.children(), *vars(metric).get("_metrics", {}).values()):
+            yield from _without_ignore_index(child)

@@ -23,10 +23,9 @@ from deepml.training.ema import MovingAverage
 from deepml.training.epoch import Phase, named_metrics
 from deepml.training.forward import Forward, Predict, predict_pair
 from deepml.training.loss import Criterion, Loss
-from deepml.training.passes import Passes
 from deepml.training.predicting import predictions
 from deepml.training.processes import Processes, choose_device, refuse_sharded, users_parallel
-from deepml.training.run import Folders, Run
+from deepml.training.run import Folders, Passes, Run
 from deepml.training.schedule import Schedule
 from deepml.training.sharding import Batch, Shards
 from deepml.training.stepping import FiniteWeights, Learner, Stepper, gradient_scaler

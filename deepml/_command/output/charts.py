@@ -141,5 +141,5 @@ def _square(
         parts.append(f'<polyline stroke="{colour}" points="{" ".join(points)}"/>')
         parts.append(f'<path class="points" stroke="{colour}" d="{dots}"/>' * dotted)
     chart = f'<svg viewBox="0 0 {left + _SQUARE + 12} {bottom + 38}">{"".join(parts)}</svg>'
-    legend = page.legend(zip(names, _COLOURS, strict=False))
+    legend = page.legend(zip(names, _COLOURS, strict=False)) if names[1:] else ""
     return f"<figure><figcaption><b>{title}</b></figcaption>{chart}<p>{legend}</p></figure>"

@@ -18,7 +18,6 @@ from deepml._kernels import rows as scored
 from deepml._kernels.fused import reading, tiles
 from deepml._kernels.fused.kernel import Kernel
 from deepml._kernels.fused.reading import BAD, BAD_TARGETS, FLAGS, NAN_SCORES, OUTSIDE_UNIT
-from deepml._kernels.likelihood import calibration
 
 _SCRATCH_BYTES = 2**19
 _COMPARISONS_A_TILE = 2**12  # Of entries with bins.
@@ -366,7 +365,7 @@ class Launcher:
 
 
 def _calibration_agrees(batch: Batch, bins: int, counts: Tensor, sums: Tensor) -> bool:
-    expected_counts, expected_sums = calibration.count(batch, bins)
+    expected_counts, expected_sums = likelihood.count_bins(batch, bins)
     if not counts[: tally.FLAGS].equal(expected_counts[: tally.FLAGS]):
         return False
     # An entry that changes its bin leaves one cell and enters another.
@@ -382,7 +381,7 @@ def _entries_near_an_edge(batch: Batch, bins: int) -> int:
     near = 0
     for _, pieces in batch.strips(scored.pixels_per_strip(batch)):
         for piece in pieces:
-            place = bins * calibration.binned(batch.plan, scored.read_rows(piece)[1], bins, True)[2]
+            place = bins * likelihood.binned(batch.plan, scored.read_rows(piece)[1], bins, True)[2]
             is_inner = (place > 0.5) & (place < bins - 0.5)
             near += int((is_inner & ((place - place.round()).abs() < _ENTRY_ROUNDING * bins)).sum())
     return near

@@ -9,7 +9,7 @@ from torchmetrics import Metric
 import deepml.metrics
 from deepml import _old_pickles
 from deepml._convert.counterparts import BY_NAME, counterpart
-from deepml._engine import arguments, pickling
+from deepml._engine import arguments
 from deepml._engine.members import is_all_ours
 from deepml._per_sample.base import ReportContext, Rows, Scoring
 from deepml._per_sample.wording import words_of
@@ -120,7 +120,7 @@ def with_threshold(metric: Reportable, threshold: Any, is_raw: bool) -> Reportab
         changes["from_logits"] = False
     if metric._settings.classes is None and len(threshold) > 1:
         changes |= {"num_classes": len(threshold), "is_multiclass": False}
-    copy = pickling.remade(metric, **changes)
+    copy = arguments.remade(metric, **changes)
     vars(copy)["adopted_threshold"] = [threshold, is_raw]
     return copy
 
