@@ -260,8 +260,8 @@ def match_one_to_one(
 
 
 # What follows finds a percentile of the Hausdorff distance between one large surface and each of
-# many small ones. Few of the large surface's elements lie near that percentile. So they are gathered
-# once into cubes of these sides, and a cube is opened only if its centre's distance is not decisive.
+# many small ones. Few of the large surface's elements lie near that percentile. So they are
+# gathered once into cubes of these sides, and a cube is opened only if its centre is not decisive.
 _SIDES = 4, 16
 
 

@@ -55,7 +55,6 @@ def to_html(study: Study, title: str) -> str:
         f"<dt>{_heading(name)}</dt><dd>{text(said)}</dd>"
         for name, said in settings_of(study).items()
     )
-    with_intervals = study.asked_for if study.contents["classes"][1:] else ()
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -66,7 +65,7 @@ def to_html(study: Study, title: str) -> str:
 <p>{text(study.scope)}</p>
 <div class="headline">{"".join(cards)}<dl>{"".join(settings)}</dl></div>
 <h2>Scores</h2>
-<div class="tables">{formats.to_html(_tables(study, with_intervals))}</div>
+<div class="tables">{formats.to_html(_tables(study, study.asked_for))}</div>
 {"".join(study.sections())}
 </html>
 """
