@@ -334,7 +334,7 @@ QUICK = [
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Print the table of docs/error-bars.md.")
+    parser = argparse.ArgumentParser(description="Print the table of docs/statistics.md.")
     parser.add_argument("words", nargs="*", default=[""])
     parser.add_argument("--trials", type=int, help="default: as in that table")
     options = parser.parse_args()

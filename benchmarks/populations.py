@@ -127,7 +127,7 @@ def imdb(folder):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description="Print the tables of docs/error-bars.md.")
+    parser = argparse.ArgumentParser(description="Print the tables of docs/statistics.md.")
     parser.add_argument("folder", type=Path)
     parser.add_argument("words", nargs="*", default=[""])
     parser.add_argument("--draws", type=int, default=1000)

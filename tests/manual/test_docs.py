@@ -7,6 +7,8 @@ import sys
 import pytest
 from project import ROOT, blocks
 
+from deepml.__main__ import main
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NUMBER = r"\d+(?:\.\d+)?"
 
@@ -28,6 +30,12 @@ def test_examples_run_and_print_what_the_page_shows(page, tmp_path, monkeypatch,
     ):
         if language == "python":
             exec(compile(code := block, page.name, "exec"), names)
+        elif language == "sh" and "risks.csv" in block:
+            assert [main(line.split()[1:]) for line in block.splitlines()] == [0] * 5
+            printed = capsys.readouterr().out
+            assert re.search(
+                r"auroc: b - a.*b is better.*tabular.*Clopper and Pearson", printed, re.S
+            )
         elif language == "text":
             # Training rounds differently from one CPU to the next.
             tolerance = 0.02 if "trainer." in code else 0

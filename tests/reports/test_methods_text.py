@@ -25,7 +25,7 @@ from deepml.reports import (
 def cited(text):
     """The first author of each source. All must be in the manual's list."""
     found = re.findall(r"([A-Z]\w+)(?: and [A-Z]\w+| et al\.)? \(?((?:19|20)\d\d)\)", text)
-    sources = (ROOT / "docs/error-bars.md").read_text("utf-8").partition("## Sources")[2]
+    sources = (ROOT / "docs/statistics.md").read_text("utf-8").partition("## Sources")[2]
     for name, year in found:
         assert re.search(rf"^- {name}\b.*\({year}\)", sources, re.M)
     return {name for name, _ in found}
