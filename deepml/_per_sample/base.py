@@ -1,8 +1,12 @@
 """What a family of metrics gives a report, so that its scores get error bars.
 
-`Rows` says what is kept of each sample. `Samples` holds all that was kept, read as logits or as
-probabilities. A `Score` is one metric's formula on them, under any weights for the samples, and
-states its `Traits`. Metrics that read a batch alike name the same rows, which a report keeps once.
+A metric's `_scoring(context)` returns a `Scoring`, which names a `Rows` and a `Score`. `Rows`
+measures what a report keeps of each sample, and turns all that was kept into `Samples`. A `Score`
+is the metric's formula on those, under any sample weights, and its `Traits` select the method of
+the interval. Metrics whose rows have the same names share them.
+
+In shapes, N counts samples, C classes, and R resamples. A unit is what was sampled independently: a
+sample, or a group of them.
 """
 
 import dataclasses
@@ -27,14 +31,14 @@ from deepml._stats.resampling import Array
 
 PER_SAMPLE = "_per_sample"
 Bounds = tuple[float, float]
-Label = int | None  # A class's place, or None for the score over all classes.
+Label = int | None  # A class's index, or None for the score over all classes.
 S = TypeVar("S", bound="Samples")
 T = TypeVar("T", bound="Score")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Samples:
-    """All samples' rows of one kind. Every tensor among its fields has them sample by sample."""
+    """All samples' rows of one kind. Each tensor field has the samples in its first dimension."""
 
     sample_weight: Tensor | None
 
@@ -49,9 +53,9 @@ class Samples:
 class Rows(ABC):
     """What a report keeps of each sample, and how it reads that from a batch."""
 
-    # A tensor of no samples for each state. The names spell every option that the rows depend on,
-    # and are a stored format. The first has one row a sample. Another has any number, if an earlier
-    # one counts them under its name with `PER_SAMPLE` added.
+    # An empty tensor (0, ...) for each state, by name. Names are stored, and spell every option
+    # that the rows depend on. The first state has one row a sample, and at least two dimensions. A
+    # later one may have any number, if an earlier one named `name + PER_SAMPLE` counts them.
     empty: dict[str, Tensor]
     from_logits: bool | None = None
     # Whether the rows of a volume's slices add up to those of the volume.
@@ -60,7 +64,7 @@ class Rows(ABC):
 
     @abstractmethod
     def measure(self, source: Source) -> State:
-        """Return a tensor that starts with the batch's flags, and then the rows for each name."""
+        """Return a tensor that starts with the `FLAGS` fault counts, then each state's rows."""
 
     def measure_list(self, source: Listed) -> State:
         """Measure a list of samples one by one."""
@@ -98,25 +102,29 @@ class Score(ABC):
 
     @property
     def of_one_sample(self) -> bool:
-        """Whether `each` gives this very score, and not just a sample's part in it."""
+        """Whether `each` gives the score itself of a single sample, and not a stand-in for it."""
         return True
 
     @property
     def ties_by_luck(self) -> bool:
-        """Whether it reads so little of a sample that two models may well agree on all."""
+        """Whether samples have so few outcomes that two models may agree on all by chance."""
         return False
 
     @abstractmethod
     def under(self, weights: Weights) -> Values:
-        """Compute the score with each sample counted as often as each row of weights says."""
+        """Compute the score under each row of weights, which says how often each sample counts.
+
+        The weights are (R, N), or for the jackknife a `LeftOut`, and do not yet include
+        `samples.sample_weight`. `Sums` handles both. N is 0 when a report is constructed.
+        """
 
     @abstractmethod
     def traits(self, unit_of_sample: Array) -> dict[Label, Traits]:
-        """Describe the score over all classes, and then each class's if it has those."""
+        """Return the traits of the overall score, under None, and of each class that has one."""
 
     @abstractmethod
     def each(self, label: int | None) -> Tensor:
-        """Score each sample (N,), in the score's direction. NaN where it takes no part."""
+        """Score each sample (N,) on its own, to rank them. One that takes no part gets NaN."""
 
     @abstractmethod
     def evidence(self, label: int | None) -> Tensor:
@@ -124,19 +132,19 @@ class Score(ABC):
 
     def one_under(self, weights: Weights, label: int | None) -> Tensor:
         overall, by_class = self.under(weights)
-        # A view of one class would keep all classes alive.
+        # Clone, since a view of one class would keep all classes in memory.
         return overall if label is None or by_class is None else by_class[:, label].clone()
 
     def averaged_cases(self, label: int | None) -> Tensor | None:
-        """Return the cases (N, C), if the score is the mean of those columns' means."""
+        """Return the case scores (N, C), if the score averages them by column and then overall."""
         return None
 
     def placements(self, label: int | None) -> tuple[Array, Array] | None:
-        """Return the placements of the positives and of the negatives, if the score is an AUROC."""
+        """Return DeLong's placement values of the positives and the negatives, for an AUROC."""
         return None
 
     def beside(self: T, other: T) -> tuple[T, T]:
-        """Return two models' scores in a form in which their samples may trade places."""
+        """Put two models' scores on one scale, so that a permutation test can swap samples."""
         return self, other
 
     def one_sided(self) -> Tensor | None:
@@ -145,13 +153,13 @@ class Score(ABC):
 
 
 class Scoring(NamedTuple):
-    """All that a report knows of one key."""
+    """How a report computes and describes one of its keys."""
 
     rows: Rows
-    score: Callable[..., Score]  # of the samples
+    score: Callable[..., Score]  # Called with what `rows.samples` returns.
     vector: bool = False  # Whether `compute` gives each class's value and not their mean.
     by_class: bool = True  # False hides the classes' values.
-    ranked_by: str | None = None  # The key that stands in for one sample's score over all classes.
+    ranked_by: str | None = None  # Another key, by which to rank samples over all classes.
     labels: tuple[int, ...] = ()  # The classes' numbers, if the metric has its own.
     describe: Callable[[], Wording] = lambda: Wording("")
     higher_is_better: bool | None = True
@@ -162,8 +170,8 @@ class ReportContext(NamedTuple):
 
     report: str
     key: str
-    settings: Settings | None = None  # Of a report on classes.
-    outputs: int = 0  # Of a regression, as are the missing values.
+    settings: Settings | None = None  # Set by a report on classes.
+    outputs: int = 0  # Set by a regression report, as is `missing`.
     missing: tuple[float, ...] = ()
 
     @property
@@ -172,7 +180,7 @@ class ReportContext(NamedTuple):
 
     @property
     def masks(self) -> bool:
-        """Whether a sample may have many entries."""
+        """Whether a sample may have many entries, as a mask has pixels."""
         return self.settings.per_image if self.settings else self.is_open
 
     @property
@@ -180,7 +188,7 @@ class ReportContext(NamedTuple):
         return self.settings.ignore if self.settings else self.missing
 
     def named(self, rows: str, options: str) -> str:
-        """Name some rows. The name spells the options, unless the report has settled them."""
+        """Return a state's name, with the options appended unless the report fixes them."""
         return f"{rows}_{options}" if self.is_open else rows
 
     def check_outputs(self, outputs: int, missing: Sequence[float]) -> None:
@@ -228,7 +236,7 @@ def values_of(
     blank: float | None,
     scores: Tensor | None = None,
 ) -> Values:
-    """Apply a formula to counts, overall and by class. A binary task's class has its value."""
+    """Apply a formula to counts, overall and by class. `blank` is for all classes absent."""
     scores = rules.scores(formula, rules.units(counts)) if scores is None else scores
     overall = rules.value(formula, counts, blank, scores)
     by_class = overall[..., None] if scores.shape[-1] == 1 else scores
@@ -241,15 +249,15 @@ def no_rows(*shape: int, dtype: torch.dtype) -> Tensor:
 
 def taken(rows: Mapping[str, Tensor], samples: Any) -> dict[str, Tensor]:
     """Select the rows of these samples, in that order."""
-    found = {}
+    selected = {}
     for name, part in rows.items():
         if (counts := rows.get(name + PER_SAMPLE)) is None:
-            found[name] = part[samples]
+            selected[name] = part[samples]
         else:
             starts, counts = (counts.cumsum(0) - counts)[samples], counts[samples]
             offsets = (starts - counts.cumsum(0) + counts).repeat_interleave(counts)
-            found[name] = part[offsets + torch.arange(len(offsets), device=part.device)]
-    return found
+            selected[name] = part[offsets + torch.arange(len(offsets), device=part.device)]
+    return selected
 
 
 class Contributions(NamedTuple):
@@ -265,12 +273,12 @@ class Contributions(NamedTuple):
 
     @classmethod
     def of(cls, sizes: Tensor) -> "Contributions":
-        """List the entries of (N, C) that are not 0."""
+        """Build the contributions from the nonzero entries of `sizes` (N, C)."""
         sample, label = np.nonzero(sizes.numpy())
         return cls(sample, label, sizes.numpy()[sample, label].astype(float), sizes.shape[1])
 
     def units(self, unit_of_sample: Array, sample_weight: Tensor | None) -> tuple[Array, Array]:
-        """Count each class's units, and Kish's number of as many equal ones."""
+        """Return each class's number of units, and Kish's effective sample size."""
         from scipy.sparse import csc_array
 
         size = (
@@ -289,7 +297,7 @@ class Contributions(NamedTuple):
         sample_weight: Tensor | None,
         rules: Averaging,
     ) -> dict[Label, Traits]:
-        """Describe a score of this kind, overall and for each class."""
+        """Return the traits of a score of this kind, overall and for each class."""
         averaged = ~np.isin(np.arange(self.classes), rules.left_out)
         units, equal_units = self.units(unit_of_sample, sample_weight)
         pooled = Contributions(self.sample, 0 * self.label, self.size * averaged[self.label], 1)
@@ -298,19 +306,19 @@ class Contributions(NamedTuple):
             most = units_of_a_mean(units[present])
         overall = np.minimum(pooled.units(unit_of_sample, sample_weight), most)
         units, equal_units = np.column_stack([overall, [units, equal_units]])
-        # Where a few large units outweigh the rest, the error is known from little more than them.
+        # If a few large units outweigh the rest, the error has few degrees of freedom.
         each = zip(units.tolist(), (np.sqrt(units * equal_units) - 1).tolist(), strict=True)
         labels = None, *range(0 if rules.average == "micro" else self.classes)
         return {at: Traits(kind, *bounds, *own) for at, own in zip(labels, each, strict=False)}
 
 
 def units_of_a_mean(units: Array) -> float:
-    """Count the units of a mean over classes, which moves as if all were as small as the least."""
+    """Return the effective units of a mean over classes: as if all were as rare as the rarest."""
     return len(units) * units.min()
 
 
 def traits_of_a_share(counted: Tensor, unit_of_sample: Array, weight: Tensor | None) -> Traits:
-    """Describe the share that is right among the samples that (N, 1) marks."""
+    """Return the traits of a proportion among the samples that `counted` (N, 1) marks."""
     kind = Kind.PROPORTION if independent(unit_of_sample, weight) else Kind.COUNTED
     counts = Contributions.of(counted)
     traits = counts.traits(kind, (0, 1), unit_of_sample, weight, Averaging("micro"))[None]
@@ -321,7 +329,7 @@ def traits_of_a_share(counted: Tensor, unit_of_sample: Array, weight: Tensor | N
 
 
 def as_mean_of_shares(traits: Traits, shares: Array, trials: Array, are_apart: bool) -> Traits:
-    """Describe the mean of the shares that are not NaN. Shares `are_apart` if their units are."""
+    """Return the traits of a mean of proportions, which `are_apart` if they share no unit."""
     shares, trials = (part[~np.isnan(shares)] for part in (shares, np.nan_to_num(trials)))
     if not trials.any() or not ((shares >= 0) & (shares <= 1)).all():
         return traits

@@ -38,7 +38,7 @@ class MaskMetric(SumMetric):
     _blank_terms: ClassVar[dict[str, float]]
     _adds_up, _of_masks, _works_on_host = False, True, True
     _sample_info = "spacing", "sample_weight"
-    _of_outlines = True  # Or else of the voxels alone, whatever their shape.
+    _of_outlines = True  # False if only the number of voxels matters, and not their shape.
 
     def __init__(
         self, settings: Settings, averaging: Averaging, spacing: Spacing, **kwargs: Any
@@ -60,7 +60,7 @@ class MaskMetric(SumMetric):
 
     @abstractmethod
     def _terms(self, sample: "Sample") -> NDArray[np.float64]:
-        """(term, class)"""
+        """Return one sample's terms, of shape (terms, classes)."""
 
     @built_in
     def update(
@@ -80,7 +80,7 @@ class MaskMetric(SumMetric):
         return self._terms_name, self._terms_shape
 
     def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
-        """The flags, and on the host each sample's terms, as (sample, reading, term, class)."""
+        """Return the flags, and the terms (N, interpretations, terms, classes) on the CPU."""
         preds, target = source.preds, source.target
         plan = make_plan(self._settings, preds.shape, preds.dtype, target.shape, target.dtype)
         if not preds.numel():
@@ -106,12 +106,12 @@ class MaskMetric(SumMetric):
             if require("numba", self._needs_the_extra()).config.DISABLE_JIT:
                 raise RuntimeError(f"{type(self).__name__} needs numba. Unset NUMBA_DISABLE_JIT.")
             source.memo[key] = _read(source, *how)
-        flags, readings = source.memo[key]
-        self._look_for_slips(readings[-1])
-        rows = np.array([[self._terms(sample) for sample in samples] for samples in readings])
+        flags, interpreted = source.memo[key]
+        self._warn_of_mistakes(interpreted[-1])
+        rows = np.array([[self._terms(sample) for sample in samples] for samples in interpreted])
         return flags, torch.from_numpy(rows[[0, -1]]).transpose(0, 1).contiguous()
 
-    def _look_for_slips(self, samples: list["Sample"]) -> None:
+    def _warn_of_mistakes(self, samples: list["Sample"]) -> None:
         pass
 
     def _needs_the_extra(self) -> str:
@@ -131,7 +131,7 @@ class MeanOfCases(MaskMetric):
 
     @abstractmethod
     def _scores(self, sample: "Sample") -> dict[int, float]:
-        """For each class that is in either mask."""
+        """Score each class that is in either of the sample's masks."""
 
     def _terms(self, sample: "Sample") -> NDArray[np.float64]:
         terms = np.zeros((2, self.num_classes))
@@ -173,7 +173,7 @@ def _read(
     spacings: tuple[tuple[float, ...], ...],
     with_background: bool,
 ) -> tuple[Tensor, list[list["Sample"]]]:
-    """The flags, and the samples under each reading that the stream's vote can still choose."""
+    """Return the flags, and the samples under each interpretation that is still possible."""
     from deepml._kernels.masks.packing import read_samples
 
     batch = source.batch(settings)
@@ -181,7 +181,7 @@ def _read(
         flags = source.count(settings)[0][:FLAGS]
         undecided = settings.from_logits is None and not flags[OUTSIDE_UNIT]
         return flags, read_samples(batch, size, spacings, (0, 1) if undecided else (1,), False)[1]
-    found, readings = read_samples(batch, size, spacings, (0,), with_background)
-    flags = torch.tensor(found, device=source.preds.device)
+    counts, samples = read_samples(batch, size, spacings, (0,), with_background)
+    flags = torch.tensor(counts, device=source.preds.device)
     faults.refuse_bad_values(batch, flags)
-    return flags, readings
+    return flags, samples

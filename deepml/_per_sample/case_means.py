@@ -23,7 +23,7 @@ class CaseMean(Score):
     read: Callable[[Any], Tensor]  # From the samples to (N, C) scores, NaN where left out.
     rules: Averaging
     bounds: Bounds
-    # Likewise to marks, if the score treats a class that is in one mask only apart.
+    # Marks (N, C) where a class is in one mask only, if the score treats those cases apart.
     read_one_sided: Callable[[Any], Tensor] | None = None
     by_case = True
 
@@ -92,7 +92,7 @@ def image_means(formula: Formula, rules: Averaging, images: Images) -> Tensor:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WorstDecile(CaseMean):
-    """The mean of the lowest tenth of one case a sample, rounded up to whole samples."""
+    """The mean of the lowest tenth of the samples' scores, rounded up to whole samples."""
 
     by_case = False
 
@@ -109,7 +109,7 @@ class WorstDecile(CaseMean):
             images = (weights * (given[order] > 0)).sum(1, keepdim=True)
             weights = weights * given[order]
             total = weights.sum(1, keepdim=True)
-            # Whole weights stand for repeated images. Others have no scale of their own.
+            # Whole weights stand for repeated images. Fractional ones are only relative.
             whole = (given == given.round()).all()
             wanted = torch.where(whole, (total / 10).ceil(), total * (images / 10).ceil() / images)
         taken = (wanted - weights.cumsum(1) + weights).clamp_(min=0).minimum(weights)

@@ -43,15 +43,15 @@ Outcomes = tuple[str, ...]  # Some of the names in `Counts`, in its order.
 
 
 class Ratio(NamedTuple):
-    """What a formula on counts says about itself."""
+    """The properties of a formula on counts that decide how its interval is made."""
 
     denominator: Outcomes
-    is_share: bool = True  # Whether it is the share of those outcomes that are of a chosen kind.
+    is_share: bool = True  # Whether it is a proportion: some of the outcomes over all of them.
     bounds: Bounds = (0, 1)
 
     @classmethod
     def probed(cls, formula: Formula, classes: int) -> "Ratio":
-        """Find that out from made-up counts, so that a user's formula needs no description."""
+        """Infer the properties of a user's formula by evaluating it on random counts."""
 
         def scores(counts: Array) -> Array:
             each = torch.from_numpy(counts)[..., None].expand(-1, -1, classes)
@@ -73,7 +73,7 @@ IOU, F_SCORE = Ratio(("tp", "fp", "fn")), Ratio(("tp", "fp", "fn"), is_share=Fal
 
 
 class CountFormula(NamedTuple):
-    """A formula on each class's counts, with all that turns it into one value."""
+    """A formula on each class's counts, and the rules for averaging it over the classes."""
 
     formula: Formula
     stated: Ratio | Callable[[], Ratio]  # A user's is probed only when an interval is needed.
@@ -96,14 +96,14 @@ class Counted(Samples):
 
     form: Form  # "margins" or "binary"
 
-    single: ClassVar[bool]  # Whether a sample is one prediction, and no image.
+    single: ClassVar[bool]  # Whether a sample is a single prediction, and not an image.
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def cells(self, weights: Weights) -> Tensor:
-        """Sum the samples to a tally's cells (R, cells). A binary one's halves are equal."""
+        """Sum the samples to a tally's cells (R, cells), alike for both interpretations."""
 
     @abstractmethod
     def each(self, label: int | None) -> Counts:
@@ -111,7 +111,7 @@ class Counted(Samples):
 
     @abstractmethod
     def right_and_counted(self) -> Tensor:
-        """Count (N, 2) each sample's entries that are right, and all that are not void."""
+        """Count each sample's correct entries and its non-void entries, as (N, 2)."""
 
     @abstractmethod
     def contributions(self, outcomes: Outcomes) -> Contributions:
@@ -126,7 +126,7 @@ class Counted(Samples):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Images(Counted):
-    rows: Tensor  # (N, cells), wide. Of a binary form, the half that applies.
+    rows: Tensor  # Float (N, cells). If binary, only the interpretation that applies.
     single = False
 
     def __len__(self) -> int:
@@ -158,7 +158,7 @@ class Images(Counted):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Predictions(Counted):
-    """Codes are int64 (N, 1) for one class a sample, and (N, C) for C labels. Void is negative."""
+    """One prediction a sample, as int64 (N, 1), or (N, C) for C labels. Void is negative."""
 
     target: Tensor
     predicted: Tensor
@@ -256,7 +256,7 @@ class ImageRows(Rows):
     adds_up = True
 
     def __init__(self, settings: Settings, suffix: str = "", weighted: bool = False) -> None:
-        """With `weighted`, the same pass leaves the source with the weighted pooled tally."""
+        """Define the rows. With `weighted`, `measure` also counts the weighted pooled tally."""
         self._settings, self._form, self._weighted = settings, _form(settings), weighted
         self.from_logits = settings.from_logits
         self.empty = {"image_counts" + suffix: no_rows(self._form.size, dtype=torch.int64)}
@@ -277,7 +277,7 @@ class ImageRows(Rows):
 
 
 class _RowsOfAnySize(ImageRows):
-    """Rows of images that become single predictions, with exact intervals, if they are such."""
+    """Image rows that become `Predictions`, with exact intervals, if each has only one entry."""
 
     def samples(self, rows: State, logits: IsLogits, sample_weight: Tensor | None) -> Counted:
         images = super().samples(rows, logits, sample_weight)
@@ -287,7 +287,7 @@ class _RowsOfAnySize(ImageRows):
         true, guessed = tp + fn, tp + fp
         sides = (true, fp + tn), (guessed, tn)
         if self._form.layout == "binary":
-            # A prediction of the void on a positive is a miss all the same.
+            # Predicting the void label for a positive still counts as a miss.
             codes = [yes.where(yes + no + fn > 0, VOID) for yes, no in sides]
         else:
             codes = [yes.argmax(1, True).where(yes.sum(1, True) > 0, VOID) for yes, _ in sides]
@@ -326,7 +326,7 @@ class PredictionRows(Rows):
 
 
 def count_rows(context: ReportContext, settings: Settings) -> Rows:
-    """Return the report's own rows, or new ones if a metric cuts the scores elsewhere."""
+    """Return the report's own rows, or new ones if the metric has another threshold."""
     settings, own = context.agreed(settings), context.settings
     if own is None:
         return _RowsOfAnySize(settings._replace(dense=False), f"_{settings.spelled()}")
@@ -457,14 +457,14 @@ class Pooled(_OfCounts):
     def _as_shares(
         self, traits: dict[Label, Traits], outcomes: Outcomes, unit_of_sample: Array
     ) -> dict[Label, Traits]:
-        """Add what follows if each class's score is a share of single predictions."""
+        """Refine the traits for a score that is, in each class, a proportion of predictions."""
         samples, rules, weight = self.samples, self.rule.averaging, self.samples.sample_weight
         is_exact, trials = independent(unit_of_sample, weight), self._trials(outcomes, None)
         if is_weighted := weight is not None and unequal(weight):
-            # Weights often follow the target, and would then tell a precision's hits from misses.
+            # Weights often depend on the target, so a precision's hits and misses weigh unequally.
             if outcomes not in (RECALL.denominator, SPECIFICITY.denominator, ACCURACY.denominator):
                 return traits
-            with np.errstate(invalid="ignore"):  # Kish's count
+            with np.errstate(invalid="ignore"):  # Kish's effective sample size
                 trials = self._trials(outcomes, weight) ** 2 / self._trials(outcomes, weight**2)
         for label in traits if samples.form.classes == 1 else traits.keys() - {None}:
             count = trials[label or 0]
@@ -477,7 +477,7 @@ class Pooled(_OfCounts):
         if samples.form.classes > 1 and rules.average == "macro" and is_disjoint:
             each = rules.scores(self.rule.formula, samples.counts(_once(samples)))
             shares = rules.only_averaged(each, math.nan)[0].numpy()
-            # A class that is on neither side is not measured, whatever `absent` gives it.
+            # A class in neither targets nor predictions is not measured, whatever `absent` is.
             if self._trials(IOU.denominator, None)[~np.isnan(shares)].all():
                 are_apart = is_exact and not _is_multilabel(samples)
                 traits[None] = as_mean_of_shares(traits[None], shares, trials, are_apart)

@@ -40,7 +40,7 @@ class Rules(NamedTuple):
     classes: int
     iou_type: IouType
     box_format: BoxFormats
-    thresholds: tuple[float, ...]  # They ascend.
+    thresholds: tuple[float, ...]  # In ascending order.
     cap: int
 
     def spelled(self) -> str:
@@ -54,12 +54,12 @@ class ByScore(NamedTuple):
     ends: Array  # (classes + 1,)
     image: Array
     marks: Array
-    outcome_of: Array  # Its row among the outcomes, if it has matched.
+    outcome_of: Array  # Each matched detection's row in the outcomes.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Detections(Samples):
-    """All images' objects and detections. A field named `counts` has those after it by image."""
+    """All images' objects and detections. A `counts` field gives each image's number of rows."""
 
     classes: int
     object_counts: Tensor
@@ -72,7 +72,7 @@ class Detections(Samples):
 
     @functools.cached_property
     def ranking(self) -> ByScore:
-        """The detections by class and score. Equal scores stay in the order of the images."""
+        """The detections sorted by class and score. Ties stay in the order of the images."""
         own, falling = self.marks.numpy(), -self.scores.numpy()[:, 0]
         labels = (own >> marks.LABEL).astype(np.min_scalar_type(self.classes))
         order = labels.argsort(kind="stable")
@@ -84,12 +84,12 @@ class Detections(Samples):
         return ByScore(order, ends, images_of(self.counts)[order], own[order], outcome_of[order])
 
     def lacks_sizes(self) -> bool:
-        """Whether there are objects, but none is small, medium or large."""
+        """Tell whether there are objects, but none is small, medium or large."""
         sizes = sum(1 << size for size in (marks.SMALL, marks.MEDIUM, marks.LARGE))
         return len(self.objects) > 0 and not (self.objects & sizes).any()
 
     def by_rank(self) -> "Detections":
-        """Replace the scores by their places in their class, on one scale for all models."""
+        """Replace the scores by their ranks within each class, so that models share one scale."""
         order, ends, *_ = self.ranking
         scores = np.empty((len(order), 1))
         scores[order, 0] = ends[:-1].repeat(np.diff(ends)) - np.arange(len(order))
@@ -97,7 +97,7 @@ class Detections(Samples):
 
 
 def _stable_order(values: Array) -> Array:
-    """Argsort stably, by two vectorised sorts that take a fraction of NumPy's time for it."""
+    """Argsort stably by two vectorised sorts, which is faster than NumPy's stable sort."""
     order = values.argsort()
     rank = np.append(0, values[order[1:]] != values[order[:-1]]).cumsum()[: len(order)]
     return np.sort(rank << 32 | order) & 2**32 - 1
@@ -130,7 +130,7 @@ class DetectionRows(Rows):
         }
 
     def measure(self, source: Source) -> State:
-        """Two empty lists are read as tensors."""
+        """Measure an empty batch, whose two empty lists arrive here as tensors."""
         if len(source.given) or len(source.target):
             records.check_lists(source.given, source.target)
         rows = [part.float() if part.is_floating_point() else part for part in self.empty.values()]
@@ -144,23 +144,23 @@ class DetectionRows(Rows):
     def _matched(self, source: Listed) -> State:
         from deepml._kernels import coco
 
-        rules, (found, true) = self._rules, self._read(source)
+        rules, (preds, true) = self._rules, self._read(source)
         # As in pycocotools, a threshold of 1 forgives rounding.
         least = np.minimum(rules.thresholds, 1 - 1e-10)
-        matches = coco.match(found, true, rules.classes, least, rules.cap)
+        matches = coco.match(preds, true, rules.classes, least, rules.cap)
         kept, own, outcomes, objects, places = matches
         self._check_target(source.target, true)
 
         per_image = functools.partial(np.bincount, minlength=len(source.given))
-        image, counts = found.image[kept], ~true.crowd
+        image, counts = preds.image[kept], ~true.crowd
         # Negative, unlike in earlier releases, whose sums left out the places.
         sums = -per_image(true.image, np.sqrt(objects + 1) * (places + 1))
         flags = np.zeros(FLAGS, np.int64)
-        flags[NAN_SCORES] = np.count_nonzero(np.isnan(found.scores))
+        flags[NAN_SCORES] = np.count_nonzero(np.isnan(preds.scores))
         state = (
             *(flags, sums[:, None].astype(np.float64)),
             *(per_image(true.image[counts]), objects[counts]),
-            *(per_image(image), found.scores[kept].reshape(-1, 1), per_image(image), own),
+            *(per_image(image), preds.scores[kept].reshape(-1, 1), per_image(image), own),
             *(per_image(image[own & marks.MATCHED > 0]), outcomes),
         )
         return list(map(torch.from_numpy, state))
@@ -170,16 +170,16 @@ class DetectionRows(Rows):
         preds = records.Reader(source.given, "preds", source.name_of)
         classes, iou_type, box_format, *_ = self._rules
         formats = as_list(box_format)
-        found = preds.objects(classes, iou_type, formats[0])
+        detected = preds.objects(classes, iou_type, formats[0])
         target = records.Reader(source.target, "target", source.name_of)
         true = target.objects(classes, iou_type, formats[-1])
         if iou_type == "bbox":
-            return records.with_box_areas(found, true)
-        for at, (own, other) in enumerate(zip(found.masks, true.masks, strict=True)):
+            return records.with_box_areas(detected, true)
+        for at, (own, other) in enumerate(zip(detected.masks, true.masks, strict=True)):
             if len(own) and len(other) and own.shape[1:] != other.shape[1:]:
                 sizes = f"are {own.shape[1:]}, and the target's {other.shape[1:]}"
                 raise preds.error(at, "masks", f"{sizes}. Resize the predicted ones.")
-        return found, true
+        return detected, true
 
     def _check_target(self, given: list[Any], true: Objects) -> None:
         most_objects = np.bincount(true.image).max(initial=0)
@@ -222,7 +222,7 @@ class DetectionRows(Rows):
 
 
 def fingerprints(rows: Mapping[str, Tensor]) -> Tensor:
-    """Return (N, 2): a sum of each image's kinds of objects, and one of their places or NaN."""
+    """Digest each image's objects to (N, 2): their kinds, and their places or NaN if unknown."""
     first = next(name for name in rows if name.startswith("target_marks_"))
     sums, name = rows[first], first.replace("target_marks", "objects")
     images = images_of(rows[name + PER_SAMPLE])
@@ -278,7 +278,7 @@ SUMMARY = {
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DetectionScore(Score):
-    """`each` is minus an image's misses and false alarms, at the lowest of the thresholds."""
+    """COCO's AP or AR. `each` is minus an image's mistakes at the lowest IoU threshold."""
 
     samples: Detections
     thresholds: tuple[float, ...]
@@ -317,12 +317,12 @@ class DetectionScore(Score):
 
     @functools.cached_property
     def _hits(self) -> Any:
-        """The table of matches, summed over all thresholds."""
+        """The matches (classes, images), summed over all thresholds."""
         return self._of_matches((self._outcomes >> self.cut.size & 1).sum(1))
 
     @functools.cached_property
     def mistakes(self) -> tuple[Any, Any]:
-        """The tables of misses and of false alarms."""
+        """The misses and the false alarms, each as a sparse table (classes, images)."""
         own, outcome = self.samples.marks.numpy(), self._outcomes[:, :1].sum(1) >> self.cut.size
         false = (own >> self.cut.size & 1) * (own & self.cut.rank > 0)
         false[own & marks.MATCHED > 0] *= outcome & (1 | 1 << marks.IGNORED) == 0
@@ -358,7 +358,7 @@ class DetectionScore(Score):
         units = np.array([each.units for each in traits.values()])[1:]
         if self.cut.recall or not units.any():
             return traits
-        # The envelope lifts AP where a class has few images, and the jackknife sees little of that.
+        # The precision envelope biases AP upward on few images, which the jackknife misses.
         optimism = 1 / (units + 1)
         pairs = zip(traits, (optimism[units > 0].mean(), *optimism), strict=True)
         return {label: traits[label]._replace(optimism=own) for label, own in pairs}
@@ -377,9 +377,9 @@ class DetectionScore(Score):
         digests *= digests >> 32
         if label is not None:
             digests *= own >> marks.LABEL == label
-        found = np.zeros(len(samples.counts), np.int64)
-        np.add.at(found, images_of(samples.counts), digests)
-        return torch.from_numpy(found)
+        by_image = np.zeros(len(samples.counts), np.int64)
+        np.add.at(by_image, images_of(samples.counts), digests)
+        return torch.from_numpy(by_image)
 
     def beside(self, other: "DetectionScore") -> tuple["DetectionScore", "DetectionScore"]:
         a, b = (dataclasses.replace(x, samples=x.samples.by_rank()) for x in (self, other))

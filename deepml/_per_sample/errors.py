@@ -14,7 +14,7 @@ from deepml._per_sample.base import Score, Values
 from deepml._per_sample.sums import Sums
 from deepml._per_sample.terms import Summed, Terms, entries
 
-# The terms of a sample and output. A stored format.
+# The indices of the terms that are kept for each sample and output. A stored format.
 ABSOLUTE, SQUARED, TARGET_MEAN, TARGET_DEVIATIONS, ENTRIES = range(5)
 
 _MACRO = Averaging("macro")
@@ -22,14 +22,14 @@ _ROUNDING = 1e-13
 
 
 def terms_of(preds: Tensor, target: Tensor, counted: Tensor | None, samples: int) -> Tensor:
-    """(N, terms, outputs) from (outputs, entries), in which each sample's entries are a run."""
+    """Compute the terms (N, terms, outputs) from inputs (outputs, entries) in sample order."""
     shape, wide = (len(preds), samples, preds.shape[1] // max(1, samples)), wide_float(preds.device)
     counted = torch.ones_like(target, dtype=torch.bool) if counted is None else counted
     preds, target, counted = (
         x.reshape(shape).transpose(0, 1) for x in (preds.to(wide), target.to(wide), counted)
     )
     errors, entries = (preds - target).where(counted, 0), counted.sum(2, dtype=target.dtype)
-    # Measured from one of its own values, a constant target has no deviations, to the bit.
+    # Shifted by one of its own values, a constant target has deviations of exactly 0.
     pivot = target.where(counted, 0)
     pivot = pivot.gather(2, counted.max(2, True).indices) if pivot.shape[2] else pivot.sum(2, True)
     shifted = (target - pivot).where(counted, 0)
@@ -40,7 +40,7 @@ def terms_of(preds: Tensor, target: Tensor, counted: Tensor | None, samples: int
 
 
 def _averaged(scores: Tensor, entries: Tensor) -> Values:
-    """Over the outputs that have entries."""
+    """Average the scores over the outputs that have entries."""
     seen = entries > 0
     return Values(scores.where(seen, 0).sum(-1) / seen.sum(-1), scores)
 
@@ -59,7 +59,7 @@ def explained(samples: Terms) -> Score:
 
 
 def _explained_share(sums: Tensor) -> Values:
-    """R2, from terms whose target moments are sums about one point."""
+    """Compute R2 from sums in which the target's moments are taken about one common point."""
     _, errors, first, second, entries = sums.unbind(1)
     deviations = second - first.square() / entries
     scores = torch.where(deviations > _ROUNDING * second, 1 - errors / deviations, errors == 0)

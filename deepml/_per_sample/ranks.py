@@ -1,4 +1,4 @@
-"""Scores of a ranking. Each class is sorted once, and a resample only weighs its levels anew."""
+"""Ranking scores such as AUROC. Each class is sorted once, and resamples only reweight it."""
 
 import dataclasses
 import functools
@@ -40,7 +40,7 @@ _OF_PIXELS = (
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ranking(Samples):
-    """The scores to rank, and which are of positives and negatives. Each is (N, C) on the CPU."""
+    """The scores to rank, and masks of the positives and negatives. Each is (N, C) on the CPU."""
 
     scores: Tensor
     positive: Tensor
@@ -51,7 +51,7 @@ class ScoreRows(Rows):
     def __init__(
         self, context: ReportContext, settings: Settings, order: Callable[[Tensor, bool], Tensor]
     ) -> None:
-        """`order` turns (N, C) scores, and whether they are logits, into what is ranked."""
+        """Define the rows. `order(scores, is_logits)` gives the values (N, C) to rank."""
         self._settings, self._order = context.agreed(settings), order
         if context.masks and not context.is_open:
             raise ValueError(_OF_PIXELS)
@@ -95,7 +95,7 @@ class _Ladder:
         tied = torch.cat([steps, steps.new_full((1,), math.nan)])[above] == falling
         count = len(steps)
         if of_roc:
-            # Steps with no negative between or on them are one stretch of the curve.
+            # Merge the steps that have no negative on or between them.
             starts = torch.zeros(count + 1, dtype=torch.int64, device="cpu")
             for places in ([0, count], above[negative], above[negative & tied] + 1):
                 starts[places] = 1
@@ -115,7 +115,7 @@ class _Ladder:
 
     def areas(self, weights: Weights, area: Callable[[Levels], Tensor]) -> Tensor:
         """Return the area and the number of positives under each row of weights, as (2, R)."""
-        rows = max(2, _CELLS_AT_ONCE // self._histogram.size)  # A single one would take one thread.
+        rows = max(2, _CELLS_AT_ONCE // self._histogram.size)  # One row would use one thread.
         runs = map(self.levels, weights.split(rows))
         return torch.cat([torch.stack([area(run), run.tp[:, -1]]) for run in runs], 1)
 
@@ -136,7 +136,7 @@ class Ranked(Score):
     area: Callable[[Levels], Tensor]
     rules: Averaging
     kind: Kind = Kind.COUNTED
-    # Whether the ROC curve tells it. Its error is then as unsure as the smaller side is small.
+    # Whether it is read off the ROC curve, so that the rarer side limits its degrees of freedom.
     of_roc: bool = True
 
     @property
@@ -179,8 +179,8 @@ class Ranked(Score):
         weight = self.samples.sample_weight
 
         def units(marks: Tensor) -> int:
-            found = marks.any(1) if weight is None else marks.any(1) & (weight > 0)
-            return int(np.count_nonzero(np.bincount(unit_of_sample[found.numpy()])))
+            marked = marks.any(1) if weight is None else marks.any(1) & (weight > 0)
+            return int(np.count_nonzero(np.bincount(unit_of_sample[marked.numpy()])))
 
         def resting_on(count: float) -> Traits:
             return Traits(self.kind, 0, 1, count, count - 1 if self.of_roc else math.inf)
@@ -216,8 +216,8 @@ class Ranked(Score):
 
         ranks = []
         for scores, positive, negative in self._sides:
-            counted, found = (positive | negative).numpy(), np.zeros(scores.shape)
-            found[counted] = rankdata(scores.numpy()[counted])
-            ranks.append(torch.from_numpy(found))
+            counted, ranked = (positive | negative).numpy(), np.zeros(scores.shape)
+            ranked[counted] = rankdata(scores.numpy()[counted])
+            ranks.append(torch.from_numpy(ranked))
         samples = dataclasses.replace(self.samples, scores=torch.cat(ranks, 1))
         return dataclasses.replace(self, samples=samples)

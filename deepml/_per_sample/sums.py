@@ -76,6 +76,6 @@ class Histogram:
 
 
 def _rest(total: Tensor, left_out: Tensor) -> Tensor:
-    """What is left of a class whose only samples are left out must be 0, to the bit."""
+    """Subtract, and round to exactly 0 where all of a class's samples are left out."""
     rest = total - left_out
     return rest.masked_fill_(rest.abs() <= _ROUNDING * total.abs(), 0)

@@ -78,7 +78,7 @@ class Summed(Score):
     size: Callable[[Tensor], Tensor]
     kind: Kind = Kind.MEASURED
     bounds: Bounds = (-math.inf, math.inf)
-    rules: Averaging = dataclasses.field(default=Averaging("micro"))  # "micro": none by class
+    rules: Averaging = dataclasses.field(default=Averaging("micro"))  # "micro": no class values
 
     @property
     def ties_by_luck(self) -> bool:
@@ -99,7 +99,7 @@ class Summed(Score):
         sizes, weight = self.size(self.samples.terms), self.samples.sample_weight
         kind = self.kind
         if kind in (Kind.PROPORTION, Kind.COUNTED) and (sizes.sum(1) > 1).any():
-            kind = Kind.MEASURED  # These are no single predictions.
+            kind = Kind.MEASURED  # A sample has several entries.
         if kind == Kind.PROPORTION:
             return {None: traits_of_a_share(sizes, unit_of_sample, weight)}
         return Contributions.of(sizes).traits(kind, self.bounds, unit_of_sample, weight, self.rules)
@@ -153,12 +153,12 @@ def _decoded(source: Source, settings: Settings) -> tuple[Tensor, Tensor, Tensor
 
 
 class SumMetric(StreamingMetric):
-    """A subclass gives each sample's terms, and the formula. Its state and its error bars follow.
+    """A metric defined by each sample's terms, and a formula on their sums.
 
     The states are the flags and the sums, unless `_as_state` and `_sums_of` keep another layout.
     """
 
-    _averaging = Averaging("micro")  # One value, and none by class.
+    _averaging = Averaging("micro")  # One value, and none for each class.
     _adds_up = True  # Whether the terms of a volume's slices add up to those of the volume.
     _of_masks = False
 
@@ -195,9 +195,8 @@ class SumMetric(StreamingMetric):
 
     def _value(self, state: State, logits: IsLogits) -> Tensor:
         sums = self._sums_of(state).to(wide_float(state[0].device))
-        return self._of_sums(as_interpreted(logits, sums[:1], sums[-1:]), self._averaging).overall[
-            0
-        ]
+        sums = as_interpreted(logits, sums[:1], sums[-1:])
+        return self._of_sums(sums, self._averaging).overall[0]
 
     def _score_bounds(self) -> tuple[float, float]:
         low, high = self.plot_lower_bound, self.plot_upper_bound

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from deepml._batch.options import Settings
 from deepml._engine.averaging import Averaging
 
-# A report puts its own word for a sample in.
+# A report replaces {sample} with its own word, such as "image".
 POOLED = ", from counts pooled over the {sample}s"
 BY_CASE = ", scored in each {sample} and averaged over the {sample}s"
 IN_SPACING = "lengths are in the unit of the given voxel spacing, and otherwise in voxels"
@@ -20,11 +20,11 @@ _AVERAGES = {
 
 
 class Wording(NamedTuple):
-    """A score's description, in clauses, so that those which scores share can be said once."""
+    """A score's description, split into clauses so that shared ones are said only once."""
 
     meaning: str  # It follows "{key} is".
     rules: tuple[str, ...] = ()
-    of_the_mean: tuple[str, ...] = ()  # The rules that do not bear on one class's score.
+    of_the_mean: tuple[str, ...] = ()  # Rules that apply to the mean over classes alone.
 
     def plus(self, *rules: str, meaning: str = "") -> "Wording":
         return Wording(self.meaning + meaning, (*self.rules, *rules), self.of_the_mean)
@@ -85,7 +85,7 @@ def absent_case(rules: Averaging) -> str:
 def of_counts(
     meaning: str, settings: Settings, rules: Averaging, by_case: bool = False, divides: bool = False
 ) -> Wording:
-    """Describe a formula on counts. It `divides` if it can be 0/0 of a class on one side only."""
+    """Describe a formula on counts. `divides` says that it can be 0/0 for a present class."""
     text = of(meaning + (BY_CASE if by_case else POOLED), settings, rules)
     text = text.plus(*([absent_case(rules)] if by_case else absent_class(settings, rules)))
     return text.plus(f"a ratio of 0/0 {fate(rules.zero_division)}") if divides else text
