@@ -1,4 +1,4 @@
-"""The report that has no scores of its own."""
+"""`MetricReport`, which scores only the metrics that it is given."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -68,7 +68,7 @@ class MetricReport(Report):
         self.class_names = parse_class_names(class_names, task)
         self._row_names = self.class_names[1:] if is_binary else self.class_names
         directions = {metric.higher_is_better for metric in self._metrics.values()}
-        # torchmetrics refuses an assignment to it.
+        # torchmetrics refuses to set this attribute in the usual way.
         vars(self)["higher_is_better"] = directions.pop() if len(directions) == 1 else None
 
     def _options(self) -> dict[str, Any]:
@@ -127,7 +127,7 @@ def _labels(scoring: Scoring) -> tuple[int, ...]:
 
 
 def target_marks(target: Tensor) -> Tensor:
-    """Return two sums (N, 2) of each target, which tell whether two reports share their samples."""
+    """Digest each target into two sums (N, 2), to tell whether two reports share samples."""
     flat, wide = target.reshape(len(target), target[:1].numel()), wide_float(target.device)
     sizes = flat[:, :: flat.shape[1] // _MARKED_ENTRIES + 1].to(wide).nan_to_num(0, 0, 0).abs()
     return torch.stack([sizes.sum(1), sizes.square().sum(1)], 1)

@@ -154,7 +154,7 @@ class ClassificationReport(CountingReport):
         return scorings
 
     def _key_of_regressions(self, key: str) -> str:
-        """Go by F1: a new false alarm had no precision before, so that would show no change."""
+        """Use F1 to find the samples that got worse. Precision would miss a new false alarm."""
         return key if key in self._metrics else "f1"
 
     def _more_rows(self) -> list[Rows]:
@@ -193,10 +193,8 @@ class ClassificationReport(CountingReport):
     def _by_sample(self) -> contents.NamedColumns:
         snapshot, more = self._snapshot(), {}
         if self._settings.task != "multilabel":
-            samples, named = (
-                self._predictions(snapshot),
-                np.array(["void", *self.class_names], object),
-            )
+            samples = self._predictions(snapshot)
+            named = np.array(["void", *self.class_names], object)
             more["target"] = named[samples.target[:, 0].numpy().clip(-1) + 1]
             more["predicted"] = named[samples.predicted[:, 0].numpy().clip(-1) + 1]
             more["confidence"] = self._confidences(snapshot)[:, 0].numpy()
@@ -218,7 +216,7 @@ class ClassificationReport(CountingReport):
             yield Mistake(names.ids[row], *sides, confidence)
 
     def mistakes(self, count: int = 10) -> list[Mistake]:
-        """(id, target, predicted, confidence) of the most confident wrong predictions."""
+        """List (id, target, predicted, confidence) of the most confident wrong predictions."""
         snapshot = self._snapshot()
         snapshot.names.trusted()
         # Predicted labels have a confidence of NaN, and go last.
@@ -228,7 +226,7 @@ class ClassificationReport(CountingReport):
         return ranked[: positive_int("count", count)]
 
     def confusions(self, count: int = 10) -> list[Confusion]:
-        """(target, predicted, samples) of the commonest kinds of mistake."""
+        """List (target, predicted, samples) of the commonest kinds of mistake."""
         mistakes = self._all_mistakes(self._snapshot())
         pairs = collections.Counter((m.target, m.predicted) for m in mistakes)
         return [Confusion(*pair, n) for pair, n in pairs.most_common(positive_int("count", count))]
@@ -261,7 +259,7 @@ class _Confidences(Rows):
             confidences = [scores.amax(1, keepdim=True), top_probability(scores)]
             flags[OUTSIDE_UNIT] = (decode.outside_unit(scores).any(1, True) & (target >= 0)).sum()
         both = torch.cat(confidences, 2).clamp(0, 1)
-        if self._settings.from_logits is False:  # A scale of their own says nothing of chances.
+        if self._settings.from_logits is False:  # Raw scores are no probabilities.
             both = both.masked_fill(decode.outside_unit(scores).any(1, True), math.nan)
         return flags, both
 

@@ -37,7 +37,7 @@ class CountingReport(Report, CountingMetric):
         self._averaging = averaging
         self.class_names = parse_class_names(class_names, settings)
         self._row_names = self.class_names[1:] if settings.task == "binary" else self.class_names
-        if settings.thresholds != (0.5,) and not is_remaking():  # Stored members stay as they are.
+        if settings.thresholds != (0.5,) and not is_remaking():  # Loaded ones stay as they are.
             cut = list(settings.thresholds), settings.from_logits is False
             given = members.checked(metrics, ())
             metrics = {key: members.with_threshold(each, *cut) for key, each in given.items()}

@@ -65,7 +65,7 @@ class DetectionReport(Report):
         self._of_the_metric: dict[str, Any] = {"iou_type": iou_type, "box_format": box_format}
         self._of_the_metric["max_detections"] = positive_int("max_detections", max_detections)
         self.num_classes = positive_int("num_classes", num_classes)
-        self._metric()  # It refuses bad options, before a name is made for each class.
+        self._metric()  # Check the options before making a name for each class.
         names = parse_class_names(class_names, Settings("multiclass", self.num_classes))
         self.class_names = self._row_names = names
         self._declare("flags", FLAGS)

@@ -59,7 +59,7 @@ class RegressionReport(Report):
         super().__init__(sample_weights=sample_weights, **kwargs)
         self.num_outputs = outputs = positive_int("num_outputs", num_outputs)
         self._missing = parse_missing(ignore_index)
-        R2Score(outputs)  # It refuses more outputs than a state may hold.
+        R2Score(outputs)  # Raises if the state would be too large.
         names = range(outputs) if output_names is None else as_list(output_names)
         if len(names) != outputs:
             raise ValueError(f"Got {len(names)} output_names for num_outputs={outputs}.")

@@ -1,4 +1,4 @@
-"""What all reports tell: intervals, the samples behind a number, and pages."""
+"""The base of all reports: intervals, the worst samples, and the output formats."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ from deepml.reports.store.snapshot import (
 
 
 class Report(SampleStore):
-    """A store of samples, and the questions that can be asked of it."""
+    """Answers questions on the stored samples. `store.snapshot.estimate` makes its intervals."""
 
     _main_key: str
     _case_keys: Sequence[str] = ()  # Those of its own scores that `cases` lists.
@@ -82,7 +82,7 @@ class Report(SampleStore):
         seed: int = 0,
         method: IntervalMethod = "auto",
     ) -> Interval:
-        """(value, low, high) of a key of `compute`, or of one class's score.
+        """Return (value, low, high) for a key of `compute`, or for one class's score.
 
         The ends are NaN where no interval can be trusted. The printed report gives the reason.
 
@@ -101,7 +101,7 @@ class Report(SampleStore):
     def worst(
         self, count: int = 10, of_class: int | str | None = None, *, key: str | None = None
     ) -> list[tuple[Id, float]]:
-        """(id, score) of the samples that score worst by a key, overall or for one class.
+        """List (id, score) of the samples that score worst by a key, overall or for one class.
 
         For AUROC and AP, a sample's score is the share of the other side that it is rightly ranked
         against.
@@ -115,7 +115,7 @@ class Report(SampleStore):
         return [(ids[row], scores[row].item()) for row in rows[~np.isnan(scores[rows])]]
 
     def cases(self) -> list[dict[str, Any]]:
-        """For each sample and class: `id`, `group`, `class`, the counts, and the sample's scores.
+        """List a row for each sample and class: `id`, `group`, `class`, counts and scores.
 
         A score with no value a class is repeated in all of a sample's rows. One that a single
         sample cannot have, such as AUROC, is left out.
@@ -146,7 +146,7 @@ class Report(SampleStore):
         seed: int = 0,
         method: IntervalMethod = "auto",
     ) -> dict[str, Any]:
-        """Plain values: "classes", "summary", "methods", "convention", "samples" and "level".
+        """Return a dict: "classes", "summary", "methods", "convention", "samples" and "level".
 
         The options are those of `interval`. A score that `method` does not take has no interval.
         """
@@ -155,7 +155,7 @@ class Report(SampleStore):
         return contents.summarised(snapshot, options, counts, conventions)
 
     def methods_text(self, **options: Any) -> str:
-        """A paragraph for a paper: what each score means, and how its interval came about.
+        """Write a paragraph for a paper: what each score means, and how its interval is made.
 
         It takes the options of `to_dict`. For only some of the keys, ask a `table` of them.
         """
@@ -170,27 +170,27 @@ class Report(SampleStore):
 
     @formats.returned
     def to_text(self, **options: Any) -> str:
-        """What `print` shows. This and the other formats take the options of `to_dict`."""
+        """Return the text that `print` shows. All formats take the options of `to_dict`."""
         return formats.to_text(report_page.page(self.to_dict(**options)))
 
     @formats.returned
     def to_markdown(self, **options: Any) -> str:
-        """The tables in Markdown."""
+        """Return the tables in Markdown."""
         return formats.to_markdown(report_page.page(self.to_dict(**options)))
 
     @formats.returned
     def to_latex(self, **options: Any) -> str:
-        """Two `tabular` environments, and the convention as comments."""
+        """Return two `tabular` environments, and the convention as comments."""
         return latex.write(report_page.page(self.to_dict(**options), heading=latex.heading))
 
     @formats.returned
     def to_html(self, **options: Any) -> str:
-        """What a notebook shows."""
+        """Return the HTML that a notebook shows."""
         return formats.to_html(report_page.page(self.to_dict(**options)))
 
     @formats.returned
     def to_csv(self, *, per: Literal["class", "case", "sample"] = "class", **options: Any) -> str:
-        """Unrounded: the per-class table with its intervals, `cases`, or one row a sample."""
+        """Return unrounded CSV: the classes with their intervals, `cases`, or a row a sample."""
         one_of("per", per, ("class", "case", "sample"))
         if per == "class":
             return report_page.to_csv(self.to_dict(**options))

@@ -102,7 +102,7 @@ class SegmentationReport(CountingReport):
         )
 
     def by_group(self) -> "SegmentationReport":
-        """A new report with one case for each group, which has the sum of its images' counts.
+        """Return a new report with one case for each group, which sums its images' counts.
 
         Slices thus become patients, each named by its group. Surface and lesion metrics need the
         whole volume, and are refused.
@@ -177,7 +177,7 @@ class SegmentationReport(CountingReport):
         }
 
     def _matrix_of(self, samples: Images, once: Tensor) -> Tensor:
-        """Put all misses in the last column: an image's counts do not say what they became."""
+        """Build a matrix with all misses in the last column, as their predictions are not kept."""
         tp, _, fn, _ = samples.counts(once)
         return torch.cat([tp.diag_embed(), fn[..., None]], 2)
 

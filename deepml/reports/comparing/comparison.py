@@ -21,7 +21,7 @@ from deepml.reports.store.snapshot import IntervalOptions, refusal, shared_trait
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """`regressions` has (id, change in its score) of each sample that got worse, largest first.
+    """A test's result. `regressions` lists (id, change) of samples that got worse, worst first.
 
     A sample's score is the one that `worst` ranks it by. For a `ClassificationReport`'s own keys,
     it is whether the sample is right. Ids are None if a report cannot tell its samples apart.
@@ -35,7 +35,7 @@ class Comparison:
     level: float
     regressions: list[tuple[Id | None, float]] = dataclasses.field(repr=False)
     higher_is_better: bool | None = dataclasses.field(default=True, repr=False)
-    # No fields, so that the fields stay the result.
+    # An InitVar, so that the dataclass's fields hold only the result.
     _methods: dataclasses.InitVar[str] = ""
     _is_bound: dataclasses.InitVar[bool] = False
 
@@ -43,7 +43,7 @@ class Comparison:
         vars(self).update(_methods=_methods, _is_bound=_is_bound)
 
     def methods_text(self) -> str:
-        """A paragraph for a paper: what the score means, and how the models were compared."""
+        """Write a paragraph for a paper: what the score means, and how it was tested."""
         return vars(self).get("_methods", "")
 
     def __str__(self) -> str:
@@ -80,7 +80,7 @@ def compare(
     seed: int = 0,
     method: Literal["auto", "delong"] = "auto",
 ) -> Comparison:
-    """Score `key` of b minus that of a, by a paired permutation test.
+    """Test the difference in `key`, b minus a, by a paired permutation test.
 
     The result has `difference`, `low`, `high`, the two-sided `p_value`, and `regressions`, and
     `methods_text()` describes the test. Either side may be a list of reports, one a training seed.
@@ -200,7 +200,7 @@ def _differs(a: Score, b: Score, label: int | None) -> Array:
 
 
 def _changes(a: Score, b: Score, label: int | None) -> tuple[int, int, int] | None:
-    """Count gains, losses and samples, if both shares are of the same samples."""
+    """Count the gains, losses and samples, if both proportions are of the same samples."""
     before, after = a.each(label), b.each(label)
     if before.isnan().all() or not before.isnan().equal(after.isnan()):
         return None
@@ -210,9 +210,9 @@ def _changes(a: Score, b: Score, label: int | None) -> tuple[int, int, int] | No
 
 
 def _is_one_model(a: Runs, b: Runs, key: str, label: Label, options: IntervalOptions) -> bool:
-    """Tell whether agreeing on every sample cannot be luck.
+    """Tell whether two models that agree on every sample can be taken to be the same.
 
-    It can where neither model makes a mistake, and where all that is known is right or wrong.
+    They may agree by chance if neither makes a mistake, or if samples are only right or wrong.
     """
     own = a.estimate(key, label, dataclasses.replace(options, method="auto"))
     if own.method not in (Method.EXACT, Method.JACKKNIFE, Method.BOOTSTRAP):

@@ -1,4 +1,4 @@
-"""A table's note, and its paragraph for a paper."""
+"""Writes the note below a table, and the table's methods for a paper."""
 
 import math
 
@@ -90,7 +90,7 @@ def _pooled_over_images(results: TableResults) -> list[str]:
 
 
 def _cautions(results: TableResults) -> list[str]:
-    """List the models' cautions, and then the tests'. One that is not for all names its models."""
+    """List the cautions on the models, naming those concerned, and then those on the tests."""
     rows, level = results.grid.rows, results.options.level
     models = grouped(
         (caution, name)

@@ -23,7 +23,7 @@ _OF_A_TEST = "difference", "difference_low", "difference_high", "p_uncorrected"
 class Column(NamedTuple):
     key: str
     label: Label
-    name: str | None = None  # Of its class, in a table by class.
+    name: str | None = None  # The class's name, in a table by class.
 
 
 class ModelGrid:
@@ -51,7 +51,7 @@ class ModelGrid:
         return self._pairs[a, b]
 
     def caution(self, a: str, b: str) -> str | None:
-        """Say so if two models share some of their samples, but not all."""
+        """Return a caution if two models share some of their samples, but not all."""
         pair, names = self.pair(a, b), listed(sorted([a, b]))
         if pair == (self.rows[a], self.rows[b]):
             return None
@@ -67,7 +67,7 @@ class ModelGrid:
         )
 
     def check(self, cell: str, method: IntervalMethod) -> None:
-        """Raise if a column cannot be shown in such cells, or does not take the method."""
+        """Raise if a column does not support this kind of cell or this interval method."""
         for key, label, _ in self.columns:
             if cell != "interval" and not self.first.snapshot.scores[key].by_case:
                 raise ValueError(
@@ -141,7 +141,7 @@ class TableResults:
                 if grid.baseline in (name, *best):
                     rival = best[0] if name == grid.baseline else name
                     p_values[name, column] = self.p_values[rival, column]
-                # Under other groups no test is right. Only a baseline, which asks for one, raises.
+                # No test fits models with different groups. That raises only against a baseline.
                 elif not grid.rows[best[0]].differs_in_groups(grid.rows[name]):
                     others[name, column] = best[0]
         shown = [test.p_value for test in self.against_baseline.values()]

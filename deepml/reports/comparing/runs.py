@@ -23,7 +23,7 @@ from deepml.reports.store.snapshot import SAMPLE_WEIGHT, IntervalOptions, Snapsh
 
 Reports = Report | Sequence[Report]
 
-# Rows that share this much of their samples are compared on those.
+# Two models that share this fraction of their samples are compared on the shared ones.
 _MOSTLY = 0.9
 
 
@@ -70,7 +70,7 @@ class Runs:
 
     @property
     def snapshot(self) -> Snapshot:
-        """The first run's, which has the same samples, classes and keys as all others."""
+        """The first run's snapshot. All runs have the same samples, classes and keys."""
         return self._runs[0].snapshot
 
     @property
@@ -113,7 +113,7 @@ class Runs:
         return None if a.other_samples(b) else (a, b)
 
     def overlap(self, other: "Runs") -> int:
-        """Count the samples that both have. Mere positions name the same only if targets agree."""
+        """Count the shared samples. Without ids, positions count only if the targets agree."""
         shared, both = list(set(self.names.ids) & set(other.names.ids)), (self, other)
         if any(runs.names.ids == list(range(len(runs.names.ids))) for runs in both):
             a, b = (runs._runs[0].targets[places(runs.names, shared)] for runs in both)
@@ -177,7 +177,7 @@ def _odd_classes(a: Run, b: Run) -> str:
 
 
 def _differing(a: Tensor, b: Tensor) -> list[int]:
-    """Return the rows in which two reports' targets differ. NaN is a part that is not known."""
+    """Return the rows in which two reports' targets differ, ignoring parts that are NaN."""
     if a.is_floating_point() != b.is_floating_point():  # Only one side is a MetricReport's.
         a, b = (x if x.is_floating_point() else target_marks(x) for x in (a, b))
     same = a.isclose(b, 1e-6, 0) | a.isnan() | b.isnan() if a.is_floating_point() else a == b
@@ -200,7 +200,7 @@ def _other_samples(left: Run, right: Run, sides: tuple[str, str]) -> str | None:
             f"The reports differ in the targets of {len(differing)} samples, such as "
             f"{[ids[row] for row in differing[:3]]}. Without ids, both need the same order."
         )
-    if a.names.groups != b.names.groups:  # The samples are the same, so unpaired is wrong too.
+    if a.names.groups != b.names.groups:  # An unpaired test of the same samples is wrong too.
         raise ValueError("The reports differ in their groups. Give both the same ones.")
     if left.options["sample_weights"] and not torch.allclose(
         a.scores.rows[SAMPLE_WEIGHT], b.scores.rows[SAMPLE_WEIGHT], 1e-6, 0

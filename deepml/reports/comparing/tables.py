@@ -15,7 +15,7 @@ from deepml.reports.rendering.formats import Page
 from deepml.reports.rendering.table_page import CellKind, Style
 from deepml.reports.store.snapshot import IntervalMethod, IntervalOptions
 
-# The letters that a terminal has room for.
+# The width of a terminal, in characters.
 LINE = 100
 
 
@@ -34,7 +34,7 @@ def table(
     cell: CellKind = "interval",
     method: IntervalMethod = "auto",
 ) -> "Table":
-    """A row for each model and a column for each key, with intervals and the best marked.
+    """Tabulate a row for each model and a column for each key, with intervals and the best marked.
 
     A dagger marks each row that a test cannot tell from the best. Print the result, or use its
     `to_latex`, `to_markdown`, `to_html`, `to_csv`, `to_dict`, `plot` and `methods_text`. Those take
@@ -95,7 +95,7 @@ def table(
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """What `table` returns. It holds the reports as they were then."""
+    """The result of `table`. Later updates of the reports do not change it."""
 
     _grid: ModelGrid
     _style: Style
@@ -103,42 +103,42 @@ class Table:
     _known: dict[IntervalOptions, TableResults] = dataclasses.field(default_factory=dict)
 
     def to_dict(self, **options: Any) -> dict[str, Any]:
-        """Plain values, unrounded: "rows" (one a model and column), "scores" and "convention"."""
+        """Return unrounded "rows" (one for each model and column), "scores" and "convention"."""
         return self._contents(options)[0]
 
     @formats.returned
     def to_text(self, **options: Any) -> str:
-        """What `print` shows. A star marks the best."""
+        """Return the text that `print` shows. A star marks the best."""
         return formats.to_text(self._page(options, LINE))
 
     @formats.returned
     def to_markdown(self, **options: Any) -> str:
-        """The table in Markdown."""
+        """Return the table in Markdown."""
         return formats.to_markdown(self._page(options))
 
     @formats.returned
     def to_latex(self, **options: Any) -> str:
-        """One `tabular` that fits a page and needs no package, with the note as comments."""
+        """Return one `tabular` that fits a page and needs no package. The note is a comment."""
         return latex.write(*layouts_of(self, **options))
 
     @formats.returned
     def to_html(self, **options: Any) -> str:
-        """What a notebook shows."""
+        """Return the HTML that a notebook shows."""
         return formats.to_html(self._page(options))
 
     @formats.returned
     def to_csv(self, **options: Any) -> str:
-        """The rows of `to_dict`."""
+        """Return the rows of `to_dict` as CSV."""
         rows = self._contents(options)[0]["rows"]
         return formats.to_csv(formats.columns_of(rows))
 
     def methods_text(self, **options: Any) -> str:
-        """A paragraph for a paper: the scores, the intervals, the tests and their correction."""
+        """Write a paragraph for a paper: the scores, intervals, tests and their correction."""
         results, style = self._results(options)
         return notes.paragraph(results, style.cell)
 
     def plot(self, ax: Any = None, **options: Any) -> Any:
-        """A forest plot, with a panel for each column. Returns (figure, axes).
+        """Draw a forest plot, with a panel for each column. Returns (figure, axes).
 
         It shows each model's difference from the baseline, or without one its score.
         """

@@ -1,1 +1,1 @@
-"""Two folders of masks -> a report."""
+"""Scores two folders of masks into a report."""

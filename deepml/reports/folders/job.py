@@ -1,4 +1,4 @@
-"""Paired files and their rules -> a report."""
+"""Loads paired mask files, and feeds them to a report."""
 
 import itertools
 import math
@@ -30,7 +30,7 @@ from deepml.reports.store import mark_pooled
 
 _Options = dict[str, Any]
 _OF_OBJECTS: Any = "f1", "precision", "recall", "accuracy", "pq"
-_POOR_IOU = 0.5  # What is left where half of the classes have other numbers.
+_POOR_IOU = 0.5  # The mean IoU that remains if half of the classes are misnumbered.
 
 
 class Scored(NamedTuple):
@@ -45,7 +45,7 @@ class Job(NamedTuple):
     workers: int
 
     def loaded(self, pairs: Sequence[Pair], title: str) -> Iterator[Loaded]:
-        """After a misfit the others are only looked for, to be refused together."""
+        """Yield the loaded pairs. After a misfit, only look for more, and raise for all."""
 
         def load(pair: Pair) -> Loaded | Misfit:
             return self.loaders[pair.of_class].load(pair)

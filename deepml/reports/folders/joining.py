@@ -13,7 +13,7 @@ from deepml.reports.segmentation import SegmentationReport
 
 
 def fill(whole: SegmentationReport, parts: Sequence[SegmentationReport]) -> None:
-    """Each part is binary, and becomes a channel: a hundred masks of a CT do not fit in memory."""
+    """Fill a report from one binary report a channel, for masks too many to load at once."""
     tallies, names, counts, *terms = zip(
         *(part.metric_state.values() for part in parts), strict=True
     )
@@ -28,14 +28,14 @@ def fill(whole: SegmentationReport, parts: Sequence[SegmentationReport]) -> None
 
 
 def _as_channels(cells: list[Tensor]) -> Tensor:
-    """In a binary form, the channel comes after the two readings."""
+    """Join binary cells, so that the layout is (interpretation, channel, ...)."""
     return torch.cat([each.unflatten(-1, (2, -1)) for each in cells], -1).flatten(-2)
 
 
 def fill_with_scaled_volumes(
     whole: SegmentationReport, source: SegmentationReport, scales: Sequence[float]
 ) -> None:
-    """All metrics of a report get one spacing, but distances are in mm and volumes in mL."""
+    """Fill a report from another, with volumes rescaled: distances are in mm, volumes in mL."""
     state: Any = source.metric_state
     name = next(name for name in state if name.startswith("volume_error"))
     terms = torch.cat(state[name])
@@ -46,7 +46,7 @@ def fill_with_scaled_volumes(
 def fill_from_labels_and_scores(
     whole: ClassificationReport, by_labels: ClassificationReport, by_scores: ClassificationReport
 ) -> None:
-    """The labels decide what is predicted, and the scores how the samples rank."""
+    """Fill a report with the predictions of `by_labels` and the ranking of `by_scores`."""
     labelled: Any = by_labels.metric_state
     scored: Any = by_scores.metric_state
     # A confidence is that of the class which the scores predict.

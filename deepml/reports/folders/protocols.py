@@ -16,7 +16,7 @@ class Protocol(NamedTuple):
     naming: Naming = Naming()
     tolerance: tuple[float, ...] | None = None
     absent: float = math.nan  # The pooled scores of a class that is in no file.
-    both_empty_is_perfect: bool = False  # For a case. Otherwise the class is left out of it.
+    both_empty_is_perfect: bool = False  # Otherwise a class in neither mask skips that case.
     missed_distance: float | None = None
     dilation: int = 3
     min_volume: float = 50

@@ -1,4 +1,4 @@
-"""Options -> a job."""
+"""`score_folders`, and the checks that turn its options into a `Job`."""
 
 import contextlib
 import math
@@ -123,7 +123,7 @@ def prepare(
     instances: bool,
     match_iou: float | None,
 ) -> Job:
-    """Checks the options and pairs the files."""
+    """Check the options, and pair the files."""
     one_of("--missing", missing, ("skip", "empty", None))
     one_of("--geometry", geometry, ("ignore", None))
     if not (folders := [Path(folder) for folder in as_list(preds)]):
@@ -134,7 +134,7 @@ def prepare(
     void = parse_settings(1, None, 0.5, None, ignore).ignore
     rules = _with_metrics(_rules(protocol, labels, classes), metrics, tolerance)
     rules = _with_matching(rules._replace(instances=bool(instances)), missed, match_iou)
-    found, are_named = rules.labels, (protocol, labels, classes) != (None, None, None)
+    label_set, are_named = rules.labels, (protocol, labels, classes) != (None, None, None)
     if instances and (are_named or void or metrics or class_files):
         raise ValueError(
             "--instances has no classes, so it takes no --protocol, --labels, --classes, --ignore, "
@@ -142,7 +142,7 @@ def prepare(
         )
 
     naming = rules.naming._replace(id_pattern=id_pattern or rules.naming.id_pattern)
-    names = found.names[int(found.has_background) :] if are_named else ()
+    names = label_set.names[int(label_set.has_background) :] if are_named else ()
     paired = pairing.pair_files(
         folders, Path(truth), naming, group_pattern, missing, names if class_files else None
     )
@@ -151,22 +151,22 @@ def prepare(
         loader = Loader(objects, objects, False, given_spacing, geometry == "ignore", False)
         return Job(paired, rules, [loader], workers)
     if not are_named and class_files:
-        found = Labels(tuple(paired.classes), ((1,),) * len(paired.classes), regions=True)
+        label_set = Labels(tuple(paired.classes), ((1,),) * len(paired.classes), regions=True)
     elif not are_named:
-        found = loading.find_labels(paired.pairs, void, workers)
+        label_set = loading.find_labels(paired.pairs, void, workers)
     if not class_files and not group_pattern:
-        pairing.warn_of_class_files(paired.pairs, found.names)
-    found = found._replace(void=tuple(dict.fromkeys(found.void + void)))
+        pairing.warn_of_class_files(paired.pairs, label_set.names)
+    label_set = label_set._replace(void=tuple(dict.fromkeys(label_set.void + void)))
 
     skips = missing == "skip" and not all(each.pred and each.has_truth for each in paired.pairs)
-    binary = Decoder(labels_from_count(1)._replace(void=found.void), skips, any_white=True)
+    binary = Decoder(labels_from_count(1)._replace(void=label_set.void), skips, any_white=True)
     measures = any(key in MEASURED for key in rules.metrics)
     loaders = [
         Loader(Decoder(part, skips), binary, skips, given_spacing, geometry == "ignore", measures)
-        for part in [found.as_regions([name]) for name in paired.classes] or [found]
+        for part in [label_set.as_regions([name]) for name in paired.classes] or [label_set]
     ]
-    found = found.as_regions(paired.classes) if class_files else found
-    return Job(paired, rules._replace(labels=found), loaders, workers)
+    label_set = label_set.as_regions(paired.classes) if class_files else label_set
+    return Job(paired, rules._replace(labels=label_set), loaders, workers)
 
 
 def _spacing(given: Any) -> GivenSpacing:

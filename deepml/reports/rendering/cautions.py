@@ -62,7 +62,7 @@ def cautions(
 def _unseen_failures(snapshot: Snapshot, approximate: Sequence[Estimate]) -> list[str]:
     """Say if the sample is too small, or too skewed, to show how the model can fail."""
 
-    def share(count: float) -> str:  # That which one sample in 20 would miss altogether.
+    def share(count: float) -> str:  # The share of cases that one test set in 20 misses entirely.
         return f"a failure as common as {1 - 0.05 ** (1 / count):.0%} can go unseen"
 
     unit, units = snapshot.unit_name, len(snapshot.names.distinct_groups or snapshot.names.ids)

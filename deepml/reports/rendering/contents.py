@@ -1,4 +1,4 @@
-"""What a report says, as plain values."""
+"""A report's contents as plain values, from which every format is written."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -66,9 +66,7 @@ def class_sizes(snapshot: Snapshot, class_counts: Mapping[str, Tensor]) -> list[
 
 
 def by_case(
-    snapshot: Snapshot,
-    keys: Sequence[str],
-    counts: Sequence[Mapping[str, Tensor]],
+    snapshot: Snapshot, keys: Sequence[str], counts: Sequence[Mapping[str, Tensor]]
 ) -> NamedColumns:
     """Return a row for each sample and class. `counts` has each class's columns, each (N,)."""
     classes = snapshot.classes
@@ -103,7 +101,7 @@ def _about_cases(snapshot: Snapshot, key: str, label: Label) -> dict[str, float]
 
 @np.errstate(invalid="ignore")
 def sd_and_quartiles(values: Array) -> dict[str, float]:
-    """Describe the cases themselves, each counted once."""
+    """Return the unweighted standard deviation and quartiles of the cases' scores."""
     values = values[~np.isnan(values)]
     q1 = median = q3 = math.nan
     if len(values):

@@ -35,7 +35,7 @@ Cells = Sequence[Sequence[Cell]]  # The first row is the header, and the first c
 
 class Page(NamedTuple):
     grids: Sequence[Cells]
-    note: str  # Its lines stay lines.
+    note: str  # Its line breaks are kept.
 
 
 def to_text(page: Page) -> str:
@@ -93,7 +93,7 @@ def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Array]:
 
 
 def returned(method: Writer) -> Writer:
-    """Make a `to_*` method refuse a path, which pandas' methods of these names take."""
+    """Make a `to_*` method refuse a path, which users of pandas may pass out of habit."""
 
     @functools.wraps(method)
     def checked(self: Any, *path: Any, **options: Any) -> str:

@@ -157,7 +157,7 @@ def _width(cell: Cell) -> float:
 
 
 def _lines(text: float, column: float) -> int:
-    """Estimate the lines of a text that is so wide. Wrapping wastes about a quarter of each."""
+    """Estimate how many lines a text takes in a column. Wrapping wastes about a quarter."""
     return 1 if text <= column else math.ceil(text / column / 0.75)
 
 

@@ -13,7 +13,7 @@ from deepml._stats.intervals import Estimate, Method
 from deepml.reports.rendering.formats import counted, listed, visible
 from deepml.reports.store.snapshot import SAMPLE_WEIGHT, Estimates, IntervalOptions, Snapshot
 
-Models = Mapping[str, Sequence[Snapshot]]  # Each one's training seeds.
+Models = Mapping[str, Sequence[Snapshot]]  # Each model's runs, one for each training seed.
 
 
 class _Text(NamedTuple):
@@ -113,13 +113,13 @@ def grouped(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
 
 
 def printed(keys: Collection[str], classes: int) -> list[str]:
-    """Leave out a binary task's weighted means, which only repeat its scores."""
+    """List the keys to print. A binary task's weighted means only repeat its scores."""
     repeats = [f"{key}_weighted" for key in ("f1", "precision", "recall") if key in keys]
     return [key for key in keys if classes != 1 or key not in repeats]
 
 
 class _Scope(NamedTuple):
-    """The keys for which something holds, and those where it holds only for single classes."""
+    """The keys to which a statement applies, overall or only for single classes."""
 
     keys: list[str]
     of_classes: list[str]
@@ -133,7 +133,7 @@ class _Scope(NamedTuple):
                 holds(each)
                 for model in models
                 for label, each in model[key].items()
-                # A class that a mean leaves out needs no excuse.
+                # A class without a value, which the mean leaves out, needs no explanation.
                 if label is not None and not (means and each.method is Method.NO_VALUE)
             ]
             is_one_class = not means and len(models[0][key]) == 1
@@ -187,7 +187,7 @@ def name_of(method: Method, pooled: bool) -> str:
 def intervals_briefly(
     models: Sequence[Estimates], unit: str, pooled: bool, units: int = 0
 ) -> list[str]:
-    """Name the intervals' methods. The number of `units` is said if it is given."""
+    """Name the intervals' methods for the note, with the number of `units` if it is given."""
     scopes, parts = _scopes(models), list[str]()
     plain = {Method.UNSEEN: ", where all score alike", Method.EXACT: " for plain shares"}
     for method in filter(_INTERVALS.__contains__, scopes):
@@ -336,7 +336,7 @@ def _data(snapshot: Snapshot) -> str:
 
 
 def _fields(models: Models, options: IntervalOptions) -> dict[str, str]:
-    """Return what fills the gaps in the long texts."""
+    """Return the values for the placeholders in the long descriptions."""
     unit = " or ".join(dict.fromkeys(runs[0].unit_name for runs in models.values()))
     resamplings = [runs[0].resampling(options) for runs in models.values()]
     draws, left_out = f"{resamplings[0].draws:,}", f"the {unit}s"
@@ -346,7 +346,7 @@ def _fields(models: Models, options: IntervalOptions) -> dict[str, str]:
 
 
 def _some(keys: Sequence[str], among: Collection[str]) -> str:
-    """Name some keys, or the others if that is much shorter."""
+    """Name some keys, or all but the others if that is much shorter."""
     others = [key for key in among if key not in keys]
     if len(others) + 2 >= len(keys):
         return _quoted(keys)

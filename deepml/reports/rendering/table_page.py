@@ -65,7 +65,7 @@ class _Entry(NamedTuple):
 
 
 def page(contents: Contents, style: Style, width: float = math.inf) -> Page:
-    """Lay out a row for each model. Classes beyond `width` letters go on in further blocks."""
+    """Lay out a row for each model. Columns beyond `width` characters go in further blocks."""
     models = _models(contents)
     columns = [
         _side_by_side(name, [_entry(row, contents, style) for row in rows])

@@ -1,4 +1,4 @@
-"""What all reports keep: rows for each sample, and how those are pooled, parted and stored."""
+"""Keeps a report's rows for each sample, and merges, subsets, saves and loads them."""
 
 import functools
 import os
@@ -37,11 +37,11 @@ class SampleStore(StreamingMetric):
 
     _kind: str
     _sample_name = "sample"
-    _columns: Sequence[str] = ("samples",)  # Its other names in tables, which no metric may take.
+    _columns: Sequence[str] = ("samples",)  # Column names that no metric may take as its key.
     _row_names: Sequence[str]
     _sample_info, _names_samples = ("ids", "groups", "spacing", "sample_weight"), True
     _metrics: Metrics = {}  # noqa: RUF012  It is only ever replaced.
-    # Its metrics' options that it has checked against its own, so that they need no comparing.
+    # Options of its metrics that it has checked against its own, so comparisons skip them.
     _settled: Sequence[str] = "num_classes", "is_multiclass", "num_outputs", "ignore_index"
 
     @abstractmethod
@@ -52,7 +52,7 @@ class SampleStore(StreamingMetric):
         return ReportContext(type(self).__name__, key)
 
     def _own_scorings(self) -> dict[str, Scoring]:
-        """Return the keys that the report always has. The first one's rows are its own."""
+        """Return the scorings that the report always has. The first defines its main rows."""
         return {}
 
     def _more_rows(self) -> list[Rows]:
@@ -100,7 +100,7 @@ class SampleStore(StreamingMetric):
         return vars(self)["_made_layout"]
 
     def _constructed(self, given: dict[str, Any], attributes: Collection[str]) -> None:
-        """Remember the metrics as they are kept here: a stock one has been converted."""
+        """Record the constructor's arguments, with stock metrics in their converted form."""
         kept = {"metrics": self._metrics} if self._metrics else {}
         super()._constructed(given | kept, attributes)
 
@@ -218,7 +218,7 @@ class SampleStore(StreamingMetric):
     # Other reports from this one
 
     def subset(self: R, ids: Any) -> R:
-        """A new report on these samples alone, such as those of one site.
+        """Return a new report on these samples alone, such as those of one site.
 
         A subset of multiclass masks has no confusion matrix.
         """
@@ -246,7 +246,7 @@ class SampleStore(StreamingMetric):
 
     @classmethod
     def _made(cls: type[R], options: Mapping[str, Any], metrics: Metrics, weighted: bool) -> R:
-        """Make a report to hold a whole state, which therefore does not sync."""
+        """Make an empty report that does not sync, to receive an already complete state."""
         # A DetectionReport takes neither metrics nor weights.
         given: Any = {"metrics": metrics, "sample_weights": weighted} if metrics or weighted else {}
         with remaking():
@@ -290,7 +290,7 @@ class SampleStore(StreamingMetric):
 
     @classmethod
     def load(cls: type[R], path: str | os.PathLike[str], metrics: Metrics | None = None) -> R:
-        """Read a saved report. It is whole already, so it does not sync between processes.
+        """Read a saved report. It is complete already, so it does not sync between processes.
 
         Args:
             metrics: The metrics of your own classes, under their keys. A file holds no code.
@@ -336,5 +336,5 @@ def mark_pooled(report: SampleStore) -> None:
 
 
 def widened(part: Tensor, wide: torch.dtype = torch.float64) -> Tensor:
-    """Widen terms, which MPS keeps in float32. Scores are only ranked, so they stay as they are."""
+    """Widen floats, which MPS keeps in float32. 2D ones are scores to rank, and stay as is."""
     return part.to(wide) if part.is_floating_point() and part.ndim != 2 else part

@@ -56,7 +56,7 @@ class Saved:
     def check_header(self) -> None:
         self._check_digest("header", _described(self.header))
         options = self.header["options"]
-        # The names are in the file, so they limit what its number of classes can cost.
+        # The names take space in the file, so they bound the number of classes it can claim.
         require(
             len(options.get("class_names") or ()) >= options.get("num_classes", 0), "names lack"
         )
@@ -69,8 +69,8 @@ class Saved:
         return self._declared(name)[0]
 
     def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        found, stored_as = self._declared(name)
-        require(found == shape, f"{name} has the shape {found}, not {shape}")
+        declared, stored_as = self._declared(name)
+        require(declared == shape, f"{name} has the shape {declared}, not {shape}")
         wanted = torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
         require(np.can_cast(stored_as, wanted), f"{name} holds {stored_as}")
         array = self._array(name)
@@ -96,11 +96,11 @@ def opened(path: Path, kind: str) -> Iterator[Saved]:
     with path.open("rb") as file:
         with blaming(path):
             saved = Saved(zipfile.ZipFile(file))
-            version, found = saved.header["version"], saved.header["kind"]
+            version, saved_kind = saved.header["version"], saved.header["kind"]
         if version != 1:
             check_version(path, version, _VERSION)
-        if found != kind:
-            raise ValueError(f"{path} holds a {found} report, not a {kind} report.")
+        if saved_kind != kind:
+            raise ValueError(f"{path} holds a {saved_kind} report, not a {kind} report.")
         with blaming(path):
             saved.check_header()
             yield saved

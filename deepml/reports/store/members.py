@@ -22,7 +22,7 @@ Description = dict[str, Any]
 # Each model may have its own operating point, and its own kind of output.
 _FREE_TO_DIFFER = "threshold", "from_logits", "box_format"
 _ENDINGS = "_low", "_high", "_sd", "_median", "_q1", "_q3", "_one_sided"
-# By their names in a file. Each library has a BinaryAccuracy.
+# By their names in a file, which have a prefix since both libraries have a BinaryAccuracy.
 _CONVERTED = {f"torchmetrics.{name}": kind for name, kind in BY_NAME.items()}
 _OF_THE_SHELL = {"LesionPrecision": LesionPrecision, "LesionRecall": LesionRecall}
 
@@ -126,7 +126,7 @@ def with_threshold(metric: Reportable, threshold: Any, is_raw: bool) -> Reportab
 
 
 def rebuilt(saved: Mapping[str, Description]) -> dict[str, Reportable]:
-    """Make those of a file's metrics that are built in."""
+    """Construct the built-in metrics that a file describes."""
     built_in = {key: each for key, each in saved.items() if each["built_in"]}
     kinds = {key: _built_in(each["class"]) for key, each in built_in.items()}
     if not all(hasattr(kind, "_scoring") for kind in kinds.values()):

@@ -110,7 +110,7 @@ class Snapshot:
         return Snapshot(scores, names, self.has_nan, self.sample_name, self.classes)
 
     def labels(self, key: str) -> list[Label]:
-        """List None, for the score over all classes, and then each class that has its own."""
+        """List the labels of a key: None for the overall score, then each class that has one."""
         return list(self._all_traits(key))
 
     def has_classes(self, key: str) -> bool:
@@ -151,7 +151,7 @@ class Snapshot:
         return self.scores[stand_in or key].each(label).numpy()
 
     def averaged_cases(self, key: str, label: Label) -> Array | None:
-        """Return the cases (N, C) of a mean over cases. A share is one too, of zeros and ones."""
+        """Return the cases (N, C) of a mean over cases. A proportion's are zeros and ones."""
         score = self.scores[key]
         if (cases := score.averaged_cases(label)) is not None:
             return cases.numpy()
@@ -173,7 +173,7 @@ Estimates = Mapping[str, Mapping[Label, Estimate]]
 def estimate(
     runs: Sequence[Snapshot], key: str, labels: Sequence[Label], options: IntervalOptions
 ) -> dict[Label, Estimate]:
-    """Estimate a key for each label, in one pass. Several runs, of one label, give their mean."""
+    """Estimate a key for each label, in one pass. Several runs give their mean, for one label."""
     resampling = runs[0].resampling(options)
     traits = [shared_traits(runs, key, label) for label in labels]
     scorers = [run.scorer(run.scores[key], labels) for run in runs]
@@ -214,5 +214,5 @@ def shared_traits(runs: Sequence[Snapshot], key: str, label: Label) -> Traits:
 
 
 def refusal(method: Method, key: str) -> ValueError:
-    """Make the error for a score that a method does not take. A page only leaves it blank."""
+    """Make the error for a score that the requested method does not support."""
     return ValueError(REFUSED[method].format(key=key))
