@@ -1,4 +1,4 @@
-"""Intervals and tests of any score that is a function of one weight a sample.
+"""Intervals and tests of any score that can be computed under sample weights.
 
 `resampling` scores a test set again and measures the spread. `intervals` turns that into our
 interval, `textbook` has the methods that `method=` asks for, and `differences` compares two scores.

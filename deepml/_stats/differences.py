@@ -1,4 +1,4 @@
-"""Whether two scores differ. Each scorer here gives one score, and a difference is b minus a."""
+"""Tests of whether two scores differ. Each scorer gives one score, and a difference is b - a."""
 
 import enum
 import math
@@ -25,7 +25,7 @@ from deepml._stats.textbook import delong_error
 
 SMALLEST_SHOWN = 0.001
 _SMALLEST_P = 1e-12
-# A p-value that rests on no more swaps than this is too coarse to be multiplied by Holm's method.
+# A p-value based on fewer extreme swaps than this is too coarse for Holm's correction.
 _FEW_AS_FAR = 10
 
 
@@ -50,9 +50,9 @@ class Difference(NamedTuple):
     high: float
     p_value: float
     test: Procedure = Procedure.NONE
-    swaps: int = 0  # The random ones that were tried.
-    method: Method | None = None  # Of the interval, unless the test has its own.
-    widened: bool = False  # Whether the interval was made to hold 0, for the sake of the test.
+    swaps: int = 0  # The number of random swaps that were tried.
+    method: Method | None = None  # The interval's method, unless the test brings its own.
+    widened: bool = False  # Whether the interval was widened to hold 0, to agree with the test.
     is_bound: bool = False  # Whether the p-value is the least that its swaps can give.
 
 
@@ -61,7 +61,7 @@ class Swaps(NamedTuple):
 
     p_value: float
     drawn: int  # The random swaps, or 0 if all swaps were tried.
-    as_far: int = 0  # Those that parted the models at least as far as they are.
+    as_far: int = 0  # The swaps whose difference was at least as large as the observed one.
 
     def is_coarse(self, wanted: int) -> bool:
         """Tell whether the p-value is so near its floor that `wanted` swaps would do better."""
@@ -81,7 +81,7 @@ def _alpha(level: float) -> float:
 
 @np.errstate(invalid="ignore")
 def permutation_test(joined: Scorer, differs: Array, resampling: Resampling) -> list[Swaps]:
-    """For each of K scores, find the share of swaps that part two models at least as far.
+    """Find, for each of K scores, the share of swaps with at least the observed difference.
 
     `joined` takes 2N weights: for a's results, then for b's. `differs` (N,) marks at least the
     samples on which those are not the same. The models trade places within units.
@@ -104,7 +104,7 @@ def permutation_test(joined: Scorer, differs: Array, resampling: Resampling) -> 
 
 
 def swaps_for(tests: int, level: float, shown: bool) -> list[int]:
-    """List the rising numbers of swaps that a small p-value gets, as one of so many tests.
+    """List the growing numbers of swaps for refining a small p-value, one of `tests` in all.
 
     The first lets it reach a fifth of the limit of significance after its correction. If it is
     `shown`, the second lets it get below 0.001.
@@ -170,7 +170,7 @@ def paired_runs(
     elif variance > 0:
         freedom = variance**2 / sum(side.error**4 / side.freedom for side in sides)
         result = result._replace(seeds=Seeds(np.sqrt(variance), freedom))
-    # No number of seeds says more than the units that differ could, if all of them agreed.
+    # However many seeds, the p-value is no smaller than a sign test of the differing units.
     differing = len(np.unique(resampling.unit_of_sample[differs]))
     floor = 2.0 ** (1 - min(differing, float(result.traits.units)))
     p_value = max(_inverted(result.interval), min(floor, 1.0))

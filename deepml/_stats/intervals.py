@@ -31,12 +31,12 @@ ROUNDING = 1e-12
 # towards the side on which the score has more room. Skew adds at most this share to one side.
 _ASSUMED_SKEW = 3.0
 _MOST_LEAN = 0.5
-# On the log scale, two or three unlike units would put an end at millions of times the score.
+# Caps a side, in half widths. On the log scale, a few unlike units would make it enormous.
 _MOST_BEND = 5
 # At a kink, bias grows as the noise does. A redrawn sample has only root 2 times the noise, so the
 # bootstrap sees 0.4 of the bias on average, and less where the bias is largest.
 _BIAS_AT_A_KINK = 4.0
-# Gaps that are clear of 0 lie on no kink. That can be trusted beyond so many units, and where the
+# Gaps far from 0 lie on no kink. That is trusted beyond this many units, and where the
 # bias is less than this share of the score. If all gaps are truly 0, that share is about 0.4.
 FEW_FOR_GAPS, _ALL_NOISE = 300, 0.25
 
@@ -45,10 +45,10 @@ class Kind(enum.Enum):
     """The sort of score, which decides how its interval is made."""
 
     PROPORTION = enum.auto()  # Of independent samples that are each right or wrong.
-    MEAN_OF_PROPORTIONS = enum.auto()  # Each of other samples, as in balanced accuracy.
+    MEAN_OF_PROPORTIONS = enum.auto()  # Of disjoint samples, as in balanced accuracy.
     COUNTED = enum.auto()  # Any other smooth score of single predictions: F1, AUROC.
     MEASURED = enum.auto()  # A smooth score of amounts that may have outliers: IoU, RMSE.
-    STEPPED = enum.auto()  # Jumps as a cut moves: the sensitivity at a specificity.
+    STEPPED = enum.auto()  # Jumps as a threshold moves: the sensitivity at a specificity.
     KINKED = enum.auto()  # Takes minima: the worst tenth.
     GAPS = enum.auto()  # Sums absolute gaps, which noise makes larger: a calibration error.
 
@@ -81,12 +81,12 @@ class Method(enum.Enum):
 class Wald(NamedTuple):
     """The adjusted Wald interval of a mean of independent proportions (Price and Bonett 2004)."""
 
-    shift: float  # Of its middle, from the score.
+    shift: float  # The interval's middle, minus the score.
     error: float
 
     @classmethod
     def of(cls, shares: Array, trials: Array) -> "Wald":
-        """Deal two successes and two failures over the proportions.
+        """Add two successes and two failures, spread evenly over the proportions.
 
         That is too little for very many of them, so the error is no less than the unbiased one.
         """
@@ -104,15 +104,15 @@ class Wald(NamedTuple):
 
 
 class Traits(NamedTuple):
-    """What a score says about itself, before any resampling."""
+    """The properties of a score that select and adjust its interval, known before resampling."""
 
     kind: Kind
     lowest: float = -math.inf
     highest: float = math.inf
-    units: float = math.inf  # How many it rests on. A class in five images has five.
+    units: float = math.inf  # How many units it depends on. A class in five images has five.
     freedom: float = math.inf  # A limit to the degrees of freedom, if few units weigh the most.
-    trials: float | None = None  # As many equal samples as a weighted proportion is worth.
-    wald: Wald | None = None  # Of a mean of proportions.
+    trials: float | None = None  # The effective sample size of a weighted proportion.
+    wald: Wald | None = None  # Set for a mean of proportions.
     optimism: float | None = None  # The known bias of a score v, divided by v (1 - v).
 
     def combined(self) -> "Traits":
@@ -122,7 +122,7 @@ class Traits(NamedTuple):
 
 
 class Seeds(NamedTuple):
-    """What training again would add to the error of a mean over several runs."""
+    """The standard error that training seeds add to a mean over several runs."""
 
     error: float = 0.0
     freedom: float = math.inf
@@ -135,7 +135,7 @@ class Requested(NamedTuple):
     """An interval by a method that the user asked for."""
 
     method: Method
-    ends: Callable[[float], Ends] = lambda tail: NO_ENDS  # From the share in each tail.
+    ends: Callable[[float], Ends] = lambda tail: NO_ENDS  # Takes the probability in each tail.
 
 
 class Estimate(NamedTuple):
@@ -188,14 +188,14 @@ class Estimate(NamedTuple):
             ends = self._student(tail)
         else:
             return NO_ENDS
-        # A few heavy samples that happen to be right hide their noise from the jackknife, and so
-        # does a small class without a mistake.
+        # The jackknife underestimates the error if a few heavy samples happen to be right, or
+        # a small class has no mistake. So the interval also covers the closed-form ones.
         if traits.trials is not None:
             ends = _holding(ends, _clopper_pearson(value * traits.trials, traits.trials, tail))
         return _holding(ends, traits.wald.ends(value, tail)) if traits.wald else ends
 
     def _unseen(self, tail: float) -> Ends:
-        """Allow for a share of the population that the sample missed, and that scores anything."""
+        """Return ends that allow for a share of the population that the sample has missed."""
         value, share = self.value, 1 - tail ** (1 / self.traits.units)
         bounds = self.traits.lowest, self.traits.highest
         low, high = (value + share * (b - value) if math.isfinite(b) else math.nan for b in bounds)
@@ -214,7 +214,7 @@ class Estimate(NamedTuple):
             up = max(up - max(spread.bias, 0), 0)
         bias = self._bias()
         ends = value - down - max(bias, 0), value + up - min(bias, 0)
-        if below == 0 or above == 0:  # Then the sample shows nothing of the model's mistakes.
+        if below == 0 or above == 0:  # At a bound, the sample says nothing of the mistakes.
             low, high = self._unseen(tail)
             return np.fmin(ends[0], low), np.fmax(ends[1], high)
         return ends
@@ -239,7 +239,7 @@ def _holding(ends: Ends, other: Ends) -> Ends:
 
 
 def _toward_bound(half: float, room: float, other_room: float) -> float:
-    """Return one side's length, if the interval is even on a scale without bounds.
+    """Return the length of one side of an interval that is symmetric on an unbounded scale.
 
     That is the logit for two bounds, the logarithm for one, and the score's own scale for none.
     `room` is the distance to this side's bound.
@@ -252,7 +252,7 @@ def _toward_bound(half: float, room: float, other_room: float) -> float:
 
 
 def _lean(skew: float, room: float, other_room: float, units: float, tail: float) -> float:
-    """Return one side's least length, in plain half widths, for a score skewed toward that side."""
+    """Return the least length of one side, in half widths, given the skew toward that side."""
     more_room = (1 / other_room - 1 / room) / (1 / other_room + 1 / room)
     if more_room == -1:  # A score with one bound shrinks with its error, so that side may be short.
         return 0
@@ -280,7 +280,7 @@ def quantile(tail: float, freedom: float = math.inf) -> float:
 
 @np.errstate(invalid="ignore")  # A score may be infinite.
 def estimate(scorer: Scorer, traits: Sequence[Traits], resampling: Resampling) -> list[Estimate]:
-    """Score the samples as given, and again as often as these K scores need."""
+    """Compute K scores, and measure each one's spread by the jackknife or the bootstrap."""
     values, units = scorer(resampling.as_given())[0], resampling.units
     spreads, estimates = {}, []
     for at, (value, own) in enumerate(zip(values, traits, strict=True)):

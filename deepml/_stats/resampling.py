@@ -31,13 +31,13 @@ class LeftOut(NamedTuple):
             yield LeftOut(rows, self.samples, self.row[at] - first, self.sample[at])
 
 
-# From R rows of one weight a sample, float64 (R, N) or `LeftOut`, to K scores under each: (R, K).
+# Maps R rows of sample weights, float64 (R, N) or `LeftOut`, to K scores under each: (R, K).
 Scorer = Callable[[Array | LeftOut], Array]
 
 # Weights are made this many at a time, and in at most this many rows, which bounds the memory.
 _WEIGHTS_AT_ONCE = 2**22
 _ROWS_AT_ONCE = 128
-# A spread cannot be told from fewer, whatever `resamples` says.
+# Fewer resamples cannot measure a spread, so `resamples` is raised to this.
 _FEWEST_RESAMPLES = 20
 # With up to this many differing units, all their swaps are tried.
 _ALWAYS_EXACT = 13
@@ -45,7 +45,7 @@ _ALWAYS_EXACT = 13
 
 @dataclasses.dataclass(frozen=True)
 class Resampling:
-    """Makes the weights. A unit is what was sampled independently: a sample, or a group of them."""
+    """Makes resampling weights. A unit is what was sampled independently: a sample or a group."""
 
     unit_of_sample: Array  # (N,) integers from 0, without gaps
     resamples: int = 2000
@@ -111,7 +111,7 @@ class Resampling:
 
 
 class Spread(NamedTuple):
-    """How a score would vary between test sets. NaN if it does not outlive the loss of one unit."""
+    """How a score would vary between test sets. NaN if leaving out a unit makes it undefined."""
 
     error: float = math.nan  # The standard error.
     bias: float = math.nan
