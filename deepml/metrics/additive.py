@@ -76,14 +76,14 @@ class AdditiveMetric(SumMetric):
 
     @abstractmethod
     def measure(self, preds: Tensor, target: Tensor) -> Tensor | Sequence[Tensor]:
-        """An (N, ...) tensor for each term. All its entries are summed, in float64.
+        """Return an (N, ...) tensor for each term. All its entries are summed, in float64.
 
         Half-precision inputs arrive as float32, and integers as int64.
         """
 
     @abstractmethod
     def score(self, *sums: Tensor) -> Tensor:
-        """The value, from each term's sum. Work entry by entry: a report passes many at once."""
+        """Compute the value from each term's sum, elementwise: a report passes many at once."""
 
     def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
         preds, target = (_widened(part) for part in (source.preds, source.target))
@@ -103,10 +103,10 @@ class AdditiveMetric(SumMetric):
             target = target.where(counted, torch.zeros_like(target))
         sums = torch.stack([_rows(term).sum(1, dtype=wide) for term in terms], 1)
         # `measure` may leave out missing values, so one is a fault only if it shows in the sums.
-        spoiled = ~sums.isfinite().all(1)
-        if not on_host(sums) or spoiled.any():
-            flags[BAD_TARGETS] = (spoiled & ~_rows(target).isfinite().all(1)).sum()
-            flags[NAN_SCORES] = (spoiled[:, None] & _rows(preds).isnan()).sum()
+        not_finite = ~sums.isfinite().all(1)
+        if not on_host(sums) or not_finite.any():
+            flags[BAD_TARGETS] = (not_finite & ~_rows(target).isfinite().all(1)).sum()
+            flags[NAN_SCORES] = (not_finite[:, None] & _rows(preds).isnan()).sum()
             if on_host(flags) and flags[BAD_TARGETS]:
                 raise ValueError(
                     f"The batch has {self._bad_values.format(int(flags[BAD_TARGETS]))}"
@@ -126,7 +126,7 @@ class AdditiveMetric(SumMetric):
         return terms
 
     def _would_broadcast(self, preds: Tensor, target: Tensor) -> bool:
-        """Whether `measure` would pair each of (N, 1) preds with each of (N,) targets."""
+        """Tell whether `measure` would pair each of (N, 1) preds with each of (N,) targets."""
         if preds.shape == target.shape or not same_entries(preds.shape, target.shape):
             return False
         return any(term.numel() > preds[:2].numel() for term in self._terms(preds[:2], target[:2]))
@@ -154,7 +154,7 @@ class AdditiveMetric(SumMetric):
                 "gets them all. Give it the same ignore_index, unless its `measure` leaves them "
                 "out."
             )
-        # Nothing tells what a user's terms depend on, so no other key may share them.
+        # A user's terms may depend on anything, so no other key may share them.
         digest = hashlib.sha256(context.key.encode(errors="replace")).hexdigest()[:16]
         return f"own_terms_{digest}", (1, len(self.terms), 1)
 
@@ -188,14 +188,14 @@ def _rows(values: Tensor) -> Tensor:
 
 
 def _widened(values: Tensor) -> Tensor:
-    """In a narrow dtype, a difference would wrap or a square overflow."""
+    """Widen a narrow dtype, in which a difference would wrap or a square overflow."""
     if values.is_floating_point():
         return values.float() if values.element_size() < 4 else values
     return values if values.dtype == torch.bool or values.is_complex() else values.long()
 
 
 def _own_parameters(metric: Metric) -> dict[str, str]:
-    """The public numbers, strings and tensors that a subclass holds, as text."""
+    """Return the public numbers, strings and tensors that a subclass holds, as text."""
     held = vars(metric) | dict(metric.named_buffers()) | dict(metric.named_parameters())
     stock = {*metric.metric_state, "training", "process_group", "dist_sync_fn"}
     stock |= {"compute_on_cpu", "compute_with_cache", "dist_sync_on_step", "sync_on_compute"}

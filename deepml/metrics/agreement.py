@@ -31,7 +31,7 @@ from deepml._stats.intervals import Kind
 class _WholeMatrixMetric(CountingMetric):
     """A formula on all classes at once. A multilabel task gives the mean over its labels."""
 
-    # Above 0, a mistake costs this power of the distance between labels, which takes the matrix.
+    # A mistake costs this power of the distance between labels. Above 0, that needs the matrix.
     _power = 0
     _is_mean_recall = False
 
@@ -62,7 +62,7 @@ class _WholeMatrixMetric(CountingMetric):
         return (in_range(cells) if self._weighted else cells).to(wide_float(cells.device))
 
     def _of_cells(self, form: Form, cells: Tensor, logits: IsLogits = False) -> Tensor:
-        """(R, cells) -> (R,)"""
+        """Compute the score (R,) from a tally's cells (R, cells)."""
         hits, predicted, targets = form.margins(cells, logits)
         total = targets.sum(-1, keepdim=True)
         scores = self._score(hits, predicted, targets, total)
@@ -79,7 +79,7 @@ class _WholeMatrixMetric(CountingMetric):
 
 
 def _covariance(hits: Tensor, predicted: Tensor, targets: Tensor, total: Tensor) -> Tensor:
-    """As tp tn - fp fn, which does not cancel when one class holds nearly all of 10^12 pixels."""
+    """Compute the covariance as tp tn - fp fn, which stays accurate if one class dominates."""
     fp, fn = predicted - hits, targets - hits
     return (hits * (total - targets - fp) - fp * fn).sum(-1)
 
@@ -178,7 +178,7 @@ class CohenKappa(_WholeMatrixMetric):
         return _covariance(hits, predicted, targets, total) / by_chance
 
     def _costs(self, like: Tensor) -> Tensor:
-        """(C, C + 1). Predicting the void is as wrong as a prediction can be."""
+        """Return each mistake's cost (C, C + 1). Predicting the void label costs the most."""
         classes = self._form.classes
         labels = torch.arange(classes + 1, dtype=like.dtype, device=like.device)
         distances = (labels[:-1, None] - labels).abs()
@@ -186,7 +186,7 @@ class CohenKappa(_WholeMatrixMetric):
         return distances**self._power
 
     def _of_costs(self, cost: Tensor, predicted: Tensor, targets: Tensor) -> Tensor:
-        """From the summed cost of the mistakes (...), and the margins (..., C)."""
+        """Compute kappa from the summed cost of the mistakes (...) and the margins (..., C)."""
         total = targets.sum(-1)
         columns = torch.cat([predicted, (total - predicted.sum(-1)).clamp(min=0)[..., None]], -1)
         with without_autocast(cost.device):

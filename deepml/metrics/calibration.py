@@ -1,4 +1,4 @@
-"""Whether stated confidences come true."""
+"""The calibration error: how far stated confidences are from observed frequencies."""
 
 import dataclasses
 import functools
@@ -65,7 +65,7 @@ class CalibrationError(StreamingMetric):
         self.num_classes = int(num_classes)
         self._bins = bins = positive_int("bins", bins)
         self._labels = labels = 1 if settings.task == "multiclass" else self.num_classes
-        # (reading, label, bin, wrong | right), and the confidences summed by (reading, label, bin).
+        # Counts by (interpretation, label, bin, wrong | right), and the bins' summed confidences.
         self._declare(f"outcomes{bins}_{settings.spelled()}", FLAGS + 4 * labels * bins)
         self._declare("confidences", 2, labels, bins, dtype=torch.float64)
 
@@ -84,7 +84,7 @@ class CalibrationError(StreamingMetric):
         return with_weights(state[0], weights), state[1]
 
     def _by_bin(self, state: State, logits: IsLogits) -> tuple[Tensor, Tensor, Tensor]:
-        """The entries, the right ones and the summed confidence: each (labels, bins)."""
+        """Return the entries, the correct ones and the summed confidence, each (labels, bins)."""
         outcomes = as_interpreted(logits, *state[0][FLAGS:].view(2, self._labels, self._bins, 2))
         return outcomes.sum(-1), outcomes[..., 1], as_interpreted(logits, *state[1])
 
@@ -117,30 +117,24 @@ class CalibrationError(StreamingMetric):
         return plotting.reliability(*sums, error=error, ax=ax)
 
 
-def gap_terms(
-    source: Source,
-    settings: Settings,
-    bins: int,
-) -> State:
-    """Return the flags, and (N, readings, terms, labels) for `of_gaps` or `SparseGaps`."""
+def gap_terms(source: Source, settings: Settings, bins: int) -> State:
+    """Return the flags, and (N, interpretations, terms, labels) for `of_gaps` or `SparseGaps`."""
     batch, wide = source.batch(settings), wide_float(source.preds.device)
     samples, labels = batch.plan.preds_shape[0], batch.plan.target_shape[1]
     flags = source.preds.new_zeros(FLAGS, dtype=torch.int64)
     terms = flags.new_zeros(samples, 2, bins + 1 if settings.per_image else 3, labels, dtype=wide)
     for rows_at, pieces in batch.strips(pixels_per_strip(batch)) if source.preds.numel() else ():
         for piece in pieces:
-            found, rows = read_rows(piece)
-            refuse_bad_values(piece, found)
-            flags += found
+            piece_flags, rows = read_rows(piece)
+            refuse_bad_values(piece, piece_flags)
+            flags += piece_flags
             shape = piece.plan.preds_shape[0], -1, labels
             counted = (rows.target >= 0).reshape(shape)
-            for reading in (0, 1):
-                sorted_in = binned(piece.plan, rows, bins, bool(reading))
+            for logits in (0, 1):
+                sorted_in = binned(piece.plan, rows, bins, bool(logits))
                 cells, right, confidence = (part.reshape(shape) for part in sorted_in)
-                gaps, into = (
-                    (confidence - right.to(wide)).where(counted, 0),
-                    terms[rows_at, reading],
-                )
+                gaps = (confidence - right.to(wide)).where(counted, 0)
+                into = terms[rows_at, logits]
                 if settings.per_image:
                     into.scatter_add_(1, cells % bins, gaps)
                     into[:, -1] += counted.sum(1)
@@ -150,13 +144,13 @@ def gap_terms(
 
 
 def of_gaps(sums: Tensor) -> Values:
-    """From (R, bins + 1, labels): each bin's confidence minus its outcomes, then the entries."""
+    """Compute the error from sums (R, bins + 1, labels): each bin's gap, then the entries."""
     return Values((sums[:, :-1].abs().sum(1) / sums[:, -1]).nanmean(1), None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SparseGaps(Summed):
-    """A sample has one entry a label, so its terms are that one's bin, its gap, and 1 or 0."""
+    """The calibration error of single predictions, whose terms are a bin, a gap and a count."""
 
     bins: int = 0
 

@@ -65,7 +65,7 @@ class ConfusionMetric(CountingMetric):
 
     # The average when every class is absent. None leaves it to the formula.
     _all_absent_value: float | None = None
-    _ratio: ClassVar[Ratio | None] = None  # What kind of formula a `score` of ours is.
+    _ratio: ClassVar[Ratio | None] = None  # Set by our own metrics. A user's `score` is probed.
 
     def __init__(
         self,
@@ -91,9 +91,9 @@ class ConfusionMetric(CountingMetric):
             settings, average, include_background, absent, zero_division
         )
         if per_image:
-            readings = 2 if self._form.layout == "binary" else 1
+            interpretations = 2 if self._form.layout == "binary" else 1
             units = 1 if average == "micro" else self._form.classes
-            self._declare(self._image_state_name(), readings, 2, units, dtype=torch.float64)
+            self._declare(self._image_state_name(), interpretations, 2, units, dtype=torch.float64)
             if not is_built_in(self.score):
                 self._keep_apart()
 
@@ -144,7 +144,7 @@ class ConfusionMetric(CountingMetric):
         return pooled, torch.stack(sums)
 
     def _is_logits(self, tally: Tensor) -> IsLogits:
-        """Skip the question for an argmax, because on a device it costs launches."""
+        """Tell whether the scores are logits. An argmax does not care, which saves launches."""
         return self._settings.task != "multiclass" and super()._is_logits(tally)
 
     def _value(self, state: State, logits: IsLogits) -> Tensor:

@@ -90,10 +90,8 @@ class DetectionAP(StreamingMetric):
         average = None if average == "none" else average
         one_of("average", average, ("macro", None))
         given = COCO_THRESHOLDS if iou_thresholds is None else iou_thresholds
-        thresholds, cap = (
-            shares("iou_thresholds", given),
-            positive_int("max_detections", max_detections),
-        )
+        thresholds = shares("iou_thresholds", given)
+        cap = positive_int("max_detections", max_detections)
         self._rules = Rules(self.num_classes, iou_type, box_format, thresholds, cap)
         self._by_class, self._seen = average is None, names.Seen()
         self._declare("flags", FLAGS)
@@ -145,7 +143,7 @@ class DetectionAP(StreamingMetric):
         return value[0].float().to(state[0].device)
 
     def summary(self) -> dict[str, float]:
-        """COCO's 12 numbers over all processes, from "map" and "map_50" to "mar_large".
+        """Return COCO's 12 numbers over all processes, from "map" and "map_50" to "mar_large".
 
         One is NaN if no object has its size, or if `iou_thresholds` lacks its threshold. "mar_100"
         is the recall at `max_detections`.

@@ -29,13 +29,13 @@ _FEWEST_SLICES = 8  # Fewer samples may resemble their neighbours by chance.
 
 
 class _OfLabelMaps(SumMetric):
-    """A subclass gives the terms of one pair of maps, on the host."""
+    """The base of the metrics on label maps. A subclass gives one pair's terms, on the CPU."""
 
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
 
     _adds_up, _of_masks, _works_on_host = False, True, True
-    _name: str  # It spells all that the terms depend on.
+    _name: str  # The state's name, which spells every option that the terms depend on.
     _shape: tuple[int, int]
     _components = False
 
@@ -58,7 +58,7 @@ class _OfLabelMaps(SumMetric):
 
     def _maps(self, source: Source) -> Iterator[tuple[Array, Array]]:
         preds, target = source.preds, source.target
-        if preds.ndim != target.ndim:  # A channel of its own on one side.
+        if preds.ndim != target.ndim:  # One side has a channel dimension.
             preds, target = (x[:, 0] if x.shape[1:2] == (1,) else x for x in (preds, target))
         if len(preds) or len(target):
             if preds.shape != target.shape:
@@ -204,7 +204,7 @@ class InstanceMatching(_OfLabelMaps):
             self._checker.clear(side)
 
     def _scores(self, terms: Tensor) -> Tensor:
-        """(..., terms, 1) -> (..., 1)"""
+        """Compute the score (..., 1) from terms (..., terms, 1), averaged over the thresholds."""
         steps = len(self._thresholds)
         matches, iou, predicted, true = terms.split([steps, steps, 1, 1], -2)
         scores = {
@@ -312,7 +312,7 @@ class PanopticQuality(_OfLabelMaps):
         )
         for side, each in zip(("preds", "preds", "target", "target"), values, strict=True):
             _check_whole(side, each, "Give each pixel's class and instance.")
-        # As a class, the second number would leave at most a background void.
+        # Check whether class and instance are swapped, by the values that would then be void.
         void, swapped = (set(each.tolist()) - {*self._classes} for each in values[2:])
         if len(void) > 2 > len(swapped) and 2 * len(void) > len(set(values[2].tolist())):
             self._checker.warn_once(

@@ -82,7 +82,7 @@ class LesionWise(MeanOfCases):
         self._score = score
         self._rule = operator.index(dilation), at_least_zero("min_volume", min_volume)
         self._declare_terms(f"lesion_{score}", *self._rule)
-        if score == "hd95":  # torchmetrics refuses an assignment to these.
+        if score == "hd95":  # torchmetrics refuses to set these attributes in the usual way.
             self.__dict__.update(higher_is_better=False, plot_upper_bound=None)
 
     def _in_words(self) -> Wording:
@@ -97,13 +97,13 @@ class LesionWise(MeanOfCases):
             )
         )
 
-    def _look_for_slips(self, samples: list["Sample"]) -> None:
+    def _warn_of_mistakes(self, samples: list["Sample"]) -> None:
         from deepml._kernels.lesions import sample_lesions
 
-        found = [each for s in samples for each in sample_lesions(s, *self._rule).values()]
-        if any(each.dropped < each.true.number for each in found):
+        matched = [each for s in samples for each in sample_lesions(s, *self._rule).values()]
+        if any(each.dropped < each.true.number for each in matched):
             self._checker.clear("all dropped")
-        elif any(each.dropped for each in found):
+        elif any(each.dropped for each in matched):
             self._checker.warn_once(
                 f"All true lesions so far were dropped, being no larger than min_volume="
                 f"{self._rule[1]:g}, so missing them costs nothing. Lower min_volume, or check "
@@ -116,9 +116,10 @@ class LesionWise(MeanOfCases):
 
         scores = {}
         for label, lesions in sample_lesions(sample, *self._rule).items():
-            found = lesions.dice if self._score == "dice" else lesions.hd95(sample.grid)
+            by_lesion = lesions.dice if self._score == "dice" else lesions.hd95(sample.grid)
             wrong = lesions.missed + lesions.false_alarms
-            total, count = math.fsum(found) + wrong * _WORST[self._score], len(found) + wrong
+            total = math.fsum(by_lesion) + wrong * _WORST[self._score]
+            count = len(by_lesion) + wrong
             scores[label] = total / count if count else _BEST[self._score]
         return scores
 
@@ -188,7 +189,7 @@ class LesionF1(MaskMetric):
         return terms
 
     def _of_sums(self, sums: Tensor, rules: Averaging) -> Values:
-        # F1 ignores true negatives. In their place, the scored samples tell absent from uncounted.
+        # F1 ignores tn, so that slot counts the scored samples, to tell absent from uncounted.
         counts = rules.units(Counts(*sums.unbind(1)))
         scores = rules.scores(self._of_counts, counts)
         overall = rules.mean(scores, counts.tp + counts.fn)

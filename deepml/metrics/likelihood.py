@@ -19,7 +19,7 @@ __all__ = ["BrierScore", "LogLoss", "Perplexity"]
 
 
 class _MeanLoss(SumMetric):
-    """The states are the flags with the entries, and their summed loss under both readings."""
+    """A mean loss. Its states are the flags with a count, and the loss in both interpretations."""
 
     higher_is_better = False
     plot_lower_bound = 0.0
@@ -64,7 +64,7 @@ class _MeanLoss(SumMetric):
         return source.memo[key]
 
     def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
-        """The terms are the loss and the entries."""
+        """Return the flags, and each sample's summed loss and number of entries."""
         if (key := (self._rule, self._settings)) not in source.memo:
             batch = source.batch(self._settings)
             flags, sums = likelihood.by_sample(batch, self._rule)

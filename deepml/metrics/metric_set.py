@@ -15,7 +15,7 @@ __getattr__ = _old_pickles.moved_from(__name__)
 
 
 class MetricSet(nn.Module):
-    """Named metrics that are updated together. Those that read a batch alike share one reading.
+    """Named metrics that are updated together. Those with like options count a batch only once.
 
     A member is a deepml metric, any torchmetrics metric, or a plain `nn.Module` that maps
     (preds, target) to a value. A plain module is called once on all batches, if they are alike and
@@ -37,7 +37,7 @@ class MetricSet(nn.Module):
         self.members = Members(metrics)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Name no private class: keep the metrics as they were given."""
+        """Pickle the metrics as they were given, so that the pickle names no private class."""
         attributes = super().__getstate__()
         modules = {name: each for name, each in self._modules.items() if name != "members"}
         plain = {at: each for at, each in enumerate(self.members) if isinstance(each, PlainModule)}
@@ -79,7 +79,7 @@ class MetricSet(nn.Module):
 
     @built_in
     def compute(self) -> dict[str, Tensor]:
-        """A flat dict of scalars. A vector gives `name/0`, a dict `name/key`, a matrix nothing."""
+        """Return a flat dict: `name/0` for a vector, `name/key` for a dict, and no matrix."""
         return self.members.compute()
 
     @built_in
@@ -97,15 +97,15 @@ class MetricSet(nn.Module):
         return cloned
 
     def keys(self) -> KeysView[str]:
-        """The members' names."""
+        """Return the members' names."""
         return self.members.given.keys()
 
     def values(self) -> ValuesView[nn.Module]:
-        """The members."""
+        """Return the members."""
         return self.members.given.values()
 
     def items(self) -> ItemsView[str, nn.Module]:
-        """The pairs of name and member."""
+        """Return the pairs of name and member."""
         return self.members.given.items()
 
     def __getitem__(self, key: str) -> nn.Module:

@@ -69,7 +69,7 @@ class _RankingMetric(StreamingMetric):
     plot_upper_bound = 1.0
     plot_legend_name = "Class"
 
-    # How its error bar is found.
+    # These select the method of its interval.
     _kind, _of_roc = Kind.COUNTED, True
 
     def __init__(
@@ -130,7 +130,7 @@ class _RankingMetric(StreamingMetric):
         return (tally[:-1],)
 
     def _order(self, scores: Tensor, logits: bool) -> Tensor:
-        """What is ranked of (M, C) scores: their bins, or values that compare across samples."""
+        """Turn scores (M, C) into what is ranked: bins, or values comparable across samples."""
         if self._bins:
             scores = scores.to(wide_float(scores.device))
         if logits and self._multiclass:
@@ -159,7 +159,7 @@ class _RankingMetric(StreamingMetric):
         )
 
     def _cells(self, rows: Entries) -> Tensor:
-        """Each score's place in the histogram, which is (class, negative | positive, bin)."""
+        """Return each score's index in the histogram (class, negative | positive, bin)."""
         bins, device = self._bins, rows.scores.device
         cells = self._order(rows.scores, bool(self._from_logits))
         starts = torch.arange(self.num_classes, dtype=torch.int32, device=device) * (2 * bins)
@@ -205,7 +205,7 @@ class _RankingMetric(StreamingMetric):
         return self._averaged(self._ranked(state, logits), self._area)
 
     def bounds(self) -> tuple[Tensor, Tensor]:
-        """A (low, high) that is certain to hold the exact value, in the shape of `compute()`."""
+        """Return (low, high), certain to hold the exact value, in the shape of `compute()`."""
         state, logits = self._checked_total()
         if self._bins:
             (ranked,) = self._ranked(state, logits)
@@ -245,7 +245,7 @@ class _RankingMetric(StreamingMetric):
         return points
 
     def best_threshold(self, *, raw: bool = False) -> Tensor:
-        """The probability above which F1 is highest: float64, one for each class.
+        """Return the probability above which F1 is highest: float64, one for each class.
 
         Pass it as `threshold` to a binary or multilabel metric. It lies midway between two
         neighbouring scores, or on a bin's edge. A class with no positives gets 1.
@@ -307,7 +307,7 @@ class MeanAveragePrecision(_RankingMetric):
         ]
 
     def curve(self, *, raw: bool = False) -> PrecisionRecallCurve | list[PrecisionRecallCurve]:
-        """(precision, recall, thresholds), by falling probability. A list for several classes.
+        """Return (precision, recall, thresholds) by falling probability, or a list by class.
 
         With `raw`, the thresholds are on the scores' own scale.
         """
@@ -324,7 +324,7 @@ class _RocMetric(_RankingMetric):
         return [RocCurve(fp / fp[-1], tp / tp[-1], cuts) for tp, fp, cuts in self._points(raw)]
 
     def curve(self, *, raw: bool = False) -> RocCurve | list[RocCurve]:
-        """(fpr, tpr, thresholds), by falling probability. A list for several classes.
+        """Return (fpr, tpr, thresholds) by falling probability, or a list by class.
 
         With `raw`, the thresholds are on the scores' own scale.
         """
@@ -392,7 +392,7 @@ class SensitivityAtSpecificity(_RocMetric):
         return self._area(ranked), self._area(ranked._replace(fp=ranked.fp - ranked.negatives))
 
     def operating_point(self, *, raw: bool = False) -> OperatingPoint:
-        """(threshold, sensitivity, specificity) of the cut that is scored, each one value a class.
+        """Return (threshold, sensitivity, specificity) of the scored cut, for each class.
 
         Of equally sensitive cuts it is the most specific. `average="micro"` has one cut for all
         classes. A class with no positives or no negatives gets NaN. `best_threshold` describes the
@@ -403,12 +403,12 @@ class SensitivityAtSpecificity(_RocMetric):
         >>> metric.operating_point().threshold
         tensor(0.6250, dtype=torch.float64)
         """
-        found = []
+        points = []
         for tp, fp, cuts in self._points(raw, pooled=self._averaging.average == "micro"):
             at = tp.where(ranks.is_specific(fp, fp[-1], self.specificity), 0).argmax()
             point = torch.stack([cuts[at], tp[at] / tp[-1], 1 - fp[at] / fp[-1]])
-            found.append(point.masked_fill(point.isnan().any(), math.nan))
-        cuts, sensitivity, specificity = torch.stack(found, 1).squeeze(1)
+            points.append(point.masked_fill(point.isnan().any(), math.nan))
+        cuts, sensitivity, specificity = torch.stack(points, 1).squeeze(1)
         if not raw and cuts.isneginf().any():
             warn(
                 "No probability can hold the cut, so its threshold is NaN. Use "

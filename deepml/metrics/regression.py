@@ -104,10 +104,8 @@ class _RegressionMetric(StreamingMetric):
 
     def _by_sample(self, source: Source) -> State:
         preds, target = self._by_output(source.preds, source.target)
-        counted, flags = (
-            not_missing(target, self._missing),
-            target.new_zeros(FLAGS, dtype=torch.int64),
-        )
+        counted = not_missing(target, self._missing)
+        flags = target.new_zeros(FLAGS, dtype=torch.int64)
         faults.flag_numbers(flags, preds, target, counted)
         return flags, by_sample.terms_of(preds, target, counted, len(source.preds))[:, None]
 

@@ -128,7 +128,7 @@ class BoundaryIoU(SumMetric):
         self._declare(name, FLAGS + 8 * self.num_classes)
 
     def _by_sample(self, source: Source) -> tuple[Tensor, Tensor]:
-        """The flags, and (N, reading, shared | predicted | true | counted, class)."""
+        """Return the flags, and (N, interpretation, shared | predicted | true | counted, class)."""
         batch = source.batch(self._settings)
         plan, shape = batch.plan, tuple(source.preds.shape)
         if 0 in shape:

@@ -55,9 +55,9 @@ class _SurfaceMetric(MeanOfCases):
     def _scores(self, sample: "Sample") -> dict[int, float]:
         from deepml._kernels import surfaces
 
-        found = surfaces.sample_distances(sample, corners=self._convention == "deepmind")
+        both = surfaces.sample_distances(sample, corners=self._convention == "deepmind")
         missed = sample.grid.diagonal if self._missed is None else self._missed
-        return {n: self._of_distances(found[n], n) if n in found else missed for n in sample.pairs}
+        return {n: self._of_distances(both[n], n) if n in both else missed for n in sample.pairs}
 
 
 class HausdorffDistance(_SurfaceMetric):

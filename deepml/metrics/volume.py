@@ -1,4 +1,4 @@
-"""How far a mask's volume is off."""
+"""The error in a mask's volume."""
 
 import math
 from typing import TYPE_CHECKING, Any, Literal
