@@ -21,7 +21,7 @@ SYNC_OPTIONS = (
 
 
 def is_ours(kind: type) -> bool:
-    """Whether the class is deepml's own, and not a user's subclass."""
+    """Tell whether the class is deepml's own, and not a user's subclass."""
     return kind.__module__.startswith("deepml.")
 
 
@@ -31,7 +31,7 @@ def our_base(kind: type) -> Any:
 
 
 def recording(constructor: Callable[..., None]) -> Callable[..., None]:
-    """Wrap a constructor of ours. The outermost one that runs tells the metric its arguments."""
+    """Wrap a constructor, so that the outermost call records its arguments on the metric."""
     _, *names = inspect.signature(constructor).parameters
 
     @functools.wraps(constructor)
@@ -85,17 +85,17 @@ def for_json(args: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Any], 
 
 def defaults(kind: type) -> dict[str, Any]:
     """Return the constructor's parameters with their defaults, and then those of its bases."""
-    found: dict[str, Any] = {}
+    by_name: dict[str, Any] = {}
     for base in kind.__mro__:
         if "__init__" in vars(base) and any(map(is_ours, base.__mro__)):
             _, *parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
             named = (p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
-            found |= {p.name: p.default for p in named if p.name not in found}
-    return found
+            by_name |= {p.name: p.default for p in named if p.name not in by_name}
+    return by_name
 
 
 def was_given(metric: Any, name: str) -> bool:
-    """Whether the user chose this argument, and did not leave it at a constructor's default."""
+    """Tell whether the user chose this argument, and did not leave it at its default."""
     if name not in metric._arguments:
         return False
     kind, given = type(metric), metric._subclass_arguments
@@ -148,7 +148,7 @@ def remade(metric: Any, **changes: Any) -> Any:
 
 
 def restore(metric: Any, saved: dict[str, Any]) -> None:
-    """Fill in a new object. A subclass's own `__init__` is not called."""
+    """Restore a pickle into a new object, without calling a subclass's own `__init__`."""
     base = our_base(type(metric))
     if "_defaults" in saved:
         saved = _old_pickles.upgraded_metric(saved, defaults(base), base is type(metric))

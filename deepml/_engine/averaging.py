@@ -73,7 +73,7 @@ def recall(counts: Counts) -> Tensor:
 
 
 class Averaging(NamedTuple):
-    """Methods take the classes in the last dimension. NaN marks a score that is left out."""
+    """The rules for averaging over classes, which come last. A NaN score is left out."""
 
     average: Average
     ignored: tuple[int, ...] = ()
@@ -109,7 +109,7 @@ class Averaging(NamedTuple):
 
     @property
     def left_out(self) -> tuple[int, ...]:
-        """The classes that no mean takes."""
+        """The classes that are left out of every average."""
         return (*self.ignored, 0) if self.skips_background else self.ignored
 
     def without_ignored(self, values: Tensor, other: float) -> Tensor:
@@ -119,7 +119,7 @@ class Averaging(NamedTuple):
         return _fill_classes(values, self.left_out, other)
 
     def units(self, counts: Counts) -> Counts:
-        """What the formula is applied to: each class, or for "micro" their sum."""
+        """Return the counts that the formula takes: each class's, or for "micro" their sum."""
         if self.average != "micro":
             return counts
         return Counts(*(self.only_averaged(count, 0).sum(-1, keepdim=True) for count in counts))
@@ -150,7 +150,7 @@ class Averaging(NamedTuple):
     def value(
         self, formula: Formula, counts: Counts, blank: float | None, scores: Tensor | None = None
     ) -> Tensor:
-        """`blank` is the value when every class is absent; None leaves that to the formula."""
+        """Compute the averaged score. `blank`, if given, is its value with every class absent."""
         units = self.units(counts)
         scores = self.scores(formula, units) if scores is None else scores
         value = self.mean(scores, units.tp + units.fn if self.average == "weighted" else None)

@@ -35,7 +35,7 @@ class Route(NamedTuple):
 
 
 def wire(group: Any, home: torch.device) -> torch.device:
-    """The device on which this process sends. `home` is where its metric lives.
+    """Choose the device on which this process sends. `home` is where its metric lives.
 
     The kind of device follows from the group alone. A process without data has its state on the
     CPU, and still has to use the same backend as the others.
@@ -63,6 +63,6 @@ def gather_objects(own: Any, group: Any = None, home: torch.device = _CPU) -> li
 
 
 def gather_any_shapes(part: Tensor, group: Any = None) -> list[Tensor]:
-    """For stock metrics, whose gather aborts if an empty list state has another dtype or rank."""
+    """Gather for stock metrics, whose own gather aborts on an empty state of another dtype."""
     parts = gather_objects(part.cpu().clone(), group, part.device)
     return [moved(received, part.device) for received in [p for p in parts if p.numel()] or parts]

@@ -16,12 +16,12 @@ from torch import Tensor
 from deepml._batch.upsampled import Upsampled
 from deepml._engine.states import LOCK
 
-# By the id of their token's storage.
+# The live handles, by the id of their token's storage.
 HANDLES: weakref.WeakValueDictionary[int, "Handle"] = weakref.WeakValueDictionary()
 
 
 class Handle:
-    """Leads an operation back to its metric or set.
+    """Lets a custom operation find the metric or set that it updates.
 
     The token is a tensor, so that metrics of one kind share a compiled step. Metrics of equal `key`
     give values of one shape.
@@ -30,7 +30,7 @@ class Handle:
     def __init__(self, owner: Any, device: torch.device, key: str = "") -> None:
         self.owner, self.key = weakref.ref(owner), key
         with torch.inference_mode(False):
-            # `update` is said to change it, so that no compiler drops or reorders that call.
+            # `update` declares that it mutates `order`, so no compiler drops or reorders it.
             self.order = self.token = torch.empty(1, device="cpu")
         self._place_token(device)
 
@@ -75,7 +75,7 @@ def _run(
 
 @contextlib.contextmanager
 def _standing_in(metrics: Sequence[Any], buffers: list[Tensor]) -> Iterator[None]:
-    """Let the metrics add to these buffers: a compiler may pass copies, and write them back."""
+    """Swap these buffers in for the metrics' own: a compiler may pass copies, and write back."""
     places = [(vars(m), name) for m in metrics for name in m._specs]
     copies = [
         (attributes, name, attributes[name], given)

@@ -20,7 +20,7 @@ from deepml._kernels import counts, fused
 
 
 class NoMatrixError(ValueError, AttributeError):
-    """An AttributeError too, so that `hasattr` and the tools that inspect modules carry on."""
+    """There is no confusion matrix. It is an AttributeError too, so that `hasattr` works."""
 
 
 class CountingMetric(StreamingMetric):
@@ -49,7 +49,7 @@ class CountingMetric(StreamingMetric):
         super()._constructed(given, [*attributes, "_is_one_tally"])
 
     def _feed(self, preds: Any, target: Any, info: dict[str, Any], scored: bool = False) -> Any:
-        """Take the usual update, of two tensors that need no conversion, straight to its kernel."""
+        """Add a batch. Two tensors that need no conversion go straight to the kernel."""
         if (
             not (info or scored or is_dynamo_compiling())
             and self._is_one_tally

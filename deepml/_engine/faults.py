@@ -24,11 +24,11 @@ TARGETS_NOT_FINITE = "{} NaN or infinite targets. Name such values in ignore_ind
 
 
 def finished(value: Any, tally: Tensor) -> Any:
-    """The value as float32, and NaN if the tally has flagged a fault."""
+    """Return the value as float32, or NaN if the tally has flagged a fault."""
     if isinstance(value, dict):
         return {key: finished(item, tally) for key, item in value.items()}
     if not on_host(tally):
-        # Without a look at the flags, a matrix of counts cannot turn into floats.
+        # Turning counts into NaN would need a look at the flags, so they become -1.
         mark = math.nan if value.is_floating_point() else -1
         value = value.masked_fill(tally[:OUTSIDE_UNIT].any(), mark)
     elif any(read_flags(tally)[:OUTSIDE_UNIT]):
@@ -37,7 +37,7 @@ def finished(value: Any, tally: Tensor) -> Any:
 
 
 def with_weights(flags: Tensor, weights: Tensor | None) -> Tensor:
-    """The flags of a weighted state. They count entries, and turn NaN if a weight is bad."""
+    """Return the flags of a weighted state, which turn NaN if a weight is not finite."""
     return flags if weights is None else flags + 0 * weights.sum()
 
 
@@ -50,7 +50,7 @@ def check_weights(total: float, name: str) -> None:
 
 
 def report(flags: list[float], name: str, bad_values: str) -> None:
-    """`bad_values` is a message with places for the numbers of bad targets and predictions."""
+    """Raise or warn of the flagged faults. `bad_values` is a message to fill with the flags."""
     check_weights(flags[BAD_TARGETS], name)
     if flags[BAD_TARGETS] or flags[BAD_PREDS]:
         raise ValueError(f"{name} was given {bad_values.format(*map(int, flags))}")
@@ -60,7 +60,7 @@ def report(flags: list[float], name: str, bad_values: str) -> None:
 
 
 def on_scores_outside_unit(name: str, needs_probabilities: bool, has_threshold: bool) -> None:
-    """Judge a metric that has `from_logits=False`, and has seen scores outside [0, 1]."""
+    """Raise or warn for a metric with `from_logits=False` that saw scores outside [0, 1]."""
     if needs_probabilities:
         raise ValueError(
             f"{name} needs probabilities and has from_logits=False, but got scores outside [0, 1]. "
@@ -74,7 +74,7 @@ def on_scores_outside_unit(name: str, needs_probabilities: bool, has_threshold: 
 
 
 def refuse_bad_values(batch: Batch | UpsampledBatch, tally: Tensor) -> None:
-    """Only a CPU can look without waiting. Elsewhere the flags stay for `compute` to find."""
+    """Raise if a CPU tally has flagged bad values. On other devices, `compute` raises later."""
     if not on_host(tally):
         return
     flags = tally.numpy()
@@ -93,13 +93,13 @@ def flag_numbers(flags: Tensor, preds: Tensor, target: Tensor, counted: Tensor |
 
 
 def count_bad_numbers(preds: Tensor, target: Tensor, counted: Tensor | None) -> list[Tensor]:
-    """Targets that are not finite, which a CPU refuses at once, and NaN predictions."""
+    """Count the non-finite targets and the NaN predictions. On a CPU, bad targets raise."""
     # 0 times infinity is NaN. This takes two operations, and `isfinite` takes four.
-    found = [(0 * target).isnan(), preds.isnan()]
-    found = found if counted is None else [marks & counted for marks in found]
-    totals = [marks.sum() for marks in found]
+    bad = [(0 * target).isnan(), preds.isnan()]
+    bad = bad if counted is None else [marks & counted for marks in bad]
+    totals = [marks.sum() for marks in bad]
     if on_host(target) and totals[0]:
-        first = target[found[0]][0].item()
+        first = target[bad[0]][0].item()
         raise ValueError(
             f"target holds {first}, but expected finite numbers. If that marks missing values, "
             f"pass ignore_index=float('{first}')."
@@ -150,7 +150,7 @@ def _expected(plan: Plan) -> str:
 
 
 def _some_of(values: Tensor) -> str:
-    """With enough digits to tell 1.0000002 from 1."""
+    """List a few distinct values, with enough digits to tell 1.0000002 from 1."""
     first = values[:10_000].tolist()
     shown = (str(int(value) if value.is_integer() else np.float32(value)) for value in first)
     return ", ".join(list(dict.fromkeys(shown))[:5])
@@ -172,7 +172,7 @@ def _for_fractions(wrong: Tensor, plan: Plan) -> str:
 
 
 def _for_labels(labels: list[int], plan: Plan) -> str:
-    """Ignoring a real class would drop it from the score, so that is advised only for a void."""
+    """Suggest a fix for labels out of range. `ignore_index` is advised only for a likely void."""
     voids = [label for label in labels if label in _USUAL_VOIDS or label < 0]
     classes, fixes = [label for label in labels if label not in voids], []
     if classes and plan.settings.task == "multilabel":

@@ -1,4 +1,4 @@
-"""Input that has a valid reading, but looks like a mistake.
+"""Checks for input that is valid, but looks like a mistake.
 
 A check gives a message, or False if the batch clears the stream, or None if it cannot tell.
 """
@@ -21,7 +21,7 @@ Check = Callable[[Batch], Verdict]
 
 # Most checks need only a share of the entries.
 _SAMPLE = 2**16
-# Fewer entries than the first may look odd by chance, and the second settle a stream.
+# Fewer than `_FEW` entries may look odd by chance. `_ENOUGH` settle a check for the stream.
 _FEW, _ENOUGH = 16, 2**12
 _THRESHOLD = (
     "threshold is a probability, also for logits, so {} calls {} positive. For a cut at a logit "
@@ -41,18 +41,18 @@ class InputChecker:
         self._open: dict[Settings, list[Check]] = {}
 
     def is_open(self, settings: Settings) -> bool:
-        """Whether a check has yet to be settled for these settings."""
+        """Tell whether a check has yet to be settled for these settings."""
         return bool(self._open.get(settings, _CHECKS))
 
     def look(self, batches: list[Batch], info: SampleInfo, may_wait: bool = False) -> None:
-        """`may_wait` allows a look at values off the CPU."""
+        """Run the open checks. Values off the CPU are read only if the host `may_wait`."""
         for batch in batches:
             if (checks := self._open.get(batch.plan.settings)) is None:
                 checks = [*_CHECKS, _ScaleOfItsOwn()]
             if checks:
                 target = batch.raw_target
                 readable = on_host(target) or (may_wait and not target.is_meta)
-                is_unnamed = info.ids is None and info.positions is None  # Names prove a batch.
+                is_unnamed = info.ids is None and info.positions is None  # Or else it is a batch.
                 self._open[batch.plan.settings] = [
                     check
                     for check in checks
@@ -72,7 +72,7 @@ class InputChecker:
             warn(message)
 
     def clear(self, kind: str) -> None:
-        """The stream has shown that this check need not warn."""
+        """Mark a check as settled, so that it never warns."""
         self.warned.add(kind)
 
 
@@ -112,7 +112,7 @@ class _ScaleOfItsOwn:
         self._entries += len(scores)
         self._negatives += int((_sample(batch.raw_target) == 0).sum())
         self._above_1 += int((scores > UNIT_HIGH).sum())
-        # A new model's logits may all be positive too, but few are large. Seldom is it given a cut.
+        # A new model's logits may all be positive, but few are large, and it has no threshold.
         needed = self._entries / 10 if settings.thresholds == (0.5,) else 1
         if self._negatives >= _FEW and self._above_1 >= needed:
             return (
@@ -236,7 +236,7 @@ def _sample(values: Tensor) -> Tensor:
 
 
 def _sample_of_rows(values: Tensor, dim: int) -> Tensor:
-    """Evenly spread rows along `dim`, taken without a copy of the rest."""
+    """Take evenly spaced rows along `dim`, without copying the rest."""
     values = values.movedim(dim, -1)
     while values.numel() > max(_SAMPLE, 6 * values.shape[-1]):
         longest = max(range(values.ndim - 1), key=values.size)

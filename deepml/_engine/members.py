@@ -1,4 +1,4 @@
-"""Named metrics of any kind, fed from one reading of each batch."""
+"""Updates named metrics of any kind together, counting each batch as few times as possible."""
 
 import contextlib
 import copy
@@ -37,7 +37,7 @@ ByKey = dict[str, Any]
 
 
 class Members(nn.ModuleList):
-    """What a `MetricSet` and the Trainer drive. A metric under two names is held once.
+    """The metrics of a `MetricSet` or a Trainer. A metric under two names is held once.
 
     It is a list, because a ModuleDict refuses keys such as "map@0.5" and "train".
     """
@@ -80,7 +80,7 @@ class Members(nn.ModuleList):
         return metrics, len(metrics) < len(self._modules)
 
     def _distinct(self) -> list[tuple[str, Any]]:
-        """A set within this one stands for its members."""
+        """List each distinct member with its first key. A nested set appears as its `Members`."""
         return list(zip(self._first_keys, map(_unwrapped, self), strict=True))
 
     @property
@@ -156,7 +156,7 @@ class Members(nn.ModuleList):
         return [values.get(key) for key in self._first_keys]
 
     def _sorted(self, preds: Any, target: Any, scored: bool) -> tuple[ByKey, ByKey]:
-        """The members that share a source, in the order of their reading, and the others."""
+        """Split the members into those that share a source, most detailed first, and the rest."""
         are_tensors = isinstance(preds, Tensor) and isinstance(target, Tensor)
         known = vars(self).setdefault("_known", {}) if are_tensors else {}
         held = list(map(id, self))
@@ -190,7 +190,7 @@ class Members(nn.ModuleList):
         return self.flat(values)
 
     def running(self) -> dict[str, Tensor]:
-        """This process's values so far, of the members that are cheap to compute."""
+        """Return this process's values so far, of the members that are cheap to compute."""
         values: list[Any] = []
         for key, metric in self._distinct():
             values.append(None)
@@ -204,7 +204,7 @@ class Members(nn.ModuleList):
         return self.flat(values)
 
     def flat(self, values: list[Any]) -> dict[str, Tensor]:
-        """Name the scalars in the value of each distinct member."""
+        """Flatten the distinct members' values into one dict of named scalars."""
         flat = [item for key, at in self._places.items() for item in scalars(key, values[at])]
         names = [name for name, _ in flat]
         if len(set(names)) < len(names):
@@ -213,7 +213,7 @@ class Members(nn.ModuleList):
         return dict(flat)
 
     def known_keys(self, key: str) -> list[str] | None:
-        """The names of a member's values, if they can be told before it has seen data."""
+        """Return the names of a member's values, if they are known before it has seen data."""
         metric: Any = self.given[key]
         if not is_all_ours(metric):
             return None
@@ -235,12 +235,12 @@ class Members(nn.ModuleList):
 
 
 def is_all_ours(metric: Any) -> bool:
-    """Whether it is a metric of ours with no override of `update`, `compute` or `forward`."""
+    """Tell whether it is our metric, with no override of `update`, `compute` or `forward`."""
     return isinstance(metric, StreamingMetric) and metric._built_in
 
 
 def _takes_source(metric: Any) -> bool:
-    """Whether `_measure` does all that this metric's `update` would."""
+    """Tell whether `_measure` does all that this metric's `update` would."""
     is_ours = isinstance(metric, StreamingMetric)
     return is_ours and is_built_in(metric.update) and is_built_in(metric.forward)
 
@@ -296,7 +296,7 @@ def _feed_others(
 def _feed_one(
     metric: Any, preds: Any, target: Any, info: SampleInfo, may_wait: bool, scored: bool
 ) -> Any:
-    """For a member that reads the batch by itself."""
+    """Update a member that shares no source, and return the batch's value if it is `scored`."""
     if isinstance(metric, Members):
         info = info if metric.takes_weights else info.without_weights()
         values = metric.add(preds, target, info, may_wait, scored)
@@ -320,7 +320,7 @@ def _works_in_forward(metric: Any) -> bool:
 
 
 def _has_sound_forward(metric: Any) -> bool:
-    """Some stock wrappers lose earlier batches there."""
+    """Tell whether `forward` keeps earlier batches, which some stock wrappers lose."""
     return isinstance(metric, Metric) and not isinstance(metric, WrapperMetric)
 
 
@@ -329,9 +329,9 @@ def _asked(metric: Any, info: SampleInfo) -> dict[str, Any]:
 
 
 def _asked_for(metric: Any) -> frozenset[str]:
-    """The arguments that the member's own code names. Ours are forwarded what they need."""
+    """Return the argument names in a member's own code. Ours get theirs by forwarding."""
     if isinstance(metric, BootStrapper):
-        # It draws other rows than the batch's, and has to draw these along with them.
+        # It resamples the batch's rows, and has to resample these along with them.
         inner: Any = metric.metrics[0]
         drawn = {"spacing", "sample_weight"} if _takes_weights(inner) else {"spacing"}
         return _parameters(type(inner).update) & drawn
@@ -346,7 +346,7 @@ def _asked_for(metric: Any) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=256)
 def _parameters(method: Callable[..., Any]) -> frozenset[str]:
-    """Those after self, preds and target."""
+    """Return the names of the parameters after self, preds and target."""
     return frozenset(list(inspect.signature(method).parameters)[3:])
 
 
@@ -368,7 +368,7 @@ def _local_value(metric: Any) -> Any:
 
 
 class _Naming:
-    """Puts a member's key into its errors. As a class, it costs a batch less than a generator."""
+    """Adds a member's key to its errors. A class is faster than a generator context manager."""
 
     def __init__(self, key: str) -> None:
         self.key = key

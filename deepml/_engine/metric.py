@@ -1,4 +1,4 @@
-"""The base of all our metrics: a `torchmetrics.Metric` whose state stays where it is.
+"""The base of all our metrics: a `torchmetrics.Metric` whose state is updated in place.
 
 A metric owns one buffer for each state of fixed size, and adds to it in place. So a CUDA graph that
 has captured an update goes on counting, also after `reset`. Whatever else enters or leaves the
@@ -53,8 +53,8 @@ _UNLIKE_ANY_OTHER = "unlike_any_other"
 class StreamingMetric(Metric):
     """A metric that measures each batch on its own, and then adds it to its state.
 
-    A subclass declares its states, of which the first starts with the flags. It gives `_measure`,
-    the state of one batch, and `_value`, the value of a state.
+    A subclass calls `_declare` for each state, and the first starts with the `FLAGS` fault counts.
+    It gives `_measure`, `_value`, and for reports `_scoring` (see `_per_sample.base`).
     """
 
     __jit_unused_properties__: ClassVar[list[str]] = [
@@ -66,7 +66,7 @@ class StreamingMetric(Metric):
     higher_is_better: bool | None = True
     full_state_update: bool | None = False
 
-    _description = ""  # What it is, in a paper. "{0.name}" stands for an attribute.
+    _description = ""  # What it is, for `methods_text`. "{0.name}" stands for an attribute.
     _from_logits: bool | None = None
     _bad_values = faults.LABELS_OUT_OF_RANGE
     _sample_info: tuple[str, ...] = ("sample_weight",)  # The further arguments of `update`.
@@ -80,7 +80,7 @@ class StreamingMetric(Metric):
     _subclass_arguments: tuple[list[Any], dict[str, Any]] | None = None
 
     if TYPE_CHECKING:  # TorchScript would try to compile the annotations.
-        _settings: Settings  # How it reads classes, if it does.
+        _settings: Settings  # Set by the metrics on classes.
         _arguments: dict[str, Any]
         _derived: set[str]
         _handle: Handle
@@ -104,7 +104,7 @@ class StreamingMetric(Metric):
         one_of("sample_weights", sample_weights, (False, True))
         # A cached value skips a sync that other processes wait for.
         super().__init__(**{"compute_with_cache": False, **kwargs})
-        del vars(self)["update"], vars(self)["compute"]  # They would hold the metric in a cycle.
+        del vars(self)["update"], vars(self)["compute"]  # They would form a reference cycle.
         self._specs: dict[str, StateSpec] = {}
         self._weighted = bool(sample_weights)
         self._checker = InputChecker()
@@ -162,7 +162,7 @@ class StreamingMetric(Metric):
 
     @abstractmethod
     def _measure(self, source: Source) -> State:
-        """Return the state of this batch alone, or raise ValueError."""
+        """Return this batch's own state, a tensor for each `_declare`, or raise ValueError."""
 
     def _measure_list(self, source: Listed) -> State:
         """Return the state of a batch that is a list, by measuring each sample on its own."""
@@ -177,7 +177,7 @@ class StreamingMetric(Metric):
     def _value(self, state: State, logits: IsLogits) -> Any:
         """Return the value of a state, with no wait for a device."""
 
-    # A batch's way
+    # Adding a batch
 
     @built_in
     def update(self, preds: Any, target: Any, *, sample_weight: Any = None) -> None:
@@ -201,7 +201,7 @@ class StreamingMetric(Metric):
         return self._feed(preds, target, kwargs, scored=True)[0]
 
     def _feed(self, preds: Any, target: Any, info: dict[str, Any], scored: bool = False) -> Any:
-        """Add a batch. If it is to be `scored`, return a list of its value."""
+        """Add a batch. If `scored`, return a list that holds the batch's value."""
         if is_dynamo_compiling():
             from deepml._engine import tracing
 
@@ -245,7 +245,7 @@ class StreamingMetric(Metric):
         return source
 
     def _zeros(self, device: torch.device) -> list[Tensor]:
-        """Return the state of no batch."""
+        """Return an empty state."""
         return [spec.zeros(device) for spec in self._specs.values()]
 
     def _graph_members(self) -> tuple[list["StreamingMetric"], bool]:
@@ -253,7 +253,7 @@ class StreamingMetric(Metric):
         return [self], False
 
     def _filter_kwargs(self, **kwargs: Any) -> dict[str, Any]:
-        """Pass over weights that are meant for another member of the calling collection."""
+        """Drop weights that are meant for another member of the calling collection."""
         taken = super()._filter_kwargs(**kwargs)
         if "sample_weight" in taken and not self._weighted and is_built_in(self.update):
             holders = (
@@ -281,7 +281,7 @@ class StreamingMetric(Metric):
         )
 
     def _ready_on(self, device: torch.device) -> dict[str, Any]:
-        """Prepare for a batch, under the lock. Return the attributes, which are quick to set."""
+        """Prepare for a batch, under the lock. Return `__dict__`, which is faster than setattr."""
         own = self.__dict__
         if own["_is_synced"]:
             raise TorchMetricsUserError(
@@ -297,7 +297,7 @@ class StreamingMetric(Metric):
     @built_in
     @overrides.synced
     def compute(self) -> Any:
-        """The value of all batches since the last `reset`, over all processes."""
+        """Return the value of all batches since the last `reset`, over all processes."""
         return self._stream_value(self._state())
 
     def _stream_value(self, state: State) -> Any:
@@ -324,7 +324,7 @@ class StreamingMetric(Metric):
         return self.__dict__[next(iter(self._specs))]
 
     def _is_logits(self, tally: Tensor) -> IsLogits:
-        """Whether the scores are logits: as stated, or else if any lay outside [0, 1]."""
+        """Tell whether the scores are logits: as stated, or else if any lay outside [0, 1]."""
         if self._from_logits is not None:
             return self._from_logits
         if on_host(tally):
@@ -332,7 +332,7 @@ class StreamingMetric(Metric):
         return tally[OUTSIDE_UNIT] + self._outside_before > 0
 
     def _checked(self, state: State) -> tuple[State, IsLogits]:
-        """Return the state, if no fault forbids reading it, and whether it came from logits."""
+        """Raise or warn of flagged faults. Return the state, and whether it came from logits."""
         if is_capturing():
             raise RuntimeError("A CUDA graph cannot replay compute(), which reads the state.")
         flags = state[0][:FLAGS].cpu()
@@ -353,7 +353,7 @@ class StreamingMetric(Metric):
         require("matplotlib", "Plotting")
         return self._plot(val, ax)
 
-    # The state's boundary
+    # Copying, assigning and moving the state
 
     def _state(self) -> State:
         """Return a copy of this process's state."""
@@ -425,7 +425,7 @@ class StreamingMetric(Metric):
             fused.place_constants(self._settings, self.device)
 
     def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = ()) -> nn.Module:
-        """Take the device from `to`, `half` and their kin, and never the dtype."""
+        """Move to the device that `to`, `half` and the like ask for, but keep the dtype."""
         if is_dynamo_compiling():
             return torch.compiler.disable(self._apply)(fn, exclude_state)
         # The last batch's value stays where it is: a CUDA graph may have reused its memory.
@@ -541,7 +541,7 @@ class StreamingMetric(Metric):
     # Merging, saving and loading
 
     def persistent(self, mode: bool = False) -> None:
-        """Whether `state_dict` holds the states."""
+        """Set whether `state_dict` holds the states."""
         self._persistent.update(dict.fromkeys(self._defaults.keys() - {_UNLIKE_ANY_OTHER}, mode))
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
@@ -568,7 +568,7 @@ class StreamingMetric(Metric):
             self._update_count += getattr(incoming_state, "update_count", 1)
 
     def _scores_like(self, other: Metric) -> bool:
-        """False if a user's formula has shaped the other's state in another way than this one's."""
+        """Tell whether the two states were made by the same formula, where that is a user's."""
         return True
 
     def _reduce_states(self, incoming_state: dict[str, Any]) -> None:
@@ -626,7 +626,7 @@ def add_together(measured: Sequence[tuple[StreamingMetric, State]]) -> None:
 
 
 def _all_at_once(steps: Sequence[partial[Any]]) -> None:
-    """Make calls into C with no Python between them, where Ctrl-C could come."""
+    """Run C calls with no Python code between them, so that Ctrl-C cannot split them."""
     list(map(partial.__call__, steps))
 
 
@@ -642,7 +642,7 @@ def _takes_weights(module: nn.Module) -> bool:
 
 
 def _is_called_by_running() -> bool:
-    """Whether torchmetrics' `Running` is resetting the metric, whose very buffers it has kept."""
+    """Tell whether the caller is torchmetrics' `Running`, which keeps the old buffers."""
     frame, its_file = inspect.currentframe(), Running.update.__code__.co_filename
     while frame and frame.f_code.co_filename != its_file:
         frame = frame.f_back

@@ -29,11 +29,11 @@ _POOLED, _MISPLACED = -1, -2
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Names:
-    """Sorted by id, so that no result depends on the order of arrival."""
+    """The samples' ids and groups, sorted by id so that their order of arrival has no effect."""
 
     ids: list[Id]
     groups: list[Id] | None
-    rows: NDArray[np.int64] | None  # Where each sample is in the state, if elsewhere.
+    rows: NDArray[np.int64] | None  # Each sample's row in the state. None if already in order.
     pooled: bool = False  # Whether they come from several reports, which may be folds.
     misplaced: bool = False  # Whether an id may be that of another sample.
 
@@ -53,7 +53,7 @@ class Names:
 
     @functools.cached_property
     def unit_of_sample(self) -> NDArray[np.int64]:
-        """Each sample's place among the groups, or without groups its own."""
+        """Each sample's unit: the index of its group, or without groups its own index."""
         if self.groups is None:
             return np.arange(len(self.ids))
         places = {group: place for place, group in enumerate(self.distinct_groups)}
@@ -61,7 +61,7 @@ class Names:
 
 
 class Seen:
-    """The ids in a list state. It catches up with the list, and starts over with a new one."""
+    """The ids that a list state holds so far, kept to find duplicates."""
 
     def __init__(self) -> None:
         self._chunks: list[Tensor] = []
@@ -70,7 +70,7 @@ class Seen:
         self._given: tuple[bool, bool] | None = None
 
     def encode(self, labels: SampleInfo, samples: int, chunks: list[Tensor]) -> Tensor:
-        """A batch's line, if it fits those in `chunks`."""
+        """Encode a batch's ids and groups as a line, after checking them against `chunks`."""
         # Positions are of no use where each of the data set's samples gives several rows.
         by_position = labels.ids is None and len(labels.positions or ()) == samples
         ids = _checked("ids", labels.positions if by_position else labels.ids, samples)
@@ -160,7 +160,7 @@ def encode(ids: list[Id], groups: list[Id] | None, pooled: bool = False) -> Tens
 
 
 def pooled_mark(chunks: Sequence[Tensor]) -> Tensor:
-    """Like the other lines in whether it has ids and groups."""
+    """Make the line that marks a pooled report. It has ids and groups if the others do."""
     for chunk in chunks:
         for _, _, ids, groups in _lines(chunk):
             return _as_text([0, _POOLED, ids and [], groups and []])
@@ -180,7 +180,7 @@ def _as_text(fields: list[Any]) -> Tensor:
 
 
 def places(names: Names, wanted: Any) -> list[int]:
-    """Of the wanted ids, in rising order."""
+    """Return the indices of the wanted ids, in ascending order."""
     wanted = as_list(wanted)
     if any(isinstance(each, bool) for each in wanted):
         raise ValueError("Give the ids of the samples to keep, not a mask of True and False.")
@@ -195,7 +195,7 @@ def places(names: Names, wanted: Any) -> list[int]:
 
 
 def refuse_clashes(own: Sequence[Tensor], other: Sequence[Tensor]) -> None:
-    """Raise unless the chunks of two reports can be one report's."""
+    """Raise unless the ids and groups of two reports can be merged."""
     first, second = (
         [line for chunk in chunks for line in _lines(chunk)] for chunks in (own, other)
     )
@@ -211,12 +211,12 @@ def refuse_clashes(own: Sequence[Tensor], other: Sequence[Tensor]) -> None:
 
 
 def most_letters(samples: int) -> int:
-    """More than the names of so many samples can take, even as the longest of paths."""
+    """Return an upper bound on the bytes that the names of this many samples can take."""
     return 2**20 + samples * 2**16
 
 
 def check(text: Tensor, samples: int) -> None:
-    """Raise unless a file's text names just so many samples."""
+    """Raise unless a file's text names exactly this many samples."""
     lines = _lines(text)
     for count, rank, ids, groups in lines:
         if not (type(count) is type(rank) is int and count >= 0):
@@ -230,7 +230,7 @@ def check(text: Tensor, samples: int) -> None:
 
 
 def _by_position(lines: list[Any]) -> NDArray[np.int64]:
-    """The rows, if processes had the samples in turn, as `EvalSampler` deals them."""
+    """Order the rows as if processes took the samples in turn, as under `EvalSampler`."""
     seen: collections.Counter[int] = collections.Counter()
     turns, ranks = [np.arange(0)], [np.arange(0)]
     for samples, rank, _, _ in lines:

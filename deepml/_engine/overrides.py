@@ -1,4 +1,4 @@
-"""Telling our methods from a user's overrides, and giving those what torchmetrics promises."""
+"""Tells our methods from a user's overrides, and wraps those as torchmetrics would."""
 
 import functools
 from collections.abc import Callable
@@ -55,7 +55,7 @@ def synced(compute: F) -> F:
 
 
 def _counted_once(update: Callable[..., None]) -> Callable[..., None]:
-    """Wrap an `update` that may call ours any number of times."""
+    """Wrap an `update` so that it counts as one, however often it calls ours."""
 
     @functools.wraps(update)
     def wrapped(self: Any, *args: Any, **kwargs: Any) -> None:

@@ -66,7 +66,7 @@ class PlainModule(nn.Module):
         self.sums: dict[str, tuple[Tensor, losses.Weight]] = {}
         self.kept: list[Call] | None = [] if _wants_one_call(self.module) else None
         self.kept_bytes = 0
-        # Once the batches are dropped: why, and what the module gave for some and for their parts.
+        # Set once the batches are dropped: the reason, and the values that `_is_mean` checks.
         self.dropped: tuple[str, list[Values]] | None = None
 
     def forward(
@@ -117,7 +117,7 @@ class PlainModule(nn.Module):
         return _TOO_LARGE if self.kept_bytes + _bytes(call) > _MOST_BYTES else ""
 
     def _drop(self, reason: str, last: Call | None = None) -> None:
-        """Drop the batches. First try on some whether the module is a mean over samples."""
+        """Drop the kept batches, after testing on some whether the module is a mean."""
         trial, kept = [], self.kept or []
         # A module may refuse these sizes, and then it is not plainly a mean.
         with contextlib.suppress(Exception), torch.no_grad():
@@ -160,7 +160,7 @@ class PlainModule(nn.Module):
         return _result(mean)
 
     def _in_one_call(self, forms: Sequence[Any]) -> tuple[Values, str]:
-        """Return the values, or why there are none. The first process with a batch calls."""
+        """Call the module once on all batches. Return the values, or why there are none."""
         parts = self.kept or []
         result: tuple[Values, str] | None = None
         if len(forms) > 1:
@@ -171,7 +171,7 @@ class PlainModule(nn.Module):
                 with torch.no_grad():
                     values = self._values(**_placed(_joined(parts), self.kept[0]["preds"].device))
                 result = {name: value.float().cpu() for name, value in values.items()}, ""
-            except Exception as error:  # It has taken each batch, so only their size is at fault.
+            except Exception as error:  # It accepted each batch, so only the size can be at fault.
                 result = {}, f"one call on all of them raised {error!r}"
         return next(filter(None, gather_objects(result)))
 
@@ -184,7 +184,7 @@ class PlainModule(nn.Module):
 
 
 def _wants_one_call(module: nn.Module) -> bool:
-    """Losses and sums are exact batch by batch, and a module with tensors may be a network."""
+    """Tell whether to keep batches for one call. Not for losses, sums, or possible networks."""
     is_torchs = type(module).__module__ == nn.L1Loss.__module__
     has_tensors = any(True for _ in itertools.chain(module.parameters(), module.buffers()))
     is_sum = losses.option(module, "reduction", None) == "sum"
@@ -215,7 +215,7 @@ def _placed(call: Call, device: torch.device) -> Call:
 
 
 def _is_mean(trial: list[Values], overall: Values) -> bool:
-    """Whether some samples' value was the mean of their parts' values.
+    """Tell whether the value of some samples was the mean of their parts' values.
 
     Equal parts show nothing, unless all other batches gave that value too.
     """

@@ -1,4 +1,4 @@
-"""One batch as the user gave it, counted at most once for each way of reading it."""
+"""Wraps a batch as the user gave it, so that metrics with like options share one count."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 class Source:
-    """`given` are the scores at the size that they came in, and `preds` those that are meant."""
+    """A batch of tensors. `preds` differs from `given` only if an `Upsampled` is resized."""
 
     __slots__ = ("_counted", "given", "info", "memo", "target", "to_check")
 
@@ -67,7 +67,7 @@ class Source:
         return canonical(plan, self.given, self.target)
 
     def rows(self, settings: Settings, weights: Tensor | None = None) -> tuple[Tensor, Entries]:
-        """The flags, and the scores as rows."""
+        """Return the flags, and the scores with one row for each entry."""
         return _checked_rows(self.batch(settings), weights)
 
     def rows_in_pieces(
@@ -109,7 +109,7 @@ class Source:
 
 
 class _UpsampledSource(Source):
-    """It counts the small scores, and resizes them only if a metric asks for `preds`."""
+    """A source that counts from the small scores, and resizes them only for `preds`."""
 
     def __init__(self, preds: Upsampled, target: Any, info: SampleInfo) -> None:
         super().__init__(preds.logits, target, info)
@@ -136,7 +136,7 @@ class _UpsampledSource(Source):
 
 
 class Listed:
-    """A batch with one item a sample. Metrics of objects read the items, and others the `parts`."""
+    """A batch that is a list of samples. Detection reads the items, and others use `each`."""
 
     def __init__(self, preds: Any, target: Any, info: SampleInfo) -> None:
         self.given, self.target, self.info = items_of(preds, target), list(target), info
@@ -145,14 +145,14 @@ class Listed:
         self._parts: dict[int, Source] = {}
 
     def each(self, measure: Callable[[Source], T]) -> list[T]:
-        """Of each sample, as a batch of its own."""
-        found = []
+        """Call `measure` on each sample as a batch of its own. Errors name the sample."""
+        results = []
         for at in range(len(self.given)):
             try:
-                found.append(measure(self._parts.get(at) or self._part(at)))
+                results.append(measure(self._parts.get(at) or self._part(at)))
             except ValueError as error:
                 raise ValueError(f"{self.name_of(at)}: {error}") from error.__cause__
-        return found
+        return results
 
     def _part(self, at: int) -> Source:
         preds, target = as_batch(self.given[at], "preds"), as_batch(self.target[at], "target")

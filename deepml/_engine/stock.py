@@ -1,4 +1,4 @@
-"""Asking any torchmetrics metric, ours or not, for what its public methods do not offer."""
+"""Helpers for any torchmetrics metric, ours or not, that need its private attributes."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from deepml._engine.metric import StreamingMetric
 
 
 def grows(module: nn.Module) -> bool:
-    """Whether the state grows with the data, here or in a wrapped metric."""
+    """Tell whether the state grows with the data, here or in a wrapped metric."""
     states = (state for metric in _metrics(module) for state in metric._defaults.values())
     return any(isinstance(state, list) for state in states)
 
@@ -42,7 +42,7 @@ def sync_options(metric: Metric) -> dict[str, Any]:
 
 
 def check_replaceable(metric: Metric) -> None:
-    """Raises ValueError if a new metric with its options would lack something that it has."""
+    """Raise ValueError if a new metric with the same options would lose data or hooks."""
     states = metric.metric_state.values()
     counts = [state for state in states if not isinstance(state, list)]
     # A state may have been loaded, or filled by a collection.
@@ -59,7 +59,7 @@ def check_replaceable(metric: Metric) -> None:
 
 
 def split_compute_groups(collection: MetricCollection) -> None:
-    """Only metrics whose states have the same names can go on sharing them."""
+    """Split a collection's compute groups, so that only states of equal names are shared."""
     groups: dict[Any, list[str]] = {}
     for number, keys in collection._groups.items():
         for key in keys:
@@ -70,6 +70,6 @@ def split_compute_groups(collection: MetricCollection) -> None:
 
 
 def _metrics(module: nn.Module) -> list[Metric]:
-    """Wrappers leave the syncing to the metrics inside them."""
-    found = (part for part in module.modules() if isinstance(part, Metric))
-    return [metric for metric in found if not isinstance(metric, WrapperMetric)]
+    """List the metrics within a module, without wrappers, which leave the syncing to those."""
+    metrics = (part for part in module.modules() if isinstance(part, Metric))
+    return [metric for metric in metrics if not isinstance(metric, WrapperMetric)]

@@ -47,7 +47,7 @@ def feed(owner: Any, preds: Any, target: Any, info: dict[str, Any], scored: bool
 
 
 def _fits_a_cuda_graph(metric: Any) -> bool:
-    """A user's formula might wait for the device, which a capture does not allow."""
+    """Tell whether an update can be captured. A user's formula might wait for the device."""
     return is_ours(type(metric)) and metric._can_replay and not metric.dist_sync_on_step
 
 
