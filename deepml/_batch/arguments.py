@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-# For torchmetrics' arguments. Each is formatted with the value that was given.
+# What to use in place of torchmetrics' arguments. Each is formatted with the given value.
 _INSTEAD = {
     "task": (
         'leave it out. num_classes gives the task: 1, the default, is "binary", and more are '
@@ -61,7 +61,7 @@ def one_of(name: str, value: Any, choices: Sequence[Any]) -> None:
 
 
 def as_list(value: Any) -> list[Any]:
-    """One value or several, from any container, as Python values."""
+    """Convert one value, or several in any container, to a list of Python values."""
     if isinstance(value, Tensor | np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, str) or not hasattr(value, "__iter__"):
@@ -76,7 +76,7 @@ def number(name: str, value: Any) -> float:
 
 
 def shares(name: str, value: Any) -> tuple[float, ...]:
-    """One number in (0, 1] or several, in ascending order."""
+    """Check one or more numbers in (0, 1], and return them in ascending order."""
     values = as_list(value)
     if not values or not all(hasattr(each, "__float__") and 0 < each <= 1 for each in values):
         raise ValueError(f"{name} must be one or more numbers above 0 and up to 1, got {value!r}.")

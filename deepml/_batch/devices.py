@@ -11,17 +11,17 @@ SCRATCH_ON_A_DEVICE = 2**27
 
 
 def on_host(tensor: Tensor) -> bool:
-    """Whether its values can be read without waiting for a device."""
+    """Tell whether a tensor's values can be read without waiting for a device."""
     return tensor.is_cpu
 
 
 def is_capturing() -> bool:
-    """Whether a CUDA graph is recording this thread's launches, to replay them without Python."""
+    """Tell whether a CUDA graph is recording this thread's launches."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def wide_float(device: torch.device) -> torch.dtype:
-    """The dtype in which scores are worked out. MPS has no float64."""
+    """Return the dtype in which scores are computed: float64, but for MPS, which lacks it."""
     return torch.float32 if device.type == "mps" else torch.float64
 
 

@@ -25,7 +25,7 @@ def takes_classes(criterion: Any) -> bool:
 
 
 def class_weight(criterion: Any, target: Tensor) -> Weight:
-    """For a criterion that takes classes: the summed weights of the targets that it counts."""
+    """Return what a criterion on classes divides by: the summed weights of its counted targets."""
     if target.is_floating_point():
         return target.numel() // target.shape[1]
     target = target.long()

@@ -26,7 +26,7 @@ NO_THRESHOLD = (
 
 
 class Settings(NamedTuple):
-    """`task` and `classes` are None where the shapes of each batch decide them."""
+    """The options for counting a batch. `task` and `classes` are None if the shapes decide them."""
 
     task: Task | None
     classes: int | None
@@ -42,7 +42,7 @@ class Settings(NamedTuple):
 
     @property
     def needs_probabilities(self) -> bool:
-        """Whether scores on a scale of their own would give a wrong value."""
+        """Whether raw scores, which are neither probabilities nor logits, give a wrong value."""
         return self.needs_chances or self.binned
 
     @property
@@ -55,7 +55,7 @@ class Settings(NamedTuple):
         return Form("matrix" if dense else "margins", self.classes)
 
     def spelled(self) -> str:
-        """The options as part of a state's name. A stored format: defaults stay out of it."""
+        """Spell the options for a state's name. This is a stored format, which omits defaults."""
         words: list[str] = [self.task or "any"]
         if self.classes not in (None, 1):
             words[0] += str(self.classes)
@@ -73,12 +73,12 @@ class Settings(NamedTuple):
 
 
 def spell(number: float) -> str:
-    """A number without the dot that `state_dict` would take for a path: -0.5 is m0p5."""
+    """Spell a number without the dot that `state_dict` would take for a path: -0.5 is m0p5."""
     return repr(number).replace(".", "p").replace("-", "m").replace("+", "")
 
 
 def digest(*options: Any) -> str:
-    """For options that are too many to spell."""
+    """Hash options that are too many to spell in a state's name."""
     return hashlib.sha256(repr(options).encode()).hexdigest()[:16]
 
 
@@ -92,7 +92,7 @@ def parse_settings(
     infers_classes: bool = False,
     needs_scores: bool = False,
 ) -> Settings:
-    """`needs_scores` refuses predicted labels, and keeps `from_logits` for a multiclass task."""
+    """Check the options. `needs_scores` refuses predicted labels, and keeps `from_logits`."""
     is_multiclass = _switch("is_multiclass", is_multiclass)
     from_logits = _switch("from_logits", from_logits)
     task: Task | None
@@ -152,7 +152,7 @@ def _thresholds(
 
 
 def parse_class_names(class_names: Any, settings: Settings) -> tuple[str, ...]:
-    """One name for each class or label. A binary task names its two sides."""
+    """Return one name for each class or label. A binary task has a negative and a positive."""
     binary = settings.task == "binary"
     wanted = 2 if binary else settings.classes or 0
     if class_names is None:
@@ -168,7 +168,7 @@ def parse_class_names(class_names: Any, settings: Settings) -> tuple[str, ...]:
 
 
 def count_named(class_names: Sequence[Any] | Mapping[Any, Any], ignore_index: IgnoreIndex) -> int:
-    """How many classes the names stand for. A mapping may name the void too."""
+    """Count the classes that the names stand for. A mapping may name the void too."""
     if not isinstance(class_names, Mapping):
         return len(class_names)
     labels = {int(key) for key in map(str, class_names) if key.isdecimal()}
@@ -176,7 +176,7 @@ def count_named(class_names: Sequence[Any] | Mapping[Any, Any], ignore_index: Ig
 
 
 def _in_order(id2label: Mapping[Any, Any], settings: Settings) -> list[Any]:
-    """Keys may be digits, as JSON leaves them. A name for the void is passed over."""
+    """List a mapping's names by label, without the void. Keys may be strings, as from JSON."""
     by_label = {str(label): name for label, name in id2label.items()}
     for void in settings.ignore:
         if not 0 <= void < max(2, settings.classes or 0):
@@ -194,7 +194,7 @@ def _in_order(id2label: Mapping[Any, Any], settings: Settings) -> list[Any]:
 
 
 def parse_missing(ignore_index: float | Sequence[float] | None) -> list[float]:
-    """The target values that a regression leaves out, in the order of their spelling."""
+    """Return the target values that a regression leaves out, in a canonical order."""
     missing = [] if ignore_index is None else as_list(ignore_index)
     if not all(type(value) in (int, float) for value in missing):
         raise ValueError(f"ignore_index must be a number or several, got {ignore_index!r}.")
@@ -209,7 +209,7 @@ _MOST_NAMES_SHOWN = 20
 
 
 def as_names(labels: Any) -> NDArray[Any] | None:
-    """None unless they hold strings."""
+    """Return the labels as an array if they hold strings, and otherwise None."""
     if not (isinstance(labels, Tensor) or np.ma.is_masked(labels)):
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # `as_tensor` tells why.
             array = np.asarray(labels)
@@ -219,7 +219,7 @@ def as_names(labels: Any) -> NDArray[Any] | None:
 
 
 def numbered(labels: Any, side: str, class_names: Sequence[str], voids: Sequence[int]) -> Any:
-    """Names become their classes' numbers. Anything else stays as it is."""
+    """Replace class names by their numbers. Labels that hold no strings are returned as given."""
     if (names := as_names(labels)) is None:
         return labels
     numbers = {str(void): void for void in voids} | {n: at for at, n in enumerate(class_names)}

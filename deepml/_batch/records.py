@@ -17,7 +17,7 @@ LISTS = list, tuple
 
 
 def is_listed(preds: Any, target: Any) -> bool:
-    """Lists of numbers or of equal rows are tensors, as NumPy reads them."""
+    """Tell whether a batch is a list of samples. Lists of numbers or equal rows are tensors."""
     if not (isinstance(target, LISTS) and isinstance(preds, (*LISTS, Upsampled))):
         return False
     return isinstance(preds, Upsampled) or _holds_samples(preds) or _holds_samples(target)
@@ -38,7 +38,7 @@ def _shape(item: Any) -> tuple[int, ...]:
 
 
 def items_of(preds: Any, target: Any) -> list[Any]:
-    """The predictions, one for each target."""
+    """Return the predictions as a list, with one item for each target."""
     if isinstance(preds, Upsampled):
         preds = [Upsampled(one[None], preds.align_corners) for one in preds.logits]
     if len(preds) != len(target):
@@ -49,7 +49,7 @@ def items_of(preds: Any, target: Any) -> list[Any]:
 
 
 def as_batch(item: Any, name: str) -> Any:
-    """One sample with a batch dimension, which an `Upsampled` has already."""
+    """Give one sample a batch dimension, which an `Upsampled` has already."""
     return item if isinstance(item, Upsampled) else as_tensor(item, name)[None]
 
 
@@ -63,7 +63,7 @@ _MOST_IN_UNIT, _FEWEST_PIXELS = 1.5, 8
 
 
 class Objects(NamedTuple):
-    """One side of a batch, image after image."""
+    """The predicted or the true objects of a batch, ordered by image."""
 
     image: Array
     labels: Array
@@ -95,11 +95,11 @@ def as_xywh(given: Array, box_format: BoxFormat) -> Array:
     return boxes
 
 
-def with_box_areas(found: Objects, true: Objects) -> tuple[Objects, Objects]:
+def with_box_areas(preds: Objects, true: Objects) -> tuple[Objects, Objects]:
     """Return both sides with their boxes' areas in pixels. Raise if only one lies in [0, 1]."""
-    own, other = (side.boxes[:, 2] * side.boxes[:, 3] for side in (found, true))
-    tops = [side.boxes.max(initial=0) for side in (found, true)]
-    for name, side, top in zip(("preds", "target"), (found, true), tops, strict=True):
+    own, other = (side.boxes[:, 2] * side.boxes[:, 3] for side in (preds, true))
+    tops = [side.boxes.max(initial=0) for side in (preds, true)]
+    for name, side, top in zip(("preds", "target"), (preds, true), tops, strict=True):
         # Whole numbers, such as [0, 0, 1, 1], are a placeholder in pixels.
         if top <= _MOST_IN_UNIT and max(tops) > _FEWEST_PIXELS and (side.boxes % 1).any():
             raise ValueError(
@@ -109,12 +109,12 @@ def with_box_areas(found: Objects, true: Objects) -> tuple[Objects, Objects]:
     if 0 < (tops[1] or tops[0]) <= _MOST_IN_UNIT and tops[0] <= _FEWEST_PIXELS:
         # Only the stated areas tell how many pixels an image has.
         area = np.where(true.area > 1, true.area, np.nan)
-        pixels = np.full(1 + max(side.image.max(initial=0) for side in (found, true)), np.nan)
+        pixels = np.full(1 + max(side.image.max(initial=0) for side in (preds, true)), np.nan)
         np.fmax.at(pixels, true.image, area / np.where(other > 0, other, np.nan))
-        own = own * pixels[found.image]
+        own = own * pixels[preds.image]
     else:
         area = np.where(np.isnan(true.area), other, true.area)
-    return found._replace(area=own), true._replace(area=area)
+    return preds._replace(area=own), true._replace(area=area)
 
 
 def check_lists(preds: Any, target: Any) -> None:
@@ -130,7 +130,7 @@ def check_lists(preds: Any, target: Any) -> None:
 
 
 class Reader:
-    """Reads one side. Each check looks at the whole batch, and then finds the image to name."""
+    """Reads the records of preds or target. Checks run on the whole batch, and name the image."""
 
     def __init__(self, records: Sequence[Any], side: str, name_of: Callable[[int], str]) -> None:
         self._records, self._side, self._name_of = records, side, name_of
@@ -186,7 +186,7 @@ class Reader:
             ) from error
 
     def _column(self, key: str, default: float | None = None, *row: int) -> Array:
-        """`row` is the shape of one object's part."""
+        """Join one key of all records into an array. `row` is the shape of one object's part."""
         if default is not None and not any(key in record for record in self._records):
             return np.full(len(self._image), default)
         parts = self._parts(key, default)
@@ -228,7 +228,7 @@ class Reader:
         return boxes
 
     def _masks(self) -> list[Array]:
-        found = []
+        arrays = []
         for at, (masks, count) in enumerate(zip(self._parts("masks"), self._counts, strict=True)):
             masks = as_tensor(masks, "masks")
             if not count and not masks.numel():
@@ -238,8 +238,8 @@ class Reader:
                 raise self._misshapen(at, "masks", masks, f"({count}, H, W)")
             if masks.is_floating_point() and (masks != masks.trunc().abs()).any():
                 raise self.error(at, "masks", "holds scores. Cut them first, as with masks > 0.5.")
-            found.append((masks if masks.element_size() == 1 else masks.bool()).cpu().numpy())
-        return found
+            arrays.append((masks if masks.element_size() == 1 else masks.bool()).cpu().numpy())
+        return arrays
 
 
 def _missing(key: str, record: Mapping[Any, Any]) -> str:
@@ -251,9 +251,9 @@ def _missing(key: str, record: Mapping[Any, Any]) -> str:
 
 
 def _joined(parts: list[Tensor]) -> Array:
-    """Floats are float32 where that is exact."""
+    """Concatenate tensors into one NumPy array, with half precision widened to float32."""
     if len({(part.dtype, part.is_cpu) for part in parts}) > 1:
-        # An empty part has whatever dtype came to hand, and promotion would round integers.
+        # An empty part may have any dtype, and promotion would round integers.
         parts = [part for part in parts if part.numel()] or parts[:1]
         alike = len({part.dtype for part in parts}) == 1
         parts = [part.cpu() if alike else part.cpu().double() for part in parts]

@@ -25,7 +25,7 @@ class MisplacedPositions(list[Any]):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SampleInfo:
-    """Each part that is given has one item a sample. `positions` are places in the data set."""
+    """The ids, groups and the like of a batch's samples. `positions` index the data set."""
 
     ids: Any = None
     groups: Any = None
@@ -43,7 +43,7 @@ class SampleInfo:
         sample_weight: Any = None,
         positions: list[int] | None = None,
     ) -> "SampleInfo":
-        """From what a user gives, or a loader has collated."""
+        """Check and convert what a user has given, or a loader has collated."""
         return cls(
             None if ids is None else _names("ids", ids, samples),
             None if groups is None else _names("groups", groups, samples),
@@ -56,7 +56,7 @@ class SampleInfo:
         return SampleInfo(*(None if part is None else part[rows] for part in vars(self).values()))
 
     def given(self) -> dict[str, Any]:
-        """As keyword arguments."""
+        """Return the parts that are set, other than `positions`, as keyword arguments."""
         parts = {name: part for name, part in vars(self).items() if part is not None}
         parts.pop("positions", None)
         return parts
@@ -124,7 +124,7 @@ def _spacing(given: Any, samples: int) -> Tensor:
 
 
 def _weights(given: Any, samples: int) -> Tensor:
-    """Off the CPU, a bad weight becomes NaN, which `compute` finds in the state."""
+    """Check the sample weights. Off the CPU, a bad one becomes NaN, for `compute` to find."""
     weights = as_tensor(given, "sample_weight")
     if weights.shape not in ((samples,), (samples, 1)) or weights.is_complex():
         raise ValueError(
@@ -142,7 +142,7 @@ def _weights(given: Any, samples: int) -> Tensor:
 
 
 def count_samples(preds: Any, target: Any, inputs: Any = None, drawn: int | None = None) -> int:
-    """The length of `preds`, or else the length that best fits all that is known of the batch.
+    """Count a batch's samples: the length of `preds`, or else the length that fits best.
 
     `drawn` is how many samples a loader took for it.
     """
@@ -159,7 +159,7 @@ def count_samples(preds: Any, target: Any, inputs: Any = None, drawn: int | None
 
 
 def _lengths(part: Any) -> Iterator[list[int]]:
-    """For each array or list in it, the numbers of samples that it could hold."""
+    """Yield, for each array or list within `part`, the numbers of samples that it could hold."""
     if _is_array(part):
         yield [len(part)]
     elif isinstance(part, Mapping):
@@ -178,7 +178,7 @@ def _is_array(part: Any) -> bool:
 
 
 def weights_of(info: SampleInfo, samples: int, device: torch.device) -> Tensor:
-    """(N,) on that device, and 1 if none were given."""
+    """Return the sample weights (N,) on a device, or ones if none were given."""
     if (given := info.sample_weight) is None:
         return torch.ones(samples, dtype=wide_float(device), device=device)
     if len(given) != samples:
@@ -187,13 +187,13 @@ def weights_of(info: SampleInfo, samples: int, device: torch.device) -> Tensor:
 
 
 def weighted_sum(rows: Tensor, weights: Tensor) -> Tensor:
-    """Of (N, ...). A sample of no weight adds nothing, even if its row is infinite."""
+    """Sum rows (N, ...) under weights. A weight of 0 adds nothing, even to an infinite row."""
     weights = weights.view(-1, *[1] * (rows.ndim - 1))
     return (rows * weights).masked_fill_(weights == 0, 0).sum(0)
 
 
 def in_range(weights: Tensor) -> Tensor:
-    """For formulas that only their ratios decide: scaled so that products of them stay finite."""
+    """Rescale extreme weights so that their products stay finite. Their ratios are kept."""
     total = weights.sum()
     return weights / total.where((total > 0) & (total.log10().abs() > _MOST_DIGITS), 1)
 
@@ -202,7 +202,7 @@ Spacing = float | Sequence[float] | Tensor
 
 
 def image_size(plan: Plan, preds: Shape, target: Shape, name: str) -> Shape:
-    """From the shapes as they were given. In (N, 1, H, W), the 1 is a channel and not a depth."""
+    """Return an image's spatial shape. In (N, 1, H, W), the 1 is a channel and not a depth."""
     longer = tuple(preds if len(preds) >= len(target) else target)
     has_channels = plan.preds_shape[1] > 1 or (len(longer) > 3 and longer[1] == 1)
     size = longer[2:] if has_channels or len(preds) != len(target) else longer[1:]
@@ -216,7 +216,7 @@ def image_size(plan: Plan, preds: Shape, target: Shape, name: str) -> Shape:
 
 
 def parse_spacing(spacing: Any) -> tuple[float, ...]:
-    """One number for all axes, or one for each."""
+    """Check a voxel spacing, which is one number for all axes or one for each."""
     steps = as_list(spacing)
     if not all(isinstance(step, int | float) and 0 < step < math.inf for step in steps):
         raise ValueError(f"spacing must hold a positive, finite size for each axis, got {steps}.")

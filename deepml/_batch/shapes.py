@@ -1,4 +1,4 @@
-"""Shapes, dtypes and settings -> how a batch is read, or an error that names the fix."""
+"""Decides from shapes, dtypes and settings how a batch is read, or raises with a fix."""
 
 import functools
 import math
@@ -73,13 +73,13 @@ def _without_channel(shape: Shape) -> Shape:
 
 
 def same_entries(first: Shape, second: Shape) -> bool:
-    """Whether the shapes differ by at most a channel dimension of 1."""
+    """Tell whether the shapes differ by at most a channel dimension of 1."""
     short, long = sorted((first, second), key=len)
     return short == long or (long[1:2] == (1,) and _without_channel(long) == short)
 
 
 def has_channels(shape: Shape) -> bool:
-    """Whether dimension 1 looks like several channels. (N, H, W) is taken for masks."""
+    """Tell whether dimension 1 looks like several channels. (N, H, W) is taken for masks."""
     return len(shape) not in (1, 3) and shape[1] > 1
 
 
@@ -184,22 +184,22 @@ def _plan_labels(settings: Settings, preds: Shape, target: Shape) -> Plan:
 
 @functools.lru_cache(maxsize=512)
 def covers(counted: Plan, wanted: Plan) -> bool:
-    """Whether the tally of one plan holds all that another wants from the same tensors."""
+    """Tell whether the tally of one plan holds all that another wants from the same tensors."""
     if wanted.settings.per_image and not counted.settings.per_image:
         return False
     if wanted.settings.form != TOTALS and wanted.form != counted.form:
         return False
-    return _reading(counted) == _reading(wanted)
+    return _decoding(counted) == _decoding(wanted)
 
 
-def _reading(plan: Plan) -> tuple[Any, ...]:
+def _decoding(plan: Plan) -> tuple[Any, ...]:
     settings = plan.settings
     cuts = (settings.thresholds, settings.from_logits) if plan.binary else None
     return plan.binary, plan.one_hot, settings.ignore, settings.top_k, cuts
 
 
 def check_outputs(preds: Shape, target: Shape, outputs: int) -> None:
-    """For regression."""
+    """Raise unless a regression's preds and target have one shape, with this many outputs."""
     if not same_entries(preds, target) or (outputs > 1 and preds[1:2] != (outputs,)):
         expected = f"(N, {outputs}, ...)" if outputs > 1 else "(N, ...) or (N, 1, ...)"
         raise ValueError(

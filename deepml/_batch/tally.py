@@ -1,6 +1,10 @@
 """The tally: the flat int64 vector that kernels fill and metrics store.
 
-It starts with four flags and goes on with the cells of one `Form`. This is a stored format.
+It starts with four flags, which count bad targets, bad predictions, NaN scores, and scores outside
+[0, 1]. The cells of one `Form` follow. This is a stored format.
+
+Only the whole stream tells whether scores are probabilities or logits. So what depends on that is
+kept under both interpretations, 0 and 1, and `as_interpreted` picks one at the end.
 """
 
 import functools
@@ -22,7 +26,7 @@ UNIT_LOW, UNIT_HIGH = -0.001, 1.001
 # Soft targets have the same slack, as float32 rounds it, so that all kernels draw one line.
 TARGET_LOW, TARGET_HIGH = float(np.float32(UNIT_LOW)), float(np.float32(UNIT_HIGH))
 
-# What a kernel makes of an entry that is no class.
+# The codes of entries that are no class.
 VOID, BAD, NAN = -1, -2, -3
 
 MAX_MATRIX_CLASSES = 256
@@ -48,17 +52,17 @@ def unmarked(cells: Tensor) -> Tensor:
 
 
 def read_flags(tally: Tensor) -> list[int]:
-    """A list that starts with the flags. Slicing a short tally takes longer than listing it."""
+    """Return a list that starts with the flags. A short tally is faster to list than to slice."""
     return (tally if tally.numel() <= _SHORT else tally[:FLAGS]).tolist()
 
 
 class Form(NamedTuple):
-    """How cells are laid out. A reading is 0 for probabilities and 1 for logits.
+    """The layout of a tally's cells.
 
     matrix:  (target, predicted); one more column holds predictions of a void label
     margins: (hits | predicted | targets, class)
-    totals:  (reading, wrong | right)
-    binary:  (reading, channel, target 0 | 1, predicted 0 | 1 | void)
+    totals:  (interpretation, wrong | right)
+    binary:  (interpretation, channel, target 0 | 1, predicted 0 | 1 | void)
 
     Methods take cells, without the flags, in the last dimension.
     """
@@ -79,13 +83,13 @@ class Form(NamedTuple):
         return Form("margins", self.classes) if self.layout == "matrix" else self
 
     def matrix(self, cells: Tensor, logits: IsLogits) -> Tensor:
-        """(..., C, C + 1), or (..., channels, 2, 3) if binary."""
+        """Return the confusion matrix (..., C, C + 1), or (..., channels, 2, 3) if binary."""
         if self.layout == "matrix":
             return cells.unflatten(-1, (self.classes, self.classes + 1))
         return as_interpreted(logits, *cells.unflatten(-1, (2, self.classes, 2, 3)).unbind(-4))
 
     def margins(self, cells: Tensor, logits: IsLogits) -> tuple[Tensor, ...]:
-        """Hits, predictions and targets: each (..., C), or (..., channels, 2) if binary."""
+        """Return hits, predictions and targets: each (..., C), or (..., channels, 2) if binary."""
         if self.layout == "margins":
             return cells.unflatten(-1, (3, self.classes)).unbind(-2)
         matrix = self.matrix(cells, logits)
@@ -102,7 +106,7 @@ class Form(NamedTuple):
         return hits.sum(dims), targets.sum(dims)
 
     def to_totals(self, tally: Tensor) -> Tensor:
-        """A whole tally of this form as one of the form `totals`."""
+        """Convert a tally of this form, with its flags, to the form `totals`."""
         return linear(_as_totals, tally, self)
 
 
@@ -120,7 +124,7 @@ def _as_totals(tally: Tensor, form: Form) -> Tensor:
 
 
 def linear(function: Callable[..., Tensor], cells: Tensor, *options: Hashable) -> Tensor:
-    """`function(cells, *options)`, which is linear and takes (rows, cells) to (..., rows, values).
+    """Call a linear `function(cells, *options)` from (rows, cells) to (..., rows, values).
 
     On one short tally, a CPU spends its time on calls. So the function becomes one product.
     """

@@ -1,4 +1,4 @@
-"""What a user passes as preds and target -> the tensors that kernels take."""
+"""Converts a user's preds and target to the tensors that kernels take."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ _PIECE = 2**18
 
 
 class Batch(NamedTuple):
-    """The tensors keep their given shapes, so that a kernel can take the cheapest view."""
+    """A batch and its plan. The tensors keep their shapes, so kernels take the cheapest view."""
 
     plan: Plan
     raw_preds: Tensor
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
         return self._holding(self.preds[start:stop], self.target[start:stop])
 
     def strips(self, room: int) -> Iterator[tuple[slice, list["Batch"]]]:
-        """Runs of samples, each cut along the pixels into pieces of at most `room` pixels."""
+        """Yield slices of the samples, each with its pieces of at most `room` pixels."""
         samples, _, pixels = self.plan.preds_shape
         if samples * pixels <= room:
             yield slice(None), [self]
@@ -52,7 +52,7 @@ class Batch(NamedTuple):
 
 
 def as_tensor(value: Any, name: str) -> Tensor:
-    """A plain, dense, detached tensor with a batch dimension."""
+    """Convert a value to a plain, dense, detached tensor with a batch dimension."""
     if type(value) is not Tensor:
         value = value.as_subclass(Tensor) if isinstance(value, Tensor) else _convert(value, name)
     if value.requires_grad:
@@ -98,7 +98,7 @@ def canonical(plan: Plan, preds: Tensor, target: Tensor) -> Batch:
 
 
 def _labels_of_rows(rows: Tensor, ignore: tuple[int, ...]) -> Tensor:
-    """(N, C, ...) -> (N, 1, P), with a label that is neither class nor void for a bad row."""
+    """Turn one-hot rows (N, C, ...) into labels (N, 1, P). A bad row gets an invalid label."""
     rows, no_label = rows.reshape(*rows.shape[:2], -1), min((0, *ignore)) - 1
     samples, classes, pixels = rows.shape
     fits_16_bits = max(classes, -no_label, *ignore) < 2**15
@@ -109,17 +109,17 @@ def _labels_of_rows(rows: Tensor, ignore: tuple[int, ...]) -> Tensor:
     for first, start in itertools.product(range(0, samples, step), range(0, pixels, room)):
         at = slice(first, first + step), slice(None), slice(start, start + room)
         piece = rows[at] if rows.dtype in (torch.int64, torch.float64) else rows[at].float()
-        top, found = piece.max(1, keepdim=True)
+        top, argmax = piece.max(1, keepdim=True)
         # An argmax would turn an empty or multi-hot row into a class that nobody meant.
-        found.masked_fill_(~(top > 0) | ((piece == 1).sum(1, keepdim=True) > 1), no_label)
+        argmax.masked_fill_(~(top > 0) | ((piece == 1).sum(1, keepdim=True) > 1), no_label)
         for label in set(ignore) - {0, 1}:
-            found.masked_fill_(top == label, label)
-        labels[at] = found
+            argmax.masked_fill_(top == label, label)
+        labels[at] = argmax
     return labels
 
 
 def by_output(preds: Tensor, target: Tensor, outputs: int) -> tuple[Tensor, ...]:
-    """A regression's batch as two (outputs, entries), in which each sample's entries are a run."""
+    """Reshape a regression's preds and target to (outputs, entries), in sample order."""
     if preds.is_complex() or target.is_complex():
         raise ValueError(f"Expected real numbers, got {preds.dtype} and {target.dtype}.")
     if not len(preds) and not len(target):
@@ -131,7 +131,7 @@ def by_output(preds: Tensor, target: Tensor, outputs: int) -> tuple[Tensor, ...]
 
 
 def not_missing(target: Tensor, missing: Sequence[float]) -> Tensor | None:
-    """Which entries of a regression's target count, or None if all do."""
+    """Mark the entries of a regression's target that count, or return None if all do."""
     if not missing:
         return None
     # A float target holds the stated value as its dtype rounds it; an integer must not wrap.

@@ -1,4 +1,4 @@
-"""Scores that stand for their resized selves."""
+"""`Upsampled`: low-resolution scores that count as if resized to the target."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -86,7 +86,7 @@ def resized_dtype(logits: Tensor) -> torch.dtype:
 
 
 def resized(preds: Any, target: Any) -> Any:
-    """What an `Upsampled` stands for, with its gradient. Any other preds are left as they are."""
+    """Resize an `Upsampled` to the target, with its gradient. Other preds are left as they are."""
     if not isinstance(preds, Upsampled):
         return preds
     size = resized_shape(preds.logits, target)[2:]
