@@ -13,7 +13,7 @@ def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 
 
 def tell(message: str) -> None:
-    """On standard error, clear of a progress bar, and without obeying what a file's name holds."""
+    """Print to standard error, clear of any progress bar and with control characters escaped."""
     from tqdm import tqdm
 
     shown = (c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in message)
@@ -22,7 +22,7 @@ def tell(message: str) -> None:
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    """Importing torch makes many objects for good, and searching them for garbage is slow."""
+    """Pause the garbage collector, which would slow the import of torch."""
     if "torch" in sys.modules:
         yield
         return
@@ -36,7 +36,7 @@ def without_collecting() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_native_output() -> Iterator[None]:
-    """ITK's reader of MHA writes straight to descriptor 2, and has no switch."""
+    """Silence file descriptor 2, to which ITK's reader of MHA writes directly."""
     with (
         open(os.dup(2), "w", buffering=1, errors="backslashreplace") as kept,
         open(os.devnull, "w") as nowhere,

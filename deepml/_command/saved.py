@@ -46,18 +46,18 @@ def write(path: Path, report: Report, settings: Mapping[str, str]) -> None:
 
 
 def models(*places: str) -> list[list[SavedRun]]:
-    """Each one's seeds: files or folders, joined by + unless that is part of a name."""
+    """Load each model's seeds: files or folders, joined by + unless that is part of a name."""
     parts = ([given] if Path(given).exists() else given.split("+") for given in places)
-    found = [[_read(Path(part).expanduser()) for part in each] for each in parts]
-    every = [run for seeds in found for run in seeds]
+    by_model = [[_read(Path(part).expanduser()) for part in each] for each in parts]
+    every = [run for seeds in by_model for run in seeds]
     if not _may_have_stray_labels(every):
-        return found
+        return by_model
     alike = iter(_with_shared_classes([run.report for run in every]))
-    return [[run._replace(report=next(alike)) for run in seeds] for seeds in found]
+    return [[run._replace(report=next(alike)) for run in seeds] for seeds in by_model]
 
 
 def usual_key(runs: Sequence[SavedRun]) -> str:
-    """Return the key that is taken if none is named. Scores without a cut go by their AUROC."""
+    """Return the default key. Scores without a threshold are compared by their AUROC."""
     settings = [run.settings for run in runs]
     is_uncut = any(each.keys().isdisjoint(("predictions", "threshold")) for each in settings)
     return "auroc" if is_uncut and all("scores" in each for each in settings) else runs[0].main_key
@@ -87,7 +87,7 @@ def by_subgroup(models: Models, path: Path, by: str) -> dict[str, Models]:
     is_numbered = sheet.header[0] in ("", "Unnamed: 0") and "".join(sheet.texts[0]).isdecimal()
     column = int(is_numbered and sheets.folded(sheet.header[1]) != sheets.folded(by))
     value_of = dict(zip(sheet.ids(column), sheet.texts[by], strict=True))
-    found: dict[str, Models] = collections.defaultdict(dict)
+    subgroups: dict[str, Models] = collections.defaultdict(dict)
     for name, reports_of_seeds in models.items():
         members = collections.defaultdict(list)
         for each in Run.of(reports_of_seeds[0]).snapshot.names.ids:
@@ -108,13 +108,13 @@ def by_subgroup(models: Models, path: Path, by: str) -> dict[str, Models]:
                 "them into fewer, in a column of its own."
             )
         for value, ids in members.items():
-            found[value][name] = [report.subset(ids) for report in reports_of_seeds]
-    sheets.warn_of_spellings(found, "subgroups")
-    return {value: found[value] for value in sheets.in_order(found)}
+            subgroups[value][name] = [report.subset(ids) for report in reports_of_seeds]
+    sheets.warn_of_spellings(subgroups, "subgroups")
+    return {value: subgroups[value] for value in sheets.in_order(subgroups)}
 
 
 def _may_have_stray_labels(runs: Sequence[SavedRun]) -> bool:
-    """All come from CSV files of several classes, and one has no scores that name the classes."""
+    """Tell whether all runs are multiclass CSV files, and one has no scores to name the classes."""
     return any("scores" not in run.settings for run in runs) and all(
         isinstance(report, reports.ClassificationReport)
         and "truth" in settings
@@ -156,7 +156,7 @@ def _with_shared_classes(given: list[Any]) -> list[Any]:
 
 
 def _widened(run: Run, names: list[str]) -> Report:
-    """Score the labels again among more classes. Those leave the means, so no score changes."""
+    """Score the labels again with more classes. Those are absent, so no score changes."""
     snapshot, number = run.snapshot, {name: at for at, name in enumerate(names)}
     samples: Any = snapshot.scores["accuracy"].samples
     renumbered = torch.tensor([number[name] for name in snapshot.classes])

@@ -29,22 +29,22 @@ def study(
 ) -> Study:
     cap = 100 if max_detections is None else positive_int("--max-detections", max_detections)
     box_format = box_format or "xywh"
-    found = coco.read(results, annotations, box_format)
+    data = coco.read(results, annotations, box_format)
     options: dict[str, Any] = {"box_format": (box_format, "xywh"), "max_detections": cap}
-    report = DetectionReport(len(found.classes), class_names=found.classes, **options)
-    _feed(report, found)
+    report = DetectionReport(len(data.classes), class_names=data.classes, **options)
+    _feed(report, data)
     contents = report.to_dict()
-    _warn_of_other_readings(found, box_format, contents["summary"]["map_50"]["value"])
-    crowds = np.concatenate([each["iscrowd"] != 0 for each in found.target])
+    _warn_of_alternatives(data, box_format, contents["summary"]["map_50"]["value"])
+    crowds = np.concatenate([each["iscrowd"] != 0 for each in data.target])
     if 2 * crowds.sum() > len(crowds):
         warn(
             f'{crowds.mean():.0%} of the objects have "iscrowd": 1, so they and the detections on '
             "them are ignored. CVAT marks painted masks so. For single objects, set it to 0."
         )
-    scope = f"{counted(len(found.images), 'image')}, by the rules of COCO."
-    if without := sum(not len(each["labels"]) for each in found.preds):
+    scope = f"{counted(len(data.images), 'image')}, by the rules of COCO."
+    if without := sum(not len(each["labels"]) for each in data.preds):
         scope += f" Without a detection, so that their objects are missed: {without:,}."
-    if found.has_id_0:
+    if data.has_id_0:
         scope += " An annotation has the id 0, which pycocotools never matches, so it may differ."
     settings = {
         "unit": "pixels",
@@ -59,74 +59,74 @@ def study(
         scope,
         settings,
         {"map": "mAP", "map_50": "mAP at an IoU of 0.5"},
-        lambda: [page.worst_cases(about, _figures(found, report, box_format))],
+        lambda: [page.worst_cases(about, _figures(data, report, box_format))],
         lambda: report.to_csv(per="sample"),
     )
 
 
-def _feed(metric: Any, found: Coco) -> None:
-    ids = list(found.images)
+def _feed(metric: Any, data: Coco) -> None:
+    ids = list(data.images)
     for start in range(0, len(ids), _BATCH):
         batch = slice(start, start + _BATCH)
-        metric.update(found.preds[batch], found.target[batch], ids[batch])
+        metric.update(data.preds[batch], data.target[batch], ids[batch])
 
 
-class _Reading(NamedTuple):
-    found: Coco
+class _Alternative(NamedTuple):
+    data: Coco
     box_format: BoxFormat
     advice: str
-    gain: float = 2  # It is told of if it scores this many times as high as the given reading.
+    gain: float = 2  # Warn if it scores this many times as high as the data as given.
 
 
-def _warn_of_other_readings(found: Coco, box_format: BoxFormat, map_50: float) -> None:
+def _warn_of_alternatives(data: Coco, box_format: BoxFormat, map_50: float) -> None:
     """Warn if the results score far better when they are read in another way."""
-    for other in _other_readings(found, box_format):
+    for other in _alternatives(data, box_format):
         if not other.gain * map_50 < 1:
             continue
         options: dict[str, Any] = {"iou_thresholds": 0.5, "sync_on_compute": False}
-        metric = DetectionAP(len(found.classes), box_format=(other.box_format, "xywh"), **options)
+        metric = DetectionAP(len(data.classes), box_format=(other.box_format, "xywh"), **options)
         try:
             with remaking():  # The report has given the warnings.
-                _feed(metric, other.found)
+                _feed(metric, other.data)
         except ValueError:  # The boxes cannot have that format.
             continue
         if (value := metric.compute().item()) > max(_FAIR_AP, other.gain * map_50):
             return warn(f"map_50 is {map_50:.3f}, but could be {value:.3f}. {other.advice}")
 
 
-def _other_readings(found: Coco, box_format: BoxFormat) -> Iterator[_Reading]:
+def _alternatives(data: Coco, box_format: BoxFormat) -> Iterator[_Alternative]:
     for other in get_args(BoxFormat):
         if other != box_format:
-            yield _Reading(found, other, f"The boxes fit better with --box-format {other}.")
-    by_id = dict(zip(map(str, found.images), found.preds, strict=True))
-    nothing = {key: column[:0] for key, column in found.preds[0].items()}
-    by_stem = [by_id.get(str(coco.stem_of(image)), nothing) for image in found.images.values()]
+            yield _Alternative(data, other, f"The boxes fit better with --box-format {other}.")
+    by_id = dict(zip(map(str, data.images), data.preds, strict=True))
+    nothing = {key: column[:0] for key, column in data.preds[0].items()}
+    by_stem = [by_id.get(str(coco.stem_of(image)), nothing) for image in data.images.values()]
     advice = 'Each "image_id" fits better as a file\'s stem. Give each result its "file_name".'
-    yield _Reading(found._replace(preds=by_stem), box_format, advice)
+    yield _Alternative(data._replace(preds=by_stem), box_format, advice)
     preds, target = (
         [each | {"labels": 0 * each["labels"]} for each in side]
-        for side in (found.preds, found.target)
+        for side in (data.preds, data.target)
     )
     advice = 'The boxes match, but under other categories. Check the results\' "category_id".'
-    # Any model gains by this, and one that has half of its labels right up to four times.
-    yield _Reading(found._replace(preds=preds, target=target), box_format, advice, gain=5)
+    # Any model gains by merging the classes: up to fourfold if half of its labels are right.
+    yield _Alternative(data._replace(preds=preds, target=target), box_format, advice, gain=5)
 
 
-def _figures(found: Coco, report: DetectionReport, box_format: BoxFormat) -> Iterator[str]:
+def _figures(data: Coco, report: DetectionReport, box_format: BoxFormat) -> Iterator[str]:
     for name, _ in report.worst(page.WORST_CASES):
         rows, lines = report.subset([name]).cases(), []
         for key, title in ("misses", "Misses"), ("false_alarms", "False alarms"):
             most = sorted((row for row in rows if row[key]), key=lambda row: -row[key])
             each = few_listed([f"{row['class']} {row[key]:,}" for row in most], 5)
             lines.append(f"{title}: {each or 'none'}")
-        image, at = found.images[name], list(found.images).index(name)
-        predicted = found.preds[at] | {"boxes": as_xywh(found.preds[at]["boxes"], box_format)}
-        sides = {"truth": found.target[at], "prediction": predicted}
+        image, at = data.images[name], list(data.images).index(name)
+        predicted = data.preds[at] | {"boxes": as_xywh(data.preds[at]["boxes"], box_format)}
+        sides = {"truth": data.target[at], "prediction": predicted}
         boxes = np.concatenate([side["boxes"] for side in sides.values()])
         size = (boxes[:, :2] + boxes[:, 2:]).max(0, initial=1)
         views = {title: _drawn(side, size) for title, side in sides.items()}
         labels = np.union1d(*(side["labels"] for side in sides.values())).tolist()
-        keys = page.legend((found.classes[label], pictures.colour_of(label)) for label in labels)
+        keys = page.legend((data.classes[label], pictures.colour_of(label)) for label in labels)
         title = f"{image.get('file_name', 'image')} (id {name})"
         yield page.figure(title, lines, views, 1, keys)
 

@@ -62,7 +62,7 @@ def study(**options: Any) -> Study:
 
 
 def _cases(report: Report, placements: Mapping[str, Placement] | None) -> str:
-    """With both volumes, if the voxels' sizes are given."""
+    """Write the cases as CSV, with both volumes if the voxel sizes are known."""
     if placements is None:
         return report.to_csv(per="case")
     rows = report.cases()

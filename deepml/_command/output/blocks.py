@@ -48,7 +48,7 @@ def written(
 
 
 def methods(tables: Mapping[str, Table], by: str | None, has_labels: Sequence[bool]) -> str:
-    """Write each table's paragraph. `has_labels` marks the runs that no threshold has decided."""
+    """Write each table's paragraph. `has_labels` marks the runs that use no threshold."""
     text = "\n\n".join(
         formats.visible(f"{by}: {value}. " if by else "") + table.methods_text()
         for value, table in tables.items()

@@ -16,7 +16,7 @@ WORST_CASES = 6
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """A report, and what only its input can say about it."""
+    """A report, with the titles and page sections that depend on the kind of input."""
 
     report: Report
     contents: Contents
@@ -78,7 +78,7 @@ def worst_cases(about: str, figures: Iterable[str]) -> str:
 def figure(
     name: str, lines: Iterable[str], views: Mapping[str, str], aspect: float, keys: str = ""
 ) -> str:
-    """One case. `lines` say why it is among the worst, and `views` has HTML for each title."""
+    """Write one case's HTML figure. `lines` say why it is shown, and `views` are its pictures."""
     said = "<br>".join(text(line) for line in lines if line)
     shown = "".join(f"<div>{view}{title}</div>" for title, view in views.items())
     wide = ' class="wide"' if aspect > 1.6 else ""
@@ -105,9 +105,9 @@ def _heading(name: str) -> str:
 
 def _headline(study: Study) -> Iterator[tuple[str, str, str]]:
     for key, title in study.headline.items():
-        found = study.contents["summary"][key]
-        ends = span(found["low"], found["high"])
-        yield title, number(found["value"]), f"{study.contents['level']:.0%} interval {ends}"
+        score = study.contents["summary"][key]
+        ends = span(score["low"], score["high"])
+        yield title, number(score["value"]), f"{study.contents['level']:.0%} interval {ends}"
 
 
 def _tables(study: Study, with_intervals: Sequence[str] = ()) -> formats.Page:

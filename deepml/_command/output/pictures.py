@@ -25,7 +25,7 @@ MATCHES = dict(
     zip(("matched", "missed", "false alarm", "both at once"), ERRORS.values(), strict=True)
 )
 
-_SHADES = 41  # Of objects.
+_SHADES = 41  # The number of colours for objects.
 _LONGEST_SIDE = 512
 _MARGIN = 24
 
@@ -34,7 +34,7 @@ class Drawn(NamedTuple):
     views: dict[str, str]  # HTML for each title.
     aspect: float  # Width over height, in mm.
     slice: int | None
-    classes: list[int]  # Those that are seen.
+    classes: list[int]  # The classes that are visible.
 
 
 class Plane(NamedTuple):
@@ -46,7 +46,7 @@ class Plane(NamedTuple):
     sides: str  # The letters for the left and the right edge, if the header tells.
 
     def drawn(self, pictures: dict[str, tuple[Array, list[str]]], classes: list[int]) -> Drawn:
-        """Each picture has places in its list of colours."""
+        """Encode the pictures as HTML. Each is an array of indices, and their list of colours."""
         marks = "".join(f"<i>{letter}</i>" for letter in self.sides)
         views = {
             title: f'<span>{marks}</span><img alt="{title}" '
@@ -67,7 +67,7 @@ def colour_of(label: int, decoder: Decoder | None = None) -> str:
 
 
 def of_classes(loaded: Loaded, decoder: Decoder, label: int) -> Drawn:
-    """A volume shows where this class is worst."""
+    """Draw a case of class masks. A volume shows the slice where this class is worst."""
     pred, truth = loaded.pred, loaded.truth
     guessed, true = (
         each[label] == 1 if decoder.labels.regions else each[0] == label for each in (pred, truth)
@@ -86,7 +86,7 @@ def of_classes(loaded: Loaded, decoder: Decoder, label: int) -> Drawn:
 
 
 def of_objects(loaded: Loaded, least_iou: float) -> Drawn:
-    """An object is drawn as matched if it has a partner that it overlaps enough."""
+    """Draw a case of numbered objects. Those that overlap by `least_iou` show as matched."""
     sides = [loaded.pred, loaded.truth]
     values, pixels = count_overlaps(sides)
     (_, predicted), (_, true) = (object_sizes(each, pixels) for each in values)
@@ -107,7 +107,7 @@ def of_objects(loaded: Loaded, least_iou: float) -> Drawn:
 
 
 def _plane(layers: list[Array], wrong: Array, subject: Array, placement: Placement) -> Plane:
-    """Of a volume, the slice with the most wrong voxels, cropped around the subject."""
+    """Pick a volume's slice with the most wrong voxels, and crop it around the subject."""
     spacing, directions, place = placement.spacing, placement.directions, None
     axes, sides = np.argsort(placement.stored_axes).tolist(), ""
     layers = [*layers, subject[None]]
@@ -136,7 +136,7 @@ def _plane(layers: list[Array], wrong: Array, subject: Array, placement: Placeme
 
 
 def _window(subject: Array) -> tuple[slice, ...]:
-    """A square around it, since an organ is a small part of a scan."""
+    """Return a square crop around the subject, since an organ is a small part of a scan."""
     places = np.argwhere(subject)
     side = np.ptp(places, axis=0).max() + 1 + 2 * _MARGIN
     corner = (places.min(0) + places.max(0) + 1 - side) // 2
@@ -149,7 +149,7 @@ def _is_void(channels: Array, decoder: Decoder) -> Array:
 
 
 def _classes(channels: Array, decoder: Decoder) -> Array:
-    """-1 for background and -2 for void. A later region covers an earlier one."""
+    """Return each pixel's class, -1 for background or -2 for void. Later regions lie on top."""
     if decoder.labels.regions:
         shown = ((channels == 1) * np.arange(1, len(channels) + 1)[:, None, None]).max(0) - 1
     else:
@@ -159,7 +159,7 @@ def _classes(channels: Array, decoder: Decoder) -> Array:
 
 
 def _errors(pred: Array, truth: Array, decoder: Decoder) -> Array:
-    """As `_classes`, with places in `ERRORS`."""
+    """Return each pixel's index in `ERRORS`, -1 for background or -2 for void."""
     true, guessed = _classes(truth, decoder), _classes(pred, decoder)
     if decoder.labels.regions:
         missed, false = (truth > pred).any(0), (pred > truth).any(0)

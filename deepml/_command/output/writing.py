@@ -21,7 +21,7 @@ FILES = "report.npz", "classes.csv", "cases.csv", "report.html"
 
 @contextlib.contextmanager
 def prepared(out: Path, inputs: Sequence[Path]) -> Iterator[None]:
-    """Refuses before the work if `out` cannot be written. A failure leaves no new folder."""
+    """Make the output folder, or raise before any work is done. A failure removes new folders."""
     new = [folder for folder in (out, *out.parents) if not folder.exists()]
     with _naming(f"into {out}"):
         _refuse_losses(out.resolve(), inputs)  # Unresolved, new/../old would look empty.
@@ -58,7 +58,7 @@ def _refuse_losses(out: Path, inputs: Sequence[Path]) -> None:
 
 
 def write(out: Path, study: Study, title: str) -> None:
-    """The files take the place of older ones only once all are whole."""
+    """Write the output files, which replace older ones only once all are complete."""
     texts = report_page.to_csv(study.contents), study.cases(), page.to_html(study, title)
     with _stage(out) as stage:
         with _naming(out / FILES[0]):
@@ -85,7 +85,7 @@ def _naming(place: Path | str) -> Iterator[None]:
 
 
 def to_json(contents: Contents) -> str:
-    """Strict JSON has no NaN or infinity, so those are null."""
+    """Write strict JSON, in which NaN and infinity become null."""
 
     def strict(value: Any) -> Any:
         if isinstance(value, dict):
