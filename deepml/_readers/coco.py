@@ -1,4 +1,4 @@
-"""COCO's annotations, and a detector's results for them -> one record an image on each side."""
+"""Reads COCO's annotations and a detector's results into one record an image on each side."""
 
 import collections
 import json
@@ -27,12 +27,12 @@ class Coco(NamedTuple):
     images: dict[Id, dict[str, Any]]  # An id that is text stays so, as it decides ties.
     preds: list[Record]
     target: list[Record]
-    has_id_0: bool  # Whether an annotation has it.
+    has_id_0: bool  # Whether an annotation has the id 0.
 
 
 def read(results: Path, annotations: Path, box_format: str) -> Coco:
-    """The results' boxes stay in their own format."""
-    found, truth = _loaded(results), _loaded(annotations)
+    """Read both files. The results' boxes stay in their own format."""
+    preds, truth = _loaded(results), _loaded(annotations)
     if not isinstance(truth, dict):
         raise ValueError(
             f"{annotations} is no file of annotations. Name the results first. {ONLY_COCO}."
@@ -43,10 +43,10 @@ def read(results: Path, annotations: Path, box_format: str) -> Coco:
     )
     objects = _Entries(annotations, _part(annotations, truth, "annotations"))
     true = objects.places("image_id", images), objects.places("category_id", categories)
-    found = {"annotations": found} if isinstance(found, list) else found
-    detections = _Entries(results, _part(results, found, "annotations"))
+    preds = {"annotations": preds} if isinstance(preds, list) else preds
+    detections = _Entries(results, _part(results, preds, "annotations"))
     own_images, own_categories = (
-        _by_id(results, found, part) if found.get(part) else {} for part in ("images", "categories")
+        _by_id(results, preds, part) if preds.get(part) else {} for part in ("images", "categories")
     )
     predicted = (
         _images_of(detections, own_images, images),
@@ -90,14 +90,14 @@ def _part(path: Path, content: Any, name: str) -> list[Any]:
 
 
 def _by_id(path: Path, truth: dict[str, Any], name: str) -> ById:
-    entries, found = _Entries(path, _part(path, truth, name), f"{name}, "), {}
+    entries, by_id = _Entries(path, _part(path, truth, name), f"{name}, "), {}
     for at, key in enumerate(entries.ids("id")):
-        if key in found:
+        if key in by_id:
             raise entries.error(at, f"repeats the id {key!r}. Give each an id of its own")
-        found[key] = entries.items[at]
-    if not found:
+        by_id[key] = entries.items[at]
+    if not by_id:
         raise ValueError(f"{path} has no {name}.")
-    return found
+    return by_id
 
 
 class _Entries(NamedTuple):
@@ -122,7 +122,7 @@ class _Entries(NamedTuple):
             raise self.error(at, f'has no "{key}"{advice.get(key, "")}') from None
 
     def ids(self, key: str) -> list[Id]:
-        """7, 7.0 and "7" are one id."""
+        """Return a column of ids, normalised so that 7, 7.0 and "7" are equal."""
         given = self.column(key)
         if set(map(type, given)) <= {int}:
             return given
@@ -142,19 +142,19 @@ class _Entries(NamedTuple):
         return places
 
     def numbers(self, key: str, given: list[Any], shape: tuple[int, ...] = ()) -> Array:
-        if (found := _finite(given, (len(given), *shape))) is None:
+        if (array := _finite(given, (len(given), *shape))) is None:
             at = next(at for at, each in enumerate(given) if _finite(each, shape) is None)
             wanted = "[x, y, width, height]" if shape else "a finite number"
             raise self.error(at, f'has the "{key}" {json.dumps(given[at])[:80]}. Give {wanted}')
-        return found
+        return array
 
 
 def _finite(given: Any, shape: tuple[int, ...]) -> Array | None:
     try:
-        found = np.array(given, np.float64) if all(shape) else np.empty(shape)
+        array = np.array(given, np.float64) if all(shape) else np.empty(shape)
     except (TypeError, ValueError, OverflowError):
         return None
-    return found if found.shape == shape and np.isfinite(found).all() else None
+    return array if array.shape == shape and np.isfinite(array).all() else None
 
 
 def _images_of(detections: _Entries, listed: ById, images: ById) -> Array:
@@ -178,7 +178,7 @@ def _matched(
     path: Path, own: ById, known: ById, field: str, plain: Callable[[Any], Id]
 ) -> dict[Id, Id]:
     """Return the known id for each of the results' own, if both sides have names in `field`."""
-    by_name, found = collections.defaultdict(list), {}
+    by_name, matches = collections.defaultdict(list), {}
     for key, each in known.items():
         if each.get(field):
             by_name[plain(each)].append(key)
@@ -192,8 +192,8 @@ def _matched(
                     f'"{field}" {len(alike)} times. Name both alike, or give a plain list of '
                     "results with the annotations' ids."
                 )
-            found[key] = key if key in alike else alike[0]
-    return found
+            matches[key] = key if key in alike else alike[0]
+    return matches
 
 
 def _records(

@@ -1,4 +1,4 @@
-"""The readers of PNG, BMP, GIF and TIFF."""
+"""The readers of each format of mask files, starting with PNG, BMP, GIF and TIFF."""
 
 import contextlib
 import gzip
@@ -34,7 +34,7 @@ def _read_picture(path: Path) -> MaskFile:
     pillow = library("PIL.Image", path, "pillow")
 
     def opened() -> Any:
-        """Pillow's own limit is lower than ours, and than the mask of a whole slide."""
+        """Open the image without Pillow's size limit, which is too low for a whole slide."""
         with _PILLOWS_LIMIT:
             limit, pillow.MAX_IMAGE_PIXELS = pillow.MAX_IMAGE_PIXELS, None
             try:
@@ -95,7 +95,7 @@ def _read_tiff(path: Path) -> MaskFile:
 
 
 def _parts(file: Any) -> list[Any]:
-    """Series or pages, less overviews and masks of no data. Each slice may be its own series."""
+    """List a TIFF's series or pages, without overviews and transparency masks."""
 
     def is_image(page: Any) -> bool:
         return not (page.keyframe.is_reduced or page.keyframe.is_mask)
@@ -107,7 +107,7 @@ def _parts(file: Any) -> list[Any]:
 
 
 def _calibration(file: Any, path: Path) -> tuple[float, ...]:
-    """By nnU-Net's JSON, OME or ImageJ. It is NaN along an axis for which they say nothing."""
+    """Read a TIFF's voxel size from nnU-Net's JSON, OME or ImageJ. Unknown axes are NaN."""
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # It may be any JSON.
         return tuple(map(float, json.loads(path.with_suffix(".json").read_bytes())["spacing"]))
     steps = []
@@ -196,7 +196,7 @@ def _read_meta_image(path: Path) -> MaskFile:
     if said.get("compresseddata", "").startswith(("T", "t", "1")):
         name, stated = said["elementdatafile"], int(said.get("compresseddatasize", 0))
         is_local = name.lower() == "local"
-        if is_local and not stated:  # ITK would give stray memory.
+        if is_local and not stated:  # ITK would return uninitialised memory.
             raise MaskError("states no CompressedDataSize, which ITK needs. Save it uncompressed.")
         voxel = library("SimpleITK", path).Image(1, 1, reader.GetPixelID())
         values = math.prod(reader.GetSize()) * reader.GetNumberOfComponents()
@@ -217,7 +217,7 @@ def _itk_reader(path: Path, kind: str) -> Any:
 
 
 def _fields(path: Path, separator: str, last: str) -> tuple[dict[str, str], int]:
-    """A header's fields, and where it ends. ITK tells neither the units nor how data is packed."""
+    """Parse a header's fields, which ITK does not all expose, and find where it ends."""
     fields: dict[str, str] = {}
     with path.open("rb") as file:
         while last not in fields and (line := file.readline(_LONGEST_LINE)):
@@ -229,7 +229,7 @@ def _fields(path: Path, separator: str, last: str) -> tuple[dict[str, str], int]
 def _check_stream(
     path: Path, offset: int, lines: int = 0, packed: int = 0, unpacked: int = 0
 ) -> None:
-    """ITK takes a broken stream as far as it goes. A size of 0 is not checked."""
+    """Raise if compressed data is cut short, which ITK accepts. A size of 0 is not checked."""
     if not path.is_file():  # The name may also be a pattern for many files.
         return
     with path.open("rb") as file:
@@ -267,7 +267,7 @@ def _by_itk(path: Path, reader: Any, units: Sequence[str]) -> MaskFile:
 
 
 def _in_space(mask: MaskFile, spacing: Sequence[float], transforms: dict[str, Array]) -> MaskFile:
-    """With exactly three axes, as a transform has."""
+    """Give a mask exactly three axes, its spacing, and those transforms that are usable."""
     shape = mask.codes.shape
     if max(shape[3:], default=1) > 1:
         raise MaskError(masks.too_many_axes(shape))
@@ -314,7 +314,7 @@ def read_mask(path: Path) -> MaskFile:
             return next(fitting, _BY_SUFFIX[suffix_of(path.name)])(path)
         except (MaskError, ImportError, MemoryError):
             raise
-        except Exception as error:  # Each library has many kinds of its own.
+        except Exception as error:  # Each library raises its own kinds.
             lines = str(error).removesuffix("Reason: Success").strip().splitlines()  # ITK's ending.
             cause = lines[-1].rstrip(".") if lines else type(error).__name__
             raise MaskError(
@@ -323,13 +323,13 @@ def read_mask(path: Path) -> MaskFile:
 
 
 def suffix_of(name: str) -> str:
-    """In lower case, and empty if no mask has it."""
+    """Return a mask file's suffix in lower case, or "" if it is no known format."""
     return next(filter(name.lower().endswith, (*SUFFIXES, *JPEG_SUFFIXES)), "")
 
 
 @contextlib.contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Hushes the libraries, whose remarks name no file. This holds for all threads."""
+    """Silence the image libraries in all threads, since their warnings name no file."""
 
     def drop(_: logging.LogRecord) -> bool:
         return False

@@ -8,7 +8,7 @@ import numpy as np
 
 from deepml._readers.masks import Array, MaskError, MaskFile, spelled_size, too_many_axes
 
-# What --spacing says: the voxel's size as (x, y, z), or that a TIFF's own counts.
+# The value of --spacing: the voxel size as (x, y, z), or "header" to use a TIFF's own.
 GivenSpacing = tuple[float, ...] | Literal["header"] | None
 
 # How far two headers may differ in a step, and in their origins. Both are shares of a step.
@@ -26,7 +26,7 @@ _MIRRORED = (
 
 
 class GeometryError(MaskError):
-    """Many files tend to have it at once, and they share the fix."""
+    """A prediction does not fit its truth's grid. The fix is kept apart, as many files share it."""
 
     def __init__(self, fault: str, fix: str) -> None:
         super().__init__(f"{fault} {fix}")
@@ -44,7 +44,7 @@ def squeezed(codes: Array) -> Array:
 
 
 def _long_axes(shape: tuple[int, ...]) -> list[int]:
-    """Without axes of length 1, as long as two remain."""
+    """List the axes to keep: those of length 1 are dropped, as long as two remain."""
     dropped = [axis for axis in reversed(range(len(shape))) if shape[axis] == 1][: len(shape) - 2]
     if len(shape) - len(dropped) > 3:
         raise MaskError(too_many_axes(shape))
@@ -52,7 +52,7 @@ def _long_axes(shape: tuple[int, ...]) -> list[int]:
 
 
 def voxel_size(truth: MaskFile, given: GivenSpacing) -> tuple[float, ...]:
-    """Along the axes of the squeezed truth."""
+    """Return the voxel's size along each axis of the squeezed truth."""
     axes, stored = _long_axes(truth.codes.shape), truth.codes.ndim
     steps = truth.spacing or (1.0,) * stored
     if isinstance(given, tuple):
@@ -70,7 +70,7 @@ def voxel_size(truth: MaskFile, given: GivenSpacing) -> tuple[float, ...]:
 
 
 def directions(truth: MaskFile, transform: str) -> Array | None:
-    """For each axis of the squeezed truth, how much it leads rightward, forward and upward."""
+    """Return each squeezed axis's direction, as a unit vector (rightward, forward, upward)."""
     if not truth.transforms:
         return None
     steps = truth.transforms.get(transform, next(iter(truth.transforms.values())))[:3, :3].T
@@ -78,7 +78,7 @@ def directions(truth: MaskFile, transform: str) -> Array | None:
 
 
 def doubt_of_size(truth: MaskFile, transform: str, given: GivenSpacing) -> str:
-    """Where the file states another voxel size than the one that is used."""
+    """Return a warning if the file states another voxel size than the one used, or else ""."""
     if truth.calibration and given is None:
         return "is calibrated, but a TIFF's distances are in pixels. For mm, pass --spacing header."
     if "sform" not in truth.transforms or isinstance(given, tuple):
@@ -96,22 +96,22 @@ def doubt_of_size(truth: MaskFile, transform: str, given: GivenSpacing) -> str:
 
 def aligned(pred: MaskFile, truth: MaskFile, trusts_voxels: bool) -> Aligned:
     is_reversed = pred.has_x_last != truth.has_x_last and not _lacks_axis_order(pred, truth)
-    found = Aligned(pred.codes.T if is_reversed else pred.codes)
+    result = Aligned(pred.codes.T if is_reversed else pred.codes)
     if pred.transforms and truth.transforms and not trusts_voxels:
-        found = _by_transforms(pred, truth, found.codes)
-    codes, wanted = squeezed(found.codes), squeezed(truth.codes).shape
+        result = _by_transforms(pred, truth, result.codes)
+    codes, wanted = squeezed(result.codes), squeezed(truth.codes).shape
     if _lacks_axis_order(pred, truth) and codes.T.shape == wanted:
         if codes.shape == wanted:
-            found = found._replace(doubt=_EITHER_ORDER)
+            result = result._replace(doubt=_EITHER_ORDER)
         else:
             codes = codes.T
     if codes.shape != wanted:
         raise _other_size(codes.shape, wanted)
-    return found._replace(codes=codes)
+    return result._replace(codes=codes)
 
 
 def _by_transforms(pred: MaskFile, truth: MaskFile, as_stored: Array) -> Aligned:
-    """A fit under any two transforms will do. The best leaves the voxels as they are stored."""
+    """Align by any pair of transforms that fits, preferring to leave the voxels as stored."""
     fits: dict[tuple[bool, bool], Aligned] = {}
     faults = []
     for own, true in itertools.product(pred.transforms, truth.transforms):
@@ -127,7 +127,7 @@ def _by_transforms(pred: MaskFile, truth: MaskFile, as_stored: Array) -> Aligned
 
 
 def _lacks_axis_order(pred: MaskFile, truth: MaskFile) -> bool:
-    """nibabel gives (x, y, z) and ITK gives (z, y, x), and a bare array may be from either."""
+    """Tell whether only one side is a bare array, whose axes may be (x, y, z) or (z, y, x)."""
     return (pred.spacing is None) != (truth.spacing is None)
 
 
@@ -160,9 +160,9 @@ def _mm(spacing: Array) -> str:
     return "x".join(f"{step:.4g}" for step in spacing) + " mm"
 
 
-def _other_size(found: tuple[int, ...], wanted: tuple[int, ...]) -> GeometryError:
-    fix = "Save one label for each voxel, such as the argmax" if len(found) > len(wanted) else _FIX
-    fault = f"has the size {spelled_size(found)}, but its truth has {spelled_size(wanted)}."
+def _other_size(size: tuple[int, ...], wanted: tuple[int, ...]) -> GeometryError:
+    fix = "Save one label for each voxel, such as the argmax" if len(size) > len(wanted) else _FIX
+    fault = f"has the size {spelled_size(size)}, but its truth has {spelled_size(wanted)}."
     return GeometryError(fault, f"{fix}.")
 
 

@@ -1,4 +1,4 @@
-"""What shows only over several files, and warnings that are given once for all of them."""
+"""Checks that span several files, and warnings that are given once for all of them."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -16,7 +16,7 @@ from deepml._warnings import warn
 
 
 class FileChecker:
-    """Warns, once each, of what was read one way but may have been meant another."""
+    """Warns, once for each kind, of files that may have been meant in another way."""
 
     def __init__(self, values: Mapping[str, int]) -> None:
         self._first_palettes: dict[str, tuple[Path, Array]] = {}
@@ -64,7 +64,7 @@ class FileChecker:
 
 
 def _has_moved(first: Array, second: Array) -> bool:
-    """Black also pads a palette, so it does not count."""
+    """Tell whether a colour has another index in the other palette. Black may be padding."""
     shared = (set(first.tolist()) & set(second.tolist())) - {COLOUR}
     return bool(shared - set(first[first == second].tolist()))
 
@@ -77,13 +77,13 @@ _MOST_SAMPLES = 16
 
 
 class _Overlaps(NamedTuple):
-    voxels: Array  # Of each true and predicted label, outside the truth's void.
+    voxels: Array  # The overlap of each true and predicted label, outside the truth's void.
     true: Array
     pred: Array
 
 
 def check_numbering(pairs: Sequence[Pair], loader: Loader) -> None:
-    """Warns if at least half of the shapes that match have another label. It reads files again."""
+    """Warn if at least half of the matching shapes have another label. Reads files again."""
     pairs, decoder = [pair for pair in pairs if pair.pred], loader.decoder
     read = map(loader.opened, pairs[:: len(pairs) // _MOST_SAMPLES + 1])
     tables = [_overlaps(opened, decoder) for opened in read if isinstance(opened, Opened)]
@@ -120,7 +120,7 @@ def _overlaps(opened: Opened, decoder: Decoder) -> _Overlaps:
 
 
 def _matches(voxels: Array, true: Array, pred: Array) -> list[tuple[int, int]]:
-    """The two labels of each shape that both sides have, but for a background of 0."""
+    """List the (true, predicted) labels of each shape on both sides, but for a background of 0."""
     if min(voxels.shape) < 2:  # A side with one label draws no shape.
         return []
     rows, columns = np.nonzero(
@@ -130,7 +130,7 @@ def _matches(voxels: Array, true: Array, pred: Array) -> list[tuple[int, int]]:
 
 
 def _foregrounds(voxels: Array, true: Array, pred: Array) -> list[tuple[int, int]]:
-    """The same where one side has a single label for all that the other tells apart."""
+    """List the label pairs if the foregrounds agree as a whole, however each is divided."""
     shared = voxels * np.outer(true != 0, pred != 0)
     union = voxels.sum() - voxels[np.ix_(true == 0, pred == 0)].sum()
     if 0 not in true or 0 not in pred or shared.sum() <= _SAME_SHAPE * union:

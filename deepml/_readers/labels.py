@@ -26,7 +26,7 @@ _EXAMPLE = '{"labels": {"background": 0, "liver": 1, "vessel": "#ff0000"}}'
 
 
 class Labels(NamedTuple):
-    """Classes exclude each other, and regions may overlap. A binary task is one region."""
+    """A task's classes, which exclude each other, or regions, which may overlap or be just one."""
 
     names: tuple[str, ...]
     values: tuple[LabelValues, ...]
@@ -40,18 +40,18 @@ class Labels(NamedTuple):
 
     @property
     def known(self) -> set[int]:
-        """All but the void."""
+        """All label values but the void."""
         return set(self.outside if self.regions else ()).union(*self.values)
 
     def as_regions(self, names: Sequence[str]) -> "Labels":
-        """These classes alone. All other labels lie outside them."""
+        """Return only these classes, as regions. All other labels lie outside them."""
         values = tuple(self.values[self.names.index(name)] for name in names)
         kept = self.void, self.others_are_void
         return Labels(tuple(names), values, True, tuple(self.known), *kept, advice=self.advice)
 
 
 def labels_from_values(values: Iterable[int]) -> Labels:
-    """Each value is a class, named after it. 0 and one other make a binary task."""
+    """Make a class of each value, named after it. 0 and one other make a binary task."""
     values = sorted(values)
     if len(others := [value for value in values if value] or [1]) == 1:
         return Labels((str(others[0]),), (tuple(others),), regions=True)
@@ -70,7 +70,7 @@ def _each_a_class(values: list[int]) -> Labels:
 
 
 def labels_from_file(path: Path) -> Labels:
-    """nnU-Net's dataset.json."""
+    """Read the labels from nnU-Net's dataset.json."""
     try:
         return _parsed(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
     except json.JSONDecodeError as error:
@@ -89,12 +89,12 @@ def labels_from_file(path: Path) -> Labels:
 
 
 def _without_repeats(items: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    unique: dict[str, Any] = {}
     for name, value in items:
-        if name in found and found[name] != value:
+        if name in unique and unique[name] != value:
             raise ValueError(f"gives {name!r} twice, with different values. Keep one.")
-        found[name] = value
-    return found
+        unique[name] = value
+    return unique
 
 
 def _parsed(content: Any) -> Labels:
@@ -159,7 +159,7 @@ def _is_label(text: str) -> bool:
 
 
 def _values(name: str, given: Any) -> LabelValues:
-    found = []
+    codes = []
     for value in given if isinstance(given, list) and given else [given]:
         text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
         if not _is_label(text):
@@ -167,8 +167,8 @@ def _values(name: str, given: Any) -> LabelValues:
                 f"gives {name!r} the value {json.dumps(value)}. Give a whole number, a list of "
                 'them for a region, or a colour as "#rrggbb".'
             )
-        found.append(COLOUR + int(text[1:], 16) if text.startswith("#") else int(text))
-    return tuple(dict.fromkeys(found))
+        codes.append(COLOUR + int(text[1:], 16) if text.startswith("#") else int(text))
+    return tuple(dict.fromkeys(codes))
 
 
 # A mask's codes -> the classes or regions that a report takes.
@@ -186,10 +186,10 @@ _IS_COLOURED = (
 
 
 class Decoder:
-    """Its arrays are (channel, ...): one channel of classes, or one of 0 and 1 for each region."""
+    """Decodes masks to (channel, ...): one channel of classes, or one of 0 and 1 a region."""
 
     def __init__(self, labels: Labels, needs_void: bool = False, any_white: bool = False) -> None:
-        """`any_white` takes any one label beside 0 for the foreground of a binary task."""
+        """Set up the labels. `any_white` takes any one label beside 0 for a binary foreground."""
         self.labels, self._any_white = labels, any_white
         known, classes = labels.known, 2 if labels.regions else len(labels.names)
         self._known = known | set(labels.void)
@@ -229,21 +229,21 @@ class Decoder:
         return channels[0][None] if len(channels) == 1 else np.stack(channels)
 
     def empty(self, like: Array) -> Array:
-        """The prediction of nothing: background, and a miss where there is none."""
+        """Return an empty prediction: background, or the void label if there is no background."""
         return np.full_like(like, 0 if self._zero_is_nothing else self.void[0])
 
     def are_alike(self, first: int, second: int) -> bool:
-        """Whether two labels count for the same classes."""
+        """Tell whether two labels count for the same classes."""
         return all(row[0] == row[1] for row in self._rows([first, second], False))
 
     def by_name(self, mask: MaskFile) -> dict[int, int]:
-        """The label for each of the file's values, if it names them and all the names are known."""
+        """Map the file's values to labels by their segment names, if all of those are known."""
         names = {value: name.casefold() for value, name in mask.segments.items()}
         are_known = self.value_of.keys() >= set(names.values())
         return {value: self.value_of[name] for value, name in names.items()} if are_known else {}
 
     def _is_decoded(self, mask: MaskFile) -> bool:
-        """Whether each code up to the largest is its own class, which is quick to see."""
+        """Tell whether each code is its own class already, so that decoding can be skipped."""
         if self.has_colours or mask.segments or not mask.numbers or mask.codes.dtype != self._dtype:
             return False
         codes = list(range(int(mask.codes.max()) + 1))
@@ -260,18 +260,18 @@ class Decoder:
         ]
 
     def labels_of(self, mask: MaskFile, present: Array, is_truth: bool) -> list[int]:
-        """The label of each code that is present, by the first reading in which all are known."""
-        readings = list(self._readings(mask, present, is_truth))
-        if not readings:
+        """Return each present code's label, by the first interpretation that knows them all."""
+        candidates = list(self._candidates(mask, present, is_truth))
+        if not candidates:
             raise MaskError(_IS_COLOURED)
-        for values in readings:
+        for values in candidates:
             if self._known.issuperset(values):
                 return values
         if self.labels.others_are_void:
-            return readings[0]
-        raise MaskError(self._unknown(min(readings, key=lambda v: len(set(v) - self._known))))
+            return candidates[0]
+        raise MaskError(self._unknown(min(candidates, key=lambda v: len(set(v) - self._known))))
 
-    def _readings(self, mask: MaskFile, present: Array, is_truth: bool) -> Iterator[list[int]]:
+    def _candidates(self, mask: MaskFile, present: Array, is_truth: bool) -> Iterator[list[int]]:
         if self.has_colours:
             yield mask.colours[present].tolist()
         by_name = self.by_name(mask)
@@ -297,8 +297,8 @@ class Decoder:
         if self._white and len(unknown) > 2:
             return soft_values_message(unknown)
         fix = "Choose --classes, --labels or a --protocol that has it."
-        suspects = [max(values)] if self._white and unknown[0] in WHITES else unknown
-        if voids := [value for value in _USUAL_VOIDS if value in suspects]:
+        may_be_void = [max(values)] if self._white and unknown[0] in WHITES else unknown
+        if voids := [value for value in _USUAL_VOIDS if value in may_be_void]:
             fix += f" If {voids[0]} marks void, pass --ignore {voids[0]}."
         return f"has the unknown label {listed}. {self.labels.advice.get(unknown[0], fix)}"
 
@@ -330,7 +330,7 @@ def soft_values_message(values: list[int]) -> str:
 
 
 def label_sets(mask: MaskFile) -> list[frozenset[int]]:
-    """The labels in a mask, under each way to read it."""
+    """Return the set of labels in a mask, for each way to interpret its values."""
     _check_count(mask)
     if not mask.numbers:
         raise MaskError(_IS_COLOURED)

@@ -1,4 +1,4 @@
-"""A pair of files -> the arrays that a report takes."""
+"""Loads a pair of files into the arrays that a report takes."""
 
 import collections
 import math
@@ -35,7 +35,7 @@ _WHITE_IS_ONE = (
 
 
 class Placement(NamedTuple):
-    """How the axes of a loaded mask lie."""
+    """The spacing and orientation of a loaded mask's axes."""
 
     spacing: tuple[float, ...]
     unit: str  # "mm" or "pixels"
@@ -43,7 +43,7 @@ class Placement(NamedTuple):
     directions: Array | None  # A row for each, as `geometry.directions` has it.
 
     def voxel(self) -> tuple[float, str]:
-        """The volume of one, or for a picture its area, and the unit of that."""
+        """Return a voxel's volume, or a pixel's area, and its unit."""
         size = math.prod(self.spacing)
         if self.unit == "pixels":
             return size, "pixels"
@@ -51,7 +51,7 @@ class Placement(NamedTuple):
 
 
 class Opened(NamedTuple):
-    """The masks have one shape."""
+    """A pair's masks, aligned to one shape but not yet decoded."""
 
     masks: dict[str, MaskFile]  # The "truth", and the "pred" if there is one.
     placement: Placement
@@ -76,7 +76,7 @@ class Misfit(NamedTuple):
 
 
 class Loader(NamedTuple):
-    """For all classes at once or, with class files, for one."""
+    """Loads pairs of masks: for all classes at once or, with class files, for one."""
 
     decoder: Decoder
     of_class_files: Decoder
@@ -165,7 +165,7 @@ Result = TypeVar("Result")
 def read_ahead(
     work: Callable[[Item], Result], items: Sequence[Item], workers: int, title: str, unit: str
 ) -> Iterator[Result]:
-    """In order, and with a bar on a terminal. At most `workers` + 1 results wait in memory."""
+    """Yield `work` of each item in order, with a bar. At most `workers` + 1 results wait."""
     pool = ThreadPoolExecutor(workers, thread_name_prefix="deepml-reader")
     try:
         waiting = collections.deque(pool.submit(work, item) for item in items[: workers + 1])
@@ -188,15 +188,15 @@ _MOST_STRAY_LABELS = 8
 
 def find_labels(pairs: list[Pair], void: LabelValues, workers: int) -> Labels:
     paths = [path for pair in pairs for path in (pair.truth, pair.pred) if path]
-    readings = list(read_ahead(_label_sets, paths, workers, "Finding the labels", "file"))
+    candidates = list(read_ahead(_label_sets, paths, workers, "Finding the labels", "file"))
     # A grey palette may hold the labels or only show them. The other files tell which.
-    certain = frozenset(void).union(*(first for first, *others in readings if not others))
+    certain = frozenset(void).union(*(first for first, *others in candidates if not others))
     held = {
-        path: next((found for found in sets if found <= certain), sets[0]) - set(void)
-        for path, sets in zip(paths, readings, strict=True)
+        path: next((label_set for label_set in sets if label_set <= certain), sets[0]) - set(void)
+        for path, sets in zip(paths, candidates, strict=True)
     }
     values = set().union(*held.values())
-    if values <= {0, *WHITES} and all(len(found - {0}) < 2 for found in held.values()):
+    if values <= {0, *WHITES} and all(len(label_set - {0}) < 2 for label_set in held.values()):
         return labels.labels_from_values([1])
 
     fullest = max(held, key=lambda path: len(held[path]))

@@ -36,7 +36,7 @@ _UNITS = {
 
 
 class MaskError(ValueError):
-    """The message goes on from the file's name."""
+    """A fault in a mask file. The message is written to follow the file's name."""
 
 
 @contextlib.contextmanager
@@ -53,7 +53,7 @@ class MaskFile(NamedTuple):
     colours: Array
     has_palette: bool = False
     spacing: tuple[float, ...] | None = None  # In mm, along each axis of the codes.
-    # Each leads from three indices to mm rightward, forward and upward. They need not agree.
+    # Affines from voxel indices to mm rightward, forward and upward. They need not agree.
     transforms: Mapping[str, Array] = {}
     has_x_last: bool = False  # As ITK's arrays have it. nibabel's have it first.
     calibration: tuple[float, ...] = ()  # A TIFF's (z, y, x) in mm, which counts only on request.
@@ -103,7 +103,7 @@ def check_size(shape: Sequence[int]) -> None:
 
 
 def of_numbers(array: Array, slope: float = 1.0, intercept: float = 0.0) -> MaskFile:
-    """A voxel's label is slope * value + intercept."""
+    """Make a mask from an array of numbers. A voxel's label is slope * value + intercept."""
     if array.dtype.kind not in "biuf" or array.ndim < 2 or not array.size:
         raise MaskError(
             f"holds {array.dtype} of shape {array.shape}. Save a 2D or 3D array of labels."
@@ -121,7 +121,7 @@ def of_numbers(array: Array, slope: float = 1.0, intercept: float = 0.0) -> Mask
 
 
 def of_palette(indices: Array, palette: Array, is_gif: bool = False) -> MaskFile:
-    """The indices are the labels. But GIF, and tools that shrink a PNG, keep greys in a palette."""
+    """Make a mask from palette indices. In a grey palette, the greys may be the labels too."""
     colours = np.zeros(256, np.int64)
     colours[: len(palette)] = _packed(palette[:256])
     numbers, may_be_binary = [_BYTES], False
@@ -137,7 +137,7 @@ def of_palette(indices: Array, palette: Array, is_gif: bool = False) -> MaskFile
 
 
 def of_channels(array: Array) -> MaskFile:
-    """The last axis is grey or RGB, with or without alpha."""
+    """Make a mask from an array whose last axis is grey or RGB, with or without alpha."""
     if array.shape[-1] in (2, 4):
         array, alpha = array[..., :-1], array[..., -1]
         if (alpha != (np.iinfo(alpha.dtype).max if alpha.dtype.kind in "iu" else 1)).any():
@@ -168,7 +168,7 @@ def _packed(rgb: Array) -> Array:
 
 
 def _coded(array: Array) -> tuple[Array, Array]:
-    """(codes, the distinct values)"""
+    """Return a small code for each voxel, and the distinct values that the codes index."""
     is_turned = array.flags.f_contiguous
     runs = RunLengths(array.T if is_turned else array)
     values = np.unique(runs.heads)
@@ -192,7 +192,7 @@ def _whole(values: Array, slack: float) -> Array:
 
 
 class RunLengths:
-    """A mask has long runs of equal voxels, so work on the first of each costs almost nothing."""
+    """A run-length encoding of a mask, so that work is done once for each run."""
 
     def __init__(self, array: Array) -> None:
         flat, changes = array.ravel(), np.empty(array.size, bool)
@@ -202,10 +202,10 @@ class RunLengths:
         self.heads = flat.take(self.starts)
 
     def present(self) -> Array:
-        """The codes that occur."""
+        """Return the codes that occur."""
         return np.flatnonzero(np.bincount(self.heads))
 
     def filled(self, heads: Array) -> Array:
-        """The array in which each run has a new value."""
+        """Return the full array, with a new value for each run."""
         lengths = np.diff(self.starts, append=math.prod(self._shape))
         return heads.repeat(lengths).reshape(self._shape)

@@ -16,7 +16,7 @@ from deepml._warnings import warn
 
 
 class Naming(NamedTuple):
-    """Regular expressions. A file's key is its relative path, with slashes and without suffix."""
+    """The patterns that find ids in a file's key: its relative path, without the suffix."""
 
     id_pattern: str | None = None  # Finds the id in the name. Otherwise the key is the id.
     not_in_id: str | None = None  # Is taken out of the key first.
@@ -37,9 +37,9 @@ _ById = dict[str | None, list[_ListedFile]]
 def _list_masks(
     folder: Path, naming: Naming, ending: str, classes: Sequence[str] | None
 ) -> list[_ListedFile]:
-    found = sorted(_files(folder)) if folder.is_dir() else []
+    listed = sorted(_files(folder)) if folder.is_dir() else []
     boxes = ".xml", ".txt"
-    if all(file.suffix in JPEG_SUFFIXES for file in found) and any(
+    if all(file.suffix in JPEG_SUFFIXES for file in listed) and any(
         path.suffix.lower() in boxes for path in folder.rglob("*")
     ):
         raise ValueError(f"{folder} holds no masks, but XML or text. {ONLY_COCO}.")
@@ -51,7 +51,7 @@ def _list_masks(
         raise ValueError(f"{folder} {cause}.{advice}")
     files = [
         file
-        for file in found
+        for file in listed
         if file.key.endswith(ending)
         and not (naming.no_mask and re.search(naming.no_mask, file.key))
     ]
@@ -74,20 +74,20 @@ def _list_masks(
 
 
 def _group_by_id(files: list[_ListedFile], naming: Naming) -> _ById:
-    found: _ById = collections.defaultdict(list)
+    by_id: _ById = collections.defaultdict(list)
     for file in sorted(files, key=lambda file: (file.of_class, file.suffix in JPEG_SUFFIXES)):
         key = re.sub(naming.not_in_id, "", file.key) if naming.not_in_id else file.key
         stem, suffix = key.rpartition("/")[2], file.path.name[-len(file.suffix) :]
         texts = [key] if file.of_class else [stem, stem + suffix]
-        same = found[_first_match(naming.id_pattern, *texts) if naming.id_pattern else key]
+        same = by_id[_first_match(naming.id_pattern, *texts) if naming.id_pattern else key]
         # A JPEG beside a mask of its name is the photograph.
         if file.suffix not in JPEG_SUFFIXES or all(f.suffix in JPEG_SUFFIXES for f in same):
             same.append(file)
-    return dict(found)
+    return dict(by_id)
 
 
 def _without_seg(own: _ById, others: _ById) -> _ById:
-    """3D Slicer's a.seg.nrrd is the case a, unless the other side has an a.seg too."""
+    """Drop the ".seg" of 3D Slicer's a.seg.nrrd from ids, unless the other side has it too."""
     short = {name: name.removesuffix(".seg") for name in own.keys() - others.keys() if name}
     free = {name: bare for name, bare in short.items() if bare in others and bare not in own}
     return {free.get(name or "", name): files for name, files in own.items()}
@@ -113,7 +113,7 @@ def _files(folder: Path) -> Iterator[_ListedFile]:
 
 
 def _first_match(pattern: str, *texts: str) -> str | None:
-    """In the first text that matches: the pattern's groups, or without any the whole match."""
+    """Search the texts in turn. Return the first match's groups, or without any all of it."""
     for text in texts:
         if match := re.search(unicodedata.normalize("NFC", pattern), text):
             return "_".join(filter(None, match.groups())) or match[0] or None
@@ -129,7 +129,7 @@ _LISTED = 20
 
 
 class Pair(NamedTuple):
-    """With class files, a sample has one pair for each class."""
+    """A prediction and its truth. With class files, a sample has one pair for each class."""
 
     id: str
     pred: Path | None
@@ -155,7 +155,7 @@ def pair_files(
     missing: Missing,
     classes: Sequence[str] | None,
 ) -> Pairing:
-    """All faults are raised together.
+    """Pair the predictions with the truths by id. All faults are raised together.
 
     `classes` is None without class files, and empty if the truth's files name the classes.
     """
@@ -225,7 +225,7 @@ def pair_files(
 def _sides(
     preds: Sequence[Path], truth: Path, naming: Naming, classes: Sequence[str] | None
 ) -> tuple[_ById, _ById, Sequence[str]]:
-    """The truths, the predictions, and the classes of the class files."""
+    """Return the truths and the predictions by id, and the classes of the class files."""
     true = _list_masks(truth, naming, naming.truth_ending, classes)
     guessed = [file for folder in preds for file in _list_masks(folder, naming, "", classes)]
     if classes and not any(file.of_class for file in (*true, *guessed)):
@@ -239,7 +239,7 @@ def _sides(
 
 
 def warn_of_class_files(pairs: Sequence[Pair], classes: Collection[str]) -> None:
-    """Binary masks whose names recur from folder to folder, and are more than numbered."""
+    """Warn if the masks look like one file for each class: their names recur in each folder."""
     stems = collections.Counter(each.id.rpartition("/")[2] for each in pairs if "/" in each.id)
     shared = [stem for stem, folders in stems.items() if folders > 1]
     may_be_classes = len(classes) <= 2 or not set(shared).isdisjoint(classes)

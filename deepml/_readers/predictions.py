@@ -17,9 +17,9 @@ from deepml._readers.text import few_quoted
 from deepml._warnings import warn
 
 MOST_CLASSES = 32_768
-# As programs write one. With a leading zero or an unsigned exponent, as 01 or 3E10, it is a code.
+# A number as programs write it. 01 and 3E10 (leading zero, unsigned exponent) are codes.
 _NUMBER = re.compile(r"[+-]?(0|[1-9]\d{0,99})(\.\d*)?([eE][+-]\d\d?)?")
-# Of the rows that do not have the commonest prediction. An SVM's scores contradict far fewer.
+# A share of the rows without the commonest prediction. An SVM's scores contradict far fewer.
 _MOST_DISAGREEING = 0.2
 _ROUNDED = 1e-3  # A probability may lie this far outside [0, 1], as the metrics allow.
 
@@ -38,11 +38,11 @@ def classified(
     sheet: Sheet, truth: str, pred: str | None, scores: Sequence[str], positive: str | None
 ) -> Classified:
     columns = [sheet.filled(name) for name in (truth, pred) if name]
-    found = [set(column) for column in columns]
+    distinct = [set(column) for column in columns]
     positive = positive and positive.strip()
-    label_of = _labels_of(found[0], set().union(*found, [positive or ""]))
-    _check_labels(sheet, *({label_of[cell] for cell in cells} for cells in found))
-    labels = in_order({label_of[cell] for cells in found for cell in cells})
+    label_of = _labels_of(distinct[0], set().union(*distinct, [positive or ""]))
+    _check_labels(sheet, *({label_of[cell] for cell in cells} for cells in distinct))
+    labels = in_order({label_of[cell] for cells in distinct for cell in cells})
     by_label = _columns_of(labels, scores) if len(scores) > 1 else {}
     names = in_order({*labels, *by_label})
 
@@ -58,7 +58,7 @@ def classified(
             "--positive, or give --scores a column for each label."
         )
     number = {name: at for at, name in enumerate(names)}
-    code = {cell: number[label_of[cell]] for cells in found for cell in cells}
+    code = {cell: number[label_of[cell]] for cells in distinct for cell in cells}
     target, *guessed = (np.fromiter(map(code.__getitem__, each), np.int64) for each in columns)
     ordered = [by_label[name] for name in names] if by_label else scores
     stacked = np.stack([sheet.numbers[name] for name in ordered], 1) if scores else None
@@ -105,7 +105,7 @@ def on_a_scale(data: Classified, thresholds: Sequence[float]) -> tuple[Array, Sc
     elif is_one_a_label and (scores.min() >= 0 or scores.max() <= 0 or not is_probability):
         scale = "a scale of their own"
     elif scores.min() >= 0 and np.allclose(sums := scores.sum(1, keepdims=True), sums[0], 0.02):
-        scores, scale = scores / sums, "probabilities"  # Percentages, or votes.
+        scores, scale = scores / sums, "probabilities"  # Percentages, or counts.
     elif scores.min() >= 0:
         warn(
             f"The scores reach {scores.max():g}, so they are read as logits, but none is "
@@ -165,7 +165,7 @@ def _two_sides(names: list[str], positive: str) -> list[str]:
 
 
 def _check_the_side(sheet: Sheet, column: str, negative: str, positive: str) -> None:
-    """Refuse the negative label's column where its complement proves it, and else go by name."""
+    """Check that the scores are the positive label's: by a complement column, or by name."""
     sides, scores = {negative: column}, sheet.numbers[column]
     for other in sheet.header if sheet.path.is_file() else ():  # A pipe can be read only once.
         if _by_name([negative, positive], [column, other]) != sides | {positive: other}:
@@ -202,7 +202,7 @@ def _columns_of(labels: list[str], columns: Sequence[str]) -> dict[str, str]:
 
 
 def _by_name(labels: list[str], columns: Sequence[str]) -> dict[str, str] | None:
-    """A label ends its column's name, but for a shared ending or what follows the first number."""
+    """Find each label's column by the end of its name, after cutting any shared ending."""
     backwards = zip(*(column[::-1] for column in columns), strict=False)
     shared = "".join(x[0] for x in itertools.takewhile(lambda x: len(set(x)) == 1, backwards))
     cuts = range(len(shared.rstrip(string.digits)), -1, -1)  # No cut parts a number.
@@ -212,17 +212,18 @@ def _by_name(labels: list[str], columns: Sequence[str]) -> dict[str, str] | None
 
 
 def _by_ending(labels: list[str], stems: Mapping[str, str]) -> dict[str, str] | None:
-    """`stems` has a name for each column. One that is left over is of a class that no row has."""
+    """Match labels to the ends of the columns' `stems`. Leftovers are classes without a row."""
     plain = {column: folded(stem) for column, stem in stems.items()}
-    found = {}
+    column_of = {}
     for label in labels:
         ending = re.compile(rf"(?<!\d(?=\d)){re.escape(folded(label))}$")  # 11 does not end in 1.
         if not (fitting := [column for column, name in plain.items() if ending.search(name)]):
             return None
-        found[label] = min(fitting, key=lambda c: (len(stems[c]), not stems[c].endswith(label)))
-    start, used = stems[found[labels[0]]][: -len(labels[0])], set(found.values())
-    found = {stems[each].removeprefix(start): each for each in stems if each not in used} | found
-    return found if len(used) == len(labels) and len(found) == len(stems) else None
+        column_of[label] = min(fitting, key=lambda c: (len(stems[c]), not stems[c].endswith(label)))
+    start, used = stems[column_of[labels[0]]][: -len(labels[0])], set(column_of.values())
+    leftovers = {stems[each].removeprefix(start): each for each in stems if each not in used}
+    column_of = leftovers | column_of
+    return column_of if len(used) == len(labels) and len(column_of) == len(stems) else None
 
 
 def warn_of_disagreement(pred: Array, scores: Array) -> None:

@@ -21,11 +21,11 @@ _MISSING = re.compile(r"[#<-]?(n/?a|nan|null)>?", re.IGNORECASE)
 
 
 class Sheet(NamedTuple):
-    """Its columns go by the names that were asked for."""
+    """The columns of a CSV, under the names by which they were asked for."""
 
     path: Path
     header: list[str]
-    rows: Array  # The number of each, as a spreadsheet shows it.
+    rows: Array  # Each row's number, as a spreadsheet shows it.
     texts: dict[str | int, list[str]]
     numbers: dict[str | int, Array]
 
@@ -54,7 +54,7 @@ class Sheet(NamedTuple):
 
 
 def read(path: Path, texts: Sequence[str | int], numbers: Sequence[str] = ()) -> Sheet:
-    """A column is asked for by its name or its place. Empty rows are passed over."""
+    """Read columns, given by name or index, as text or as numbers. Empty rows are skipped."""
     with opened(path, "CSV") as file:
         pieces = _pieces(path, file, {folded(n) for n in (*texts, *numbers) if type(n) is str})
         first = next(pieces)
@@ -77,12 +77,12 @@ def read(path: Path, texts: Sequence[str | int], numbers: Sequence[str] = ()) ->
 
 
 def folded(name: str) -> str:
-    """A column's name, without what people write in several ways."""
+    """Normalise a column's name: without case, spaces and underscores."""
     return re.sub(r"[\s_]", "", _plain([name])[0]).casefold()
 
 
 def in_order(labels: Iterable[str]) -> list[str]:
-    """Whole numbers by their size, and then the others."""
+    """Sort labels: whole numbers by their size, and then the others."""
     return sorted(labels, key=lambda label: (len(label) if label.isdecimal() else math.inf, label))
 
 
@@ -98,7 +98,7 @@ def warn_of_spellings(labels: Iterable[str], kind: str) -> None:
 
 
 def _plain(cells: list[str]) -> list[str]:
-    """macOS stores an accent apart from its letter."""
+    """Strip the cells and compose their accents, which macOS stores apart from the letter."""
     if not "".join(cells).isascii():
         cells = [unicodedata.normalize("NFC", cell) for cell in cells]
     return list(map(str.strip, cells))
@@ -141,7 +141,7 @@ def _pieces(path: Path, file: TextIO, names: set[str]) -> Iterator[tuple[Array, 
 def _tidied(
     path: Path, header: list[str], rows: Array, piece: list[list[str]]
 ) -> tuple[Array, list[list[str]]]:
-    """As wide as the header, and without it, which joined files repeat, or empty rows."""
+    """Pad the rows to the header's width, and drop empty rows and repeats of the header."""
     width = len(header)
     is_even = set(map(len, piece)) == {width} and header not in piece
     if is_even and all(cells[0].strip() for cells in piece):
@@ -159,14 +159,14 @@ def _tidied(
 def _place(path: Path, header: list[str], name: str | int) -> int:
     if isinstance(name, int):
         return name
-    found = [at for at, each in enumerate(header) if each == name]
-    found = found or [at for at, each in enumerate(header) if folded(each) == folded(name)]
-    if len(found) > 1:
-        raise ValueError(f"{path} has {len(found)} columns named {name!r}. Rename all but one.")
-    if not found:
+    matches = [at for at, each in enumerate(header) if each == name]
+    matches = matches or [at for at, each in enumerate(header) if folded(each) == folded(name)]
+    if len(matches) > 1:
+        raise ValueError(f"{path} has {len(matches)} columns named {name!r}. Rename all but one.")
+    if not matches:
         there = few_listed([repr(each.strip()) for each in header if each.strip()], 40)
         raise ValueError(f"{path} has no column {name!r}, only {there}. {_FIRST_ROW}")
-    return found[0]
+    return matches[0]
 
 
 def _numbers(path: Path, name: str | int, rows: Array, cells: list[str]) -> Array:
