@@ -30,7 +30,7 @@ class Callbacks:
                 name = getattr(callback, "__name__", type(callback).__name__)
                 self._after_epoch[f"callbacks[{index}] ({name})"] = epoch or callback
             if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
-                # By class, so that others may come and go between a run and its resumption.
+                # Saved by class, so that other callbacks may be added or removed before resuming.
                 kind = type(callback).__name__
                 kinds[kind] += 1
                 self._stateful[f"{kind} {kinds[kind]}"] = callback

@@ -17,7 +17,7 @@ from deepml._files import check_version, locked, partials, replacing
 
 _FORMAT, _VERSION = "deepml checkpoint", 4
 _PARTS = "model", "criterion", "optimizer", "scheduler", "scaler"
-# What each version lacks of the next.
+# The keys that each version lacks, with the values to assume for them.
 _ADDED_AFTER: dict[int, dict[str, Any]] = {
     1: {"trained": {}, "callbacks": [{}]},
     2: {"switched": {}},
@@ -34,7 +34,7 @@ class Checkpoints:
         self._own: list[int] | None = None
 
     def open(self, resume: bool, run: contextlib.ExitStack) -> dict[str, Any] | None:
-        """Hold the folder until `run` closes. Return the checkpoint to go on from, if any."""
+        """Lock the folder until `run` closes. Return the checkpoint to resume from, if any."""
         self._last.parent.mkdir(parents=True, exist_ok=True)
         run.enter_context(locked(self._last.parent))
         checkpoint = None
@@ -42,14 +42,14 @@ class Checkpoints:
             checkpoint, self._own = _read(self._last), _checksums(self._last)
         self._refuse_other_runs()
         for partial in partials(self._last) + partials(self._best):
-            if not zipfile.is_zipfile(partial):  # A whole one stays until it has a successor.
+            if not zipfile.is_zipfile(partial):  # A complete one stays until it is replaced.
                 partial.unlink()
         return checkpoint
 
     def _refuse_other_runs(self) -> None:
-        found = _checksums(self._last)
-        if found not in (None, self._own) or (self._own is None and self._best.exists()):
-            advice = "Pass resume=True to go on with it, or choose" if found else "Choose"
+        on_disk = _checksums(self._last)
+        if on_disk not in (None, self._own) or (self._own is None and self._best.exists()):
+            advice = "Pass resume=True to go on with it, or choose" if on_disk else "Choose"
             raise FileExistsError(
                 f"{self._last.parent} holds another run's checkpoints. {advice} another "
                 "checkpoint_dir."

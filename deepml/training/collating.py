@@ -1,4 +1,4 @@
-"""What a user's `collate_fn` does with a batch's samples."""
+"""Detects whether a user's `collate_fn` reorders a batch's samples, or keeps them as a list."""
 
 import dataclasses
 import numbers
@@ -13,7 +13,7 @@ Marks = list[Any]
 
 
 class Watched:
-    """A `collate_fn` that gives (batch, whether rows changed places, whether it is the samples)."""
+    """Wraps a `collate_fn` to return (batch, whether it is reordered, whether it is a list)."""
 
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self._collate = collate
@@ -30,7 +30,7 @@ class Watched:
 
 
 def _reordered(before: list[Marks], after: list[Marks]) -> bool:
-    """Tell whether rows changed places, by the surviving field that best tells them apart."""
+    """Tell whether rows changed places, by the most distinctive field that was kept."""
     verdicts = [
         (len(set(old)), old == new)
         for old in before
@@ -60,7 +60,7 @@ def _columns(batch: Any, rows: int) -> Iterator[Marks]:
 
 
 def _mark(value: Any) -> Any:
-    """Return a text or the first number, which stacking and padding leave as it is."""
+    """Identify a value by its text or first number, which stacking and padding preserve."""
     if isinstance(value, Tensor | np.ndarray):
         readable = 0 not in value.shape and not getattr(value, "is_nested", False)
         return _mark(value[(0,) * value.ndim].item()) if readable else None

@@ -58,7 +58,7 @@ class MovingAverage:
         return {index: self._updates.get(key, 0) for index, key in enumerate(_weights(model))}
 
     def load(self, model: nn.Module, updates: dict[int, int]) -> None:
-        """Take the model's weights for the means. A tensor without a count is warm."""
+        """Start the means from the model's weights. A tensor without a count skips the warm-up."""
         for index, (key, tensor) in enumerate(_weights(model).items()):
             if self.decay is not None and (count := updates.get(index, sys.maxsize // 2)):
                 self.means[key], self._updates[key] = _wide(tensor).clone(), count
@@ -83,7 +83,7 @@ class MovingAverage:
 
     @contextlib.contextmanager
     def training(self, model: nn.Module) -> Iterator[None]:
-        """Span a call of `fit`. Weights that are loaded between calls replace the average."""
+        """Wrap a call of `fit`. Weights that are loaded between calls replace the average."""
         self._forget_if_replaced(model)
         self._left_as = {}
         try:

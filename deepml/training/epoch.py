@@ -43,7 +43,7 @@ class Phase:
         later: "Phase | None" = None,
         **sharding: bool,
     ) -> None:
-        """`later` is the validation that follows this phase, from the same `predict`."""
+        """Set up a phase. `later` is the validation that follows it, from the same `predict`."""
         self.metrics: Members = Members(metrics).to(processes.device)
         self.shards = Shards(loader, processes, indexed=self.metrics.wants_positions, **sharding)
         # With the validation's metrics, a clash shows before an epoch is spent.

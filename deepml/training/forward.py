@@ -68,7 +68,7 @@ class Forward(nn.Module):
         return torch.autocast(self._device.type, self._narrow)
 
     def forward(self, batch: Any, drawn: int | None = None) -> Step:
-        """`drawn` is how many samples the loader took for the batch."""
+        """Predict and check a batch. `drawn` is how many samples the loader took for it."""
         with self.precision():
             output = self._output(batch)
             inputs = self._inputs(batch)
@@ -128,7 +128,7 @@ class Forward(nn.Module):
 
 
 def _are_outputs(preds: list[Any] | tuple[Any, ...]) -> bool:
-    """A model's tuple of outputs may have as many items as the batch has samples."""
+    """Tell whether a tuple holds a model's several outputs, and not one item a sample."""
     return isinstance(preds, tuple) and all(
         isinstance(each, Tensor) and each.shape[:1] == (len(preds),) for each in preds
     )

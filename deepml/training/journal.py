@@ -82,7 +82,7 @@ def find_monitor(key: str | None, phases: Mapping[str, Members]) -> Monitor:
     keys = [f"{phase}_loss" for phase in phases]
     if key is None or key in keys:
         return Monitor(key or keys[min(1, len(keys) - 1)], higher_is_better=False)
-    found = None
+    owner = None
     for phase, metrics in phases.items():
         for name, metric in metrics.given.items():
             known = metrics.known_keys(name)
@@ -90,14 +90,14 @@ def find_monitor(key: str | None, phases: Mapping[str, Members]) -> Monitor:
             keys += own
             # The parts of another library's value are known only after the first epoch.
             if key in own or (known is None and key.startswith(f"{own[0]}/")):
-                found = name, metric
-    if found is None:
+                owner = name, metric
+    if owner is None:
         raise _unknown(key, keys)
-    higher_is_better = getattr(found[1], "higher_is_better", None)
+    higher_is_better = getattr(owner[1], "higher_is_better", None)
     if higher_is_better is None:
         raise ValueError(
             f"To monitor {key!r}, the Trainer has to know its direction. Set higher_is_better to "
-            f"True or False on the class of the metric {found[0]!r}."
+            f"True or False on the class of the metric {owner[0]!r}."
         )
     return Monitor(key, bool(higher_is_better))
 

@@ -44,7 +44,7 @@ class Loss:
         self.is_sum = option(self.criterion, "reduction", None) == "sum"
 
     def __call__(self, preds: Any, target: Any, samples: int) -> tuple[Tensor, Weight]:
-        """The batch's loss, and its weight in the epoch's. A weight of 0 comes with a loss of 0."""
+        """Return the batch's loss, and its weight in the epoch's. With a weight of 0 it is 0."""
         if not (isinstance(preds, Tensor) and isinstance(target, Tensor)):
             if self._from_torch:
                 raise TypeError(
@@ -196,7 +196,7 @@ class PaddingCheck:
 
 
 def _without_ignore_index(metric: nn.Module) -> Iterator[bool]:
-    """For each metric within that could ignore a label and does not, yield whether it is ours."""
+    """Yield, for each metric within that lacks an `ignore_index`, whether it is ours."""
     if isinstance(metric, StreamingMetric) and "ignore_index" in arguments.defaults(type(metric)):
         if metric._arguments.get("ignore_index") is None:
             yield not arguments.our_base(type(metric)).__module__.startswith("deepml._convert")

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-# The mode that a module's owner chose for training, or None for the usual one. It is kept beside
-# the model, which outlives its Trainer, because `eval()` wipes it from the model itself.
+# The mode that a user chose for a module in training, or None for the usual one. It is kept here
+# because `eval()` wipes it from the model, and the model may outlive its Trainer.
 _CHOSEN: weakref.WeakKeyDictionary[nn.Module, bool | None] = weakref.WeakKeyDictionary()
 
 
@@ -41,7 +41,7 @@ def enter_train_mode(model: nn.Module) -> None:
 
 
 def train_except(root: nn.Module, parts: list[nn.Module]) -> None:
-    root.train()  # It may hold more parts back by itself.
+    root.train()  # Its `train` may keep more parts in eval mode.
     set_modes(root, dict.fromkeys(parts, False))
 
 
@@ -68,7 +68,7 @@ def set_optimizer(optimizer: Any, training: bool) -> None:
 
 def _note_choices(model: nn.Module) -> None:
     for module, parent in _with_parents(model) if model.training else ():
-        # A dropout that is in eval mode with its trainable siblings was not singled out.
+        # A dropout in eval mode along with its trainable siblings was not put there on purpose.
         in_eval = (each for each in parent.children() if not each.training)
         around = parent.training and not any(map(_learns, in_eval))
         is_usual = module.training == _usual_mode(module, around)

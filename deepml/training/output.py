@@ -13,7 +13,7 @@ class Output:
 
     Samples are counted by `preds` if that is a tensor, or else by the inputs. So a target may be a
     list with one item an image. Target tensors that all have the batch's length are several
-    outputs. If a batch fits both readings, its `DataLoader` decides. Without one, a list of inputs
+    outputs. If a batch fits both ways, its `DataLoader` decides. Without one, a list of inputs
     is one item a sample, and a tuple is several inputs.
 
     Args:

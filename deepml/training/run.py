@@ -30,7 +30,7 @@ from deepml.training.stepping import Stepper
 
 
 class Passes:
-    """Starts the loader again whenever it runs out. `first` is the first pass's `set_epoch`."""
+    """Repeats a loader without end. `first` is the number of the first pass, for `set_epoch`."""
 
     def __init__(self, shards: Shards, first: int) -> None:
         self.shards = shards
@@ -96,7 +96,7 @@ class Run:
     _first: Switches = dataclasses.field(default_factory=dict)
 
     def open(self, path: Path, resume: bool, known: Folders, held: contextlib.ExitStack) -> None:
-        """Take up the run in a folder, which is ours until `held` closes."""
+        """Start or resume the run in a folder, which stays locked until `held` closes."""
         self.callbacks.check_storable()
         if (scheduler := self._parts()["scheduler"]) is not None:
             check_storable("the scheduler", scheduler.state_dict())
@@ -252,7 +252,7 @@ class Run:
             self.passes.seek(positions[rank % len(positions)], epochs_in(self.history))
         if rank < len(saved["random"]):
             for shards in self.loaders:
-                shards.start_workers()  # That draws a seed, which the first run did long ago.
+                shards.start_workers()  # That draws a seed, which the saved run had drawn already.
             randomness.restore(saved["random"][rank], self.processes.device, self._generators())
         modes.enter_eval_mode(self.model, self.stepper.optimizer)
 

@@ -53,7 +53,7 @@ class Schedule:
         self._optimizer: Any = None
 
     def start(self, given: Any, optimizer: Any, maximises: bool, plan: Plan) -> None:
-        """Take up a scheduler or a function that makes one, or refuse it."""
+        """Check and adopt a scheduler, or a function that makes one."""
         if optimizer is not self._optimizer:
             self._optimizer, self._first_rates = optimizer, dict[int, Any]()
         self.plan = plan
@@ -175,7 +175,7 @@ def _refuse_by_epochs(scheduler: Any, optimizer: Any, plan: Plan) -> None:
 
 
 def _only_rises(scheduler: Any, groups: list[dict[str, Any]], plan: Plan) -> bool:
-    """Try a copy of the scheduler, on a stand-in for its optimizer."""
+    """Tell whether the learning rate only rises, by stepping a copy of the scheduler."""
     if not isinstance(scheduler, stock.LRScheduler):
         return False
     kept: dict[int, Any] = {id(each): each for group in groups for each in group["params"]}

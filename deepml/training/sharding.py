@@ -80,7 +80,7 @@ class Shards:
         indexed: bool = False,
         by_steps: bool = False,
     ) -> None:
-        """`indexed` asks for the samples' places, and `by_steps` for passes that can be resumed."""
+        """Wrap a loader. `indexed` tracks the samples' indices, and `by_steps` allows resuming."""
         self.given = self.loader = cast(Any, loader)
         self.processes, self._training, self._by_steps = processes, training, by_steps
         self._names_rows: bool | None = None
@@ -169,7 +169,7 @@ class Shards:
                 if "collate_fn" in self._overrides:
                     item, reordered, listed = item
                     share = share._replace(reordered=reordered, listed=listed or None)
-                elif not self._collates_itself():  # torch's own lists nothing but texts.
+                elif not self._collates_itself():  # torch's collation lists only texts.
                     texts = isinstance(item, list | tuple) and all(map(_is_text, item))
                     share = share._replace(listed=texts)
             elif size and done == total and (samples := length(sampler)):
@@ -201,7 +201,7 @@ class Shards:
         all_have_one = self.processes.all(batch is not None)
         while batch and all_have_one:
             earlier: Batch = batch
-            if self._by_steps:  # To look ahead would spoil the position for a checkpoint.
+            if self._by_steps:  # Looking ahead would put a checkpoint at the wrong position.
                 yield earlier
             batch = next(batches, None)
             all_have_one = self.processes.all(batch is not None)
@@ -226,7 +226,7 @@ class Shards:
 
     @contextlib.contextmanager
     def preview(self) -> Iterator[Iterable[Any]]:
-        """Lend the user's batches, sparing a generator, persistent workers and the random state."""
+        """Yield batches to look at, without using up a generator, workers or the random state."""
         loader, state = self.given, randomness.capture(self.processes.device, self.generators())
         if getattr(loader, "persistent_workers", False):
             loader = copy.copy(loader)
@@ -240,7 +240,7 @@ class Shards:
 
     @property
     def has_workers(self) -> bool:
-        """Whether persistent workers are running. Only their start draws a seed."""
+        """Tell whether persistent workers are running. Only their start draws a seed."""
         return getattr(self.loader, "persistent_workers", False) and bool(
             self.loader._iterator is not None
         )
@@ -297,7 +297,7 @@ class Shards:
         return type(batcher) is data.BatchSampler and type(sampler) in _STANDARD_SAMPLERS
 
     def without_padding(self, share: Share) -> Any:
-        """Load a batch again."""
+        """Load a batch again, without the samples that only pad the shard."""
         loader = self.given
         return loader.collate_fn([loader.dataset[index] for index in share.indices[: share.real]])
 

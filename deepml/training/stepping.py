@@ -71,7 +71,7 @@ class Stepper:
 
     @property
     def completes_group(self) -> bool:
-        """Whether the next batch ends in a step."""
+        """Tell whether the next batch ends in an optimizer step."""
         return self._batches + 1 == self.accumulation
 
     @property

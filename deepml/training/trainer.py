@@ -235,7 +235,7 @@ class Trainer:
 
         try:
             modes.enter_train_mode(self.model)
-            # What the criterion's owner has put in eval mode stays so.
+            # Parts of the criterion that the user has put in eval mode stay so.
             modes.train_except(forward, [each for each in forward.modules() if not each.training])
             modes.set_optimizer(self.optimizer, training=True)
             with torch.enable_grad():
@@ -304,7 +304,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[Forward]:
-        """Lend the model with the first process's weights, averaged if there is an average."""
+        """Yield the forward pass with rank 0's weights, averaged if there is an average."""
         forward = self._forward()
         self._processes.copy_from_first([*forward.parameters(), *forward.buffers()])
         self._processes.copy_from_first(self._average.means.values())
