@@ -9,7 +9,7 @@ from deepml._kernels.jit import Array
 
 
 def best_matching(rows: Array, columns: Array, iou: Array) -> Array:
-    """The IoUs of the matching with the most pairs, and among those with the most IoU."""
+    """Return the IoUs of the matching with the most pairs, and among those the most IoU."""
     alone = (np.bincount(rows)[rows] == 1) & (np.bincount(columns)[columns] == 1)
     if alone.all():
         return iou
@@ -29,7 +29,7 @@ def best_matching(rows: Array, columns: Array, iou: Array) -> Array:
 def _assign(
     ends: Array, rows: Array, columns: Array, costs: Array, width: int, chosen: Array
 ) -> None:
-    """Gives each row a pair. A search touches only what it reaches, so its cost stays local."""
+    """Assign each row a column, by shortest augmenting paths that visit only nearby pairs."""
     price, distance = np.zeros(width), np.zeros(width)
     holder, via = np.full(width, -1), np.full(width, -1)
     seen_by, settled_by = np.full(width, -1), np.full(width, -1)

@@ -18,7 +18,7 @@ WORTH_COMPILING = 2**16
 # Small batches win it back too, if there are enough of them.
 _LONG_STREAM = 64 * WORTH_COMPILING
 _scores_so_far = 0
-# That of torch 2.8. Earlier ones cannot compile our kernels.
+# The version that torch 2.8 ships. Earlier ones cannot compile our kernels.
 _OLDEST_TRITON = "3.4"
 
 # Returns DEEPML_KERNEL as it is stored. `os.environ.get` would take a tenth of a small update.
@@ -40,14 +40,14 @@ def active_kernel(device: torch.device | str = "cpu") -> str:
 
 
 def is_long_stream(scores: int) -> bool:
-    """Whether the small batches so far, with one of so many scores, are worth compiling for."""
+    """Add a small batch's scores to the total, and tell whether compiling now pays off."""
     global _scores_so_far
     _scores_so_far += scores
     return _scores_so_far >= _LONG_STREAM
 
 
 def suits_numba(scores: Tensor) -> bool:
-    """For sums of floats, whose last digits must not depend on what ran before."""
+    """Tell whether to sum floats with numba. Earlier batches play no part, so digits repeat."""
     forced, is_large = forced_kernel(), scores.numel() >= WORTH_COMPILING
     return on_host(scores) and choose(forced, scores.device, is_large) == "numba"
 

@@ -1,4 +1,4 @@
-"""Detections matched by COCO's rules, and the objects of label maps."""
+"""Matches detections to objects by COCO's rules, and computes average precision."""
 
 from typing import NamedTuple
 
@@ -21,26 +21,26 @@ class Matches(NamedTuple):
     places: Array  # For each object, a number that changes if it moves.
 
 
-def match(found: Objects, true: Objects, classes: int, thresholds: Array, cap: int) -> Matches:
-    (groups, order), (true_groups, objects) = (_grouped(side, classes) for side in (found, true))
+def match(preds: Objects, true: Objects, classes: int, thresholds: Array, cap: int) -> Matches:
+    (groups, order), (true_groups, objects) = (_grouped(side, classes) for side in (preds, true))
     marks = np.empty(len(order), np.int32)
     first, ends = np.zeros((2, len(order) + 1), np.int64)
-    scores = found.scores.astype(np.float64)
+    scores = preds.scores.astype(np.float64)
     count = _rank(groups, order, scores, cap, true_groups, marks, first, ends)
     kept, marks = order[:count], marks[:count].copy()
     pairs = _Pairs(kept, first, ends, objects)
-    iou, areas, true_areas, places = _measure_pairs(found, true, pairs)
+    iou, areas, true_areas, places = _measure_pairs(preds, true, pairs)
 
     object_marks = np.zeros(len(objects), np.int32)
     _mark(true.labels, true_areas, object_marks)
-    _mark(found.labels[kept], areas[kept], marks)
+    _mark(preds.labels[kept], areas[kept], marks)
     outcomes = np.zeros((count, len(thresholds)), np.uint8)
     count = _greedy(*pairs[1:], iou, object_marks, true.crowd, thresholds, marks, outcomes)
     return Matches(kept, marks, outcomes[:count].copy(), object_marks, places)
 
 
 def _grouped(side: Objects, classes: int) -> tuple[Array, Array]:
-    """A number for each image and class, ascending, and the places of what has them."""
+    """Sort objects by image and class. Return their group numbers, and their indices."""
     count = len(side.labels)  # Unique keys need no stable sort, which is several times slower.
     keys = np.sort((side.image * classes + side.labels) * count + np.arange(count))
     groups = keys // (count or 1)
@@ -58,7 +58,7 @@ def _rank(
     first: Array,
     ends: Array,
 ) -> int:
-    """Leaves each group's best in `order`, fills in the rest of their `Pairs`, and counts them."""
+    """Keep each group's best `cap` detections in `order`, fill in `_Pairs`, and count them."""
     count = rank = low = high = 0
     for at in range(len(groups)):
         if not at or groups[at] != groups[at - 1]:
@@ -101,7 +101,7 @@ def _greedy(
     marks: Array,
     outcomes: Array,
 ) -> int:
-    """Gives each detection that matches a row of `outcomes`, and counts them."""
+    """Match detections greedily, write a row of `outcomes` for each match, and count those."""
     taken = np.zeros((len(objects), len(thresholds)), np.uint8)  # A bit for each range of sizes.
     near, near_iou, matched = np.empty(len(objects), np.int64), np.empty(len(objects)), 0
     for detection in range(len(marks)):
@@ -145,22 +145,22 @@ class _Pairs(NamedTuple):
 
 
 def _measure_pairs(
-    found: Objects, true: Objects, pairs: _Pairs
+    preds: Objects, true: Objects, pairs: _Pairs
 ) -> tuple[Array, Array, Array, Array]:
     """Return the pairs' IoUs, both sides' areas, and for each object a number for where it lies."""
     iou = np.empty(pairs.ends[len(pairs.kept)])
-    if found.masks:
-        own, other = _Packed.of(found.masks), _Packed.of(true.masks)
+    if preds.masks:
+        own, other = _Packed.of(preds.masks), _Packed.of(true.masks)
         _of_masks(own, other, true.crowd, pairs, iou)
         places = np.hypot(other.area, other.skipped)
         return iou, own.area, np.where(np.isnan(true.area), other.area, true.area), places
-    _of_boxes(found.boxes, true.boxes, true.crowd, *pairs, iou)
-    return iou, found.area, true.area, np.sqrt(true.boxes**2 @ _UNLIKE_WEIGHTS)
+    _of_boxes(preds.boxes, true.boxes, true.crowd, *pairs, iou)
+    return iou, preds.area, true.area, np.sqrt(true.boxes**2 @ _UNLIKE_WEIGHTS)
 
 
 @jit.part
 def _iou(shared: float, area: float, true_area: float, crowd: bool) -> float:
-    """In pycocotools' order of operations: an IoU on a threshold turns on its last bit."""
+    """Compute an IoU in pycocotools' order of operations, since the last bit can decide a match."""
     return shared / (area if crowd else area + true_area - shared) if shared else 0.0
 
 
@@ -211,7 +211,7 @@ class _Packed(NamedTuple):
 
 @jit.loop
 def _pack(mask: Array, words: Array) -> tuple[int, int, int]:
-    """Gives the first and the stop of the words that hold pixels, and the number of those."""
+    """Pack a mask into words. Return the range of nonempty words, and the number of pixels."""
     whole, rest = len(mask) // 64, np.zeros(64, np.uint8)
     for at in range(whole):
         words[at] = ~equal_bits(mask, 64 * at, 0)
@@ -258,7 +258,7 @@ def average_precision(
     objects: Array,
     out: Array,
 ) -> None:
-    """Adds each threshold's sum over the 101 points of recall to `out` (rows,).
+    """Add each threshold's sum over the 101 points of recall to `out` (rows,).
 
     Detections come by falling score. `weights` is (images, rows), and `objects` (rows,).
     """
@@ -284,12 +284,10 @@ def average_precision(
                 if outcome & 1 and sign < 0 and read_at[step] != breaks:
                     read_at[step] = breaks
                     for row in range(rows):
-                        found, best = hits[step, row], envelope[step, row]
-                        reached = _reached(found / objects[row])
+                        tp, best = hits[step, row], envelope[step, row]
+                        reached = _reached(tp / objects[row])
                         out[row] += best * (points[step, row] - reached)
-                        precision = found / np.int32(
-                            max(found + false[step, row] + unmatched[row], 1)
-                        )
+                        precision = tp / np.int32(max(tp + false[step, row] + unmatched[row], 1))
                         envelope[step, row] = precision if precision > best else best
                         points[step, row] = reached
                 if outcome & 1:
@@ -306,6 +304,6 @@ def average_precision(
 
 @jit.part
 def _reached(recall: float) -> float:
-    """The last point of `linspace(0, 1, 101)` up to it. Some lie a bit above their hundredth."""
+    """Return the index of the last point of `linspace(0, 1, 101)` that a recall reaches."""
     nearest = np.rint(recall * 100)
     return nearest - 1 if nearest * 0.01 > recall else nearest

@@ -1,4 +1,4 @@
-"""Entry-by-entry readings of a batch, in torch operations that never make the host wait."""
+"""Decodes a batch entry by entry, in torch operations that never make the host wait."""
 
 import functools
 import math
@@ -72,14 +72,14 @@ def _codes(labels: Tensor, classes: int, voids: Sequence[int], dtype: torch.dtyp
         return torch.from_numpy(codes)
     labels = labels.long()
     is_class = (labels >= 0) & (labels < classes) if classes else labels >= 0
-    found = labels.to(dtype).where(is_class, BAD)
+    result = labels.to(dtype).where(is_class, BAD)
     for label in voids:
-        found.masked_fill_(labels == label, VOID)
-    return found
+        result.masked_fill_(labels == label, VOID)
+    return result
 
 
 def argmax(scores: Tensor) -> Tensor:
-    """(N, C, P) -> (N, 1, P): the first best class, or NAN."""
+    """Return the first best class (N, 1, P) of scores (N, C, P), or NAN."""
     if scores.element_size() < 2:
         scores = scores.float()
     samples, classes, pixels = scores.shape
@@ -98,12 +98,12 @@ def argmax(scores: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=256)
 def _run_length(pixels: int) -> int:
-    """A divisor whose running maxima fit the cache, and that leaves work for several threads."""
+    """Pick a divisor of the pixels that fits the cache, and leaves work for several threads."""
     return next((run for run in range(min(8192, pixels), 63, -1) if pixels % run == 0), pixels)
 
 
 def top_k_hits(scores: Tensor, target: Tensor, k: int) -> Tensor:
-    """The target itself where it ranks among the first k classes, else VOID or NAN."""
+    """Return the target where it ranks among the first k classes, and otherwise VOID or NAN."""
     scores = widen(scores)
     own = scores.gather(1, target.clamp(min=0))
     k = min(k, scores.shape[1])
@@ -114,7 +114,7 @@ def top_k_hits(scores: Tensor, target: Tensor, k: int) -> Tensor:
 
 
 def predictions(batch: Batch, target: Tensor) -> Tensor:
-    """The predicted codes, (readings, N, channels, P). Only binary tasks have two readings."""
+    """Return the predicted codes (interpretations, N, channels, P). Only binary tasks have two."""
     plan, preds = batch.plan, batch.preds
     if not plan.scores:
         labels = predicted_labels(preds, plan)
@@ -128,7 +128,7 @@ def predictions(batch: Batch, target: Tensor) -> Tensor:
 
 
 def cuts(settings: Settings, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return (reading, 1 or channels, 1): a score above its cut is positive."""
+    """Return the cuts (interpretation, 1 or channels, 1), above which a score is positive."""
     if len(settings.thresholds) == 1 and device.type == "cuda":
         # A tensor that is cached during a graph's warm-up would be left in that graph's memory.
         both = [
@@ -173,7 +173,7 @@ def outside_unit(scores: Tensor) -> Tensor:
 
 
 def flags(batch: Batch, target: Tensor, predicted: Tensor) -> Tensor:
-    """(N, FLAGS), from the codes of the targets and of one reading's predictions."""
+    """Count the flags (N, FLAGS), from the targets' codes and one set of predicted codes."""
     counted = target >= 0
     marks = [target == BAD, counted & (predicted == BAD), counted & (predicted == NAN)]
     if batch.plan.binary and batch.plan.scores:
@@ -183,5 +183,5 @@ def flags(batch: Batch, target: Tensor, predicted: Tensor) -> Tensor:
 
 
 def count_true(marks: Tensor) -> Tensor:
-    """Sums the last dimension. The narrow accumulator spares a CPU a copy in int64."""
+    """Sum the last dimension. The narrow accumulator spares a CPU a copy in int64."""
     return marks.sum(-1, dtype=torch.int32 if marks.shape[-1] < 2**31 else None).long()

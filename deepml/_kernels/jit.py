@@ -19,17 +19,17 @@ _DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:
 
 
 def part(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Only compiled code calls it, and leaving out its wrapper shortens the first compilation."""
+    """Compile a helper that only compiled code calls. Without a wrapper it compiles faster."""
     return numba.njit(function, no_cpython_wrapper=True, fastmath=False, **_OPTIONS)
 
 
 def bare_part(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A part that makes and returns no array. It counts no references, which is atomic and slow."""
+    """Compile a helper that makes and returns no array, without slow reference counting."""
     return numba.njit(function, no_cpython_wrapper=True, fastmath=False, _nrt=False, **_OPTIONS)
 
 
 def loop(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Python calls it. Its float sums may be reordered, which lets them vectorise.
+    """Compile a loop that Python calls. Its float sums may be reordered, so they vectorise.
 
     It must return no array: numba runs Python code to hand one over, and Ctrl-C there can crash.
     """

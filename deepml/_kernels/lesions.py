@@ -18,7 +18,7 @@ from deepml._kernels.surfaces.elements import Surface, mixed_corners
 
 
 class Components(NamedTuple):
-    """A run is a stretch of voxels within a word. Runs ascend, and a place is `64 * word + bit`."""
+    """Connected components, as runs of voxels within a word, by their start `64 * word + bit`."""
 
     starts: Array
     lengths: Array  # uint8
@@ -27,7 +27,7 @@ class Components(NamedTuple):
 
     @classmethod
     def of(cls, mask: Mask, grid: Grid) -> "Components":
-        """Voxels are connected if they share a face, an edge or a corner."""
+        """Find a mask's components. Voxels are connected if they share a face, edge or corner."""
         starts, lengths = _runs(mask)
         y, z, of_run = grid.y_step, grid.plane, np.arange(len(starts))
         # Touching goes both ways, so a run looks only at its own row and later ones.
@@ -35,7 +35,7 @@ class Components(NamedTuple):
         return cls(starts, lengths, of_run, _join(starts, lengths, steps, of_run))
 
     def restricted_to(self, mask: Mask) -> "Components":
-        """A part of these components' voxels, under the same numbers."""
+        """Restrict the components to a mask that lies within them, keeping their numbers."""
         starts, lengths = _runs(mask)
         around = self.starts.searchsorted(starts, "right") - 1
         return Components(starts, lengths, self.of_run[around], self.number)
@@ -44,7 +44,7 @@ class Components(NamedTuple):
         return np.bincount(self.of_run, self.lengths, self.number)
 
     def masks(self, groups: Iterable[Array]) -> Iterator[Mask]:
-        """The union of each group of components."""
+        """Yield the mask of each group of components."""
         order = self.of_run.argsort(kind="stable")
         bounds = np.append(0, np.bincount(self.of_run).cumsum())
         for group in groups:
@@ -53,12 +53,12 @@ class Components(NamedTuple):
             yield merged(starts // 64, ALL >> 64 - lengths << (starts % 64).astype(np.uint64))
 
     def overlaps(self, other: "Components") -> tuple[Array, Array, Array]:
-        """The pairs of components that overlap, in ascending order, and their shared voxels."""
+        """Return the overlapping pairs of components, in ascending order, and their voxels."""
         no_room = np.empty((2, 0), np.int64)
-        found = np.empty((2, _meet(*self[:3], *other, *no_room)), np.int64)
-        _meet(*self[:3], *other, *found)
-        pairs, of_meeting = np.unique(found[0], return_inverse=True)
-        return pairs // other.number, pairs % other.number, np.bincount(of_meeting, found[1])
+        meetings = np.empty((2, _meet(*self[:3], *other, *no_room)), np.int64)
+        _meet(*self[:3], *other, *meetings)
+        pairs, of_meeting = np.unique(meetings[0], return_inverse=True)
+        return pairs // other.number, pairs % other.number, np.bincount(of_meeting, meetings[1])
 
 
 def _runs(mask: Mask) -> tuple[Array, Array]:
@@ -82,7 +82,7 @@ def _find_runs(at: Array, bits: Array, starts: Array, lengths: Array) -> None:
 
 @jit.loop
 def _join(starts: Array, lengths: Array, steps: Array, parents: Array) -> int:
-    """Union-find, in which a root is its component's first run. Leaves the components' numbers."""
+    """Join touching runs by union-find. Leave their components in `parents`, and count those."""
     for step in steps:
         first = 0
         for own in range(len(starts)):
@@ -121,7 +121,7 @@ def _meet(
     pairs: Array,
     voxels: Array,
 ) -> int:
-    """Counts the stretches in which one pair of components meets, and lists them if it has room."""
+    """Count the stretches where two components overlap, and list them if there is room."""
     count = own = other = 0
     last = -1
     while own < len(starts) and other < len(other_starts):
@@ -142,7 +142,7 @@ def _meet(
 
 
 def dilate(mask: Mask, grid: Grid, times: int) -> Mask:
-    """In 2D, that is the 8 pixels around a pixel."""
+    """Dilate a mask `times` times. In 2D, a step adds the 8 pixels around a pixel."""
     y, z = grid.y_step, grid.plane
     for _ in range(min(times, sum(grid.shape))):
         at, bits = mask
@@ -171,11 +171,11 @@ def _inside(mask: Mask, grid: Grid) -> Mask:
 
 
 class Lesions(NamedTuple):
-    """One region under the rule of BraTS 2023. A lesion is found if any component serves it."""
+    """One region's lesions by the rule of BraTS 2023. One is detected if a component reaches it."""
 
     predicted: Components
     true: Components
-    found: Array  # The numbers of the lesions that are kept and found.
+    detected: Array  # The numbers of the lesions that are kept and detected.
     serving: list[Array]  # For each of those, the predicted components.
     dice: Array  # For each of those.
     dropped: int  # For being too small.
@@ -183,25 +183,25 @@ class Lesions(NamedTuple):
     false_alarms: int
 
     def hd95(self, grid: Grid) -> list[float]:
-        """In no order. One huge component may serve all lesions, and is then read only once."""
+        """Return the detected lesions' HD95, in any order. A shared prediction is read once."""
         served = collections.defaultdict(list)
         for components, truth in zip(
-            self.serving, self.true.masks(self.found[:, None]), strict=True
+            self.serving, self.true.masks(self.detected[:, None]), strict=True
         ):
             served[components.tobytes()].append(truth)
         predictions = self.predicted.masks(np.frombuffer(key, np.int64) for key in served)
-        found = []
+        distances = []
         for prediction, truths in zip(predictions, served.values(), strict=True):
             if len(truths) > 1:
-                found += hausdorff(prediction, truths, grid, 0.95)
+                distances += hausdorff(prediction, truths, grid, 0.95)
             else:
                 (both,) = pair_distances([(prediction, truths[0])], grid, corners=True)
-                found.append(both.hausdorff(95, "deepmind"))
-        return found
+                distances.append(both.hausdorff(95, "deepmind"))
+        return distances
 
 
 def sample_lesions(sample: Sample, dilation: int, min_volume: float) -> dict[int, Lesions]:
-    """For each class that is in either mask."""
+    """Match the lesions of each class that is in either mask, and cache the result."""
     if (key := ("lesions", dilation, min_volume)) not in sample.memo:
         sample.memo[key] = {
             label: match_by_dilation(*pair, sample.grid, dilation, min_volume)
@@ -223,16 +223,16 @@ def match_by_dilation(
     predicted_sizes = np.bincount(lesions, predicted.sizes()[components], true.number)
     hit, _, voxels = true.overlaps(predicted)
     shared = np.bincount(hit, voxels, true.number)
-    (found,) = (kept & (predicted_sizes > 0)).nonzero()
-    bounds = zip(lesions.searchsorted(found), lesions.searchsorted(found + 1), strict=True)
+    (detected,) = (kept & (predicted_sizes > 0)).nonzero()
+    bounds = zip(lesions.searchsorted(detected), lesions.searchsorted(detected + 1), strict=True)
     return Lesions(
         predicted,
         true,
-        found,
+        detected,
         serving=[components[start:stop] for start, stop in bounds],
-        dice=2 * shared[found] / (predicted_sizes + true_sizes)[found],
+        dice=2 * shared[detected] / (predicted_sizes + true_sizes)[detected],
         dropped=int((~kept).sum()),
-        missed=int(kept.sum()) - len(found),
+        missed=int(kept.sum()) - len(detected),
         false_alarms=predicted.number - len(np.unique(components)),
     )
 
@@ -240,7 +240,7 @@ def match_by_dilation(
 def match_one_to_one(
     prediction: Mask, truth: Mask, grid: Grid, least_iou: float
 ) -> tuple[int, int, int]:
-    """The numbers of matches, false alarms and misses, when the best IoU is matched first."""
+    """Count the matches, false alarms and misses, when the best IoU is matched first."""
     predicted, true = Components.of(prediction, grid), Components.of(truth, grid)
     guesses, lesions, shared = predicted.overlaps(true)
     iou = shared / (predicted.sizes()[guesses] + true.sizes()[lesions] - shared)
@@ -266,7 +266,7 @@ _SIDES = 4, 16
 
 
 class _Cubes(NamedTuple):
-    """A place is `64 * word + bit`. The smallest cubes are the elements themselves."""
+    """A surface's elements, gathered into cubes. A place is `64 * word + bit`."""
 
     places: Array
     weights: Array
@@ -278,8 +278,8 @@ class _Cubes(NamedTuple):
     @classmethod
     def of(cls, surface: Surface) -> "_Cubes":
         marks = np.unpackbits(surface.bits.view(np.uint8), bitorder="little").view(bool)
-        found = np.flatnonzero(marks)
-        places = 64 * surface.at[found >> 6] + (found & 63)
+        set_bits = np.flatnonzero(marks)
+        places = 64 * surface.at[set_bits >> 6] + (set_bits & 63)
         return cls(places, surface.areas[surface.codes[: len(places)]])
 
     def gathered(self, side: int, grid: Grid) -> "_Cubes":
@@ -301,7 +301,7 @@ class _Cubes(NamedTuple):
 
 
 def hausdorff(large: Mask, small: Sequence[Mask], grid: Grid, share: float) -> list[float]:
-    """By the convention "deepmind"."""
+    """Return the Hausdorff percentile between `large` and each of `small`, as DeepMind has it."""
     surface, others = mixed_corners(large, grid), [mixed_corners(mask, grid) for mask in small]
     levels = [_Cubes.of(surface)]
     for side in _SIDES:
@@ -320,13 +320,13 @@ def _reaching(levels: list[_Cubes], other: Surface, grid: Grid, share: float) ->
     wanted = share * (1 - ROUNDING) * levels[-1].weights.sum()
     for cubes in reversed(levels):
         distances, weights = _distances(cubes.places[chosen], other, grid), cubes.weights[chosen]
-        found = Directed.of(distances, weights).at_weight(wanted)
+        estimate = Directed.of(distances, weights).at_weight(wanted)
         if cubes.radius:
             # An element may be a radius off its centre, and the percentile a radius off this one.
-            nearer, further = (sign * (distances - found) > 2 * cubes.radius for sign in (-1, 1))
+            nearer, further = (sign * (distances - estimate) > 2 * cubes.radius for sign in (-1, 1))
             wanted -= weights[nearer].sum()
             chosen = cubes.opened(chosen[~(nearer | further)])
-    return found
+    return estimate
 
 
 def _distances(places: Array, other: Surface, grid: Grid) -> Array:

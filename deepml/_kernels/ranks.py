@@ -13,7 +13,7 @@ from deepml._batch.devices import on_host, wide_float
 
 
 class Levels(NamedTuple):
-    """For each class (a row) and each level that may hold positives (a column)."""
+    """A ranking's counts, with a row for each class and a column for each level of score."""
 
     positives: Tensor  # at this level
     negatives: Tensor  # at this level
@@ -22,7 +22,7 @@ class Levels(NamedTuple):
     all_negatives: Tensor  # one for each class
 
     def mean(self, values: Tensor) -> Tensor:
-        """Over each class's positives."""
+        """Average the levels' values over each class's positives."""
         weighted = (self.positives * values).where(self.positives > 0, 0)
         return weighted.sum(1) / self.positives.sum(1)
 
@@ -37,7 +37,7 @@ def _sort(scores: Tensor) -> Tensor:
 
 
 def levels_of_scores(scores: Tensor, positive: Tensor, negative: Tensor) -> Levels:
-    """One level for each positive of (C, M) scores. No shape depends on values off the CPU."""
+    """Make a level for each positive of scores (C, M). Off the CPU, no shape depends on values."""
     entries = scores.shape[1]
     all_positives, all_negatives = positive.sum(1, keepdim=True), negative.sum(1, keepdim=True)
     # Entries of the other kind sink to the bottom, and the clamps below take them out again.
@@ -54,7 +54,7 @@ def levels_of_scores(scores: Tensor, positive: Tensor, negative: Tensor) -> Leve
 
 
 def levels_of_weighted_scores(scores: Tensor, positives: Tensor, negatives: Tensor) -> Levels:
-    """One level for each of (C, M) scores, from its weight as a positive and as a negative."""
+    """Make a level for each score (C, M), given its weights as a positive and as a negative."""
     falling, order = scores.neg().nan_to_num_(0, torch.inf, -torch.inf).sort(1)
     positives, negatives = positives.gather(1, order), negatives.gather(1, order)
     tp, fp = (torch.nn.functional.pad(part.cumsum(1), (1, 0)) for part in (positives, negatives))
@@ -64,7 +64,7 @@ def levels_of_weighted_scores(scores: Tensor, positives: Tensor, negatives: Tens
 
 
 def levels_of_histogram(negatives: Tensor, positives: Tensor) -> Levels:
-    """From (C, bins) counts in rising order of score."""
+    """Make the levels from counts (C, bins) in rising order of score."""
     negatives, positives = negatives.flip(1), positives.flip(1)
     fp = negatives.cumsum(1)
     return _levels(positives, negatives, positives.cumsum(1), fp, fp[:, -1:])
@@ -79,7 +79,7 @@ def average_precision(levels: Levels) -> Tensor:
 
 
 def average_precision_bounds(levels: Levels, lightest: float) -> tuple[Tensor, Tensor]:
-    """Over all orders and ties inside each level.
+    """Bound the average precision over all orders and ties inside each level.
 
     At best, its positives tie with each other ahead of its negatives. At worst they follow them
     one by one. Precision is concave along that run, so the mean of its two ends is a lower bound.
@@ -104,8 +104,8 @@ def is_specific(fp: Tensor, negatives: Tensor, specificity: float) -> Tensor:
 
 def sensitivity(levels: Levels, specificity: float) -> Tensor:
     allowed = is_specific(levels.fp, levels.all_negatives, specificity)
-    found = torch.nn.functional.pad(levels.tp.where(allowed, 0), (1, 0)).amax(1)
-    shares = (found / levels.positives.sum(1)).clamp(max=1)
+    best_tp = torch.nn.functional.pad(levels.tp.where(allowed, 0), (1, 0)).amax(1)
+    shares = (best_tp / levels.positives.sum(1)).clamp(max=1)
     return shares.where(levels.all_negatives[:, 0] > 0, torch.nan)
 
 
@@ -130,13 +130,13 @@ class Points(NamedTuple):
 
 
 def bin_of(odds: Tensor, bins: int) -> Tensor:
-    """A bin holds its upper edge, because a positive lies strictly above its threshold."""
+    """Return each score's bin, which holds its upper edge: a positive lies above its threshold."""
     places = (odds + _REACH).mul_(bins).div_(2 * _REACH).ceil_().sub_(1)
     return places.clamp_(0, bins - 1).nan_to_num_().int()
 
 
 def points_of_scores(scores: Tensor, positive: Tensor, weights: Tensor, scale: Scale) -> Points:
-    """Of one class. An entry that does not count has a weight of 0."""
+    """Return the points of one class's curve. An entry that does not count has a weight of 0."""
     scores, positive, weights = (part[weights > 0] for part in (scores, positive, weights))
     distinct, level = scores.unique(return_inverse=True)
     sides = (weights.double() * marks for marks in (positive, ~positive))
@@ -177,7 +177,7 @@ def odds_of_probabilities(scores: Tensor) -> Tensor:
 
 
 def lower_edges(bins: int, logits: bool, raw: bool) -> Tensor:
-    """As thresholds, with -inf where none can take in the whole bin."""
+    """Return the bins' lower edges as thresholds, or -inf where none takes in the whole bin."""
     edges = torch.arange(bins, dtype=torch.float64, device="cpu") * (2 * _REACH) / bins - _REACH
     cuts = edges if logits else edges.sigmoid()
     # Rounded down to float32, a cut has the same float32 scores above it as the edge has.

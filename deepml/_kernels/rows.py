@@ -26,7 +26,7 @@ class Entries(NamedTuple):
     weights: Tensor | None = None  # (M, 1)
 
     def positive(self) -> Tensor:
-        """(M, C)"""
+        """Mark (M, C) the entries that are positives of each class."""
         if self.target.shape == self.scores.shape:
             return self.target == 1
         return self.target == torch.arange(self.scores.shape[1], device=self.target.device)
@@ -37,13 +37,13 @@ class Entries(NamedTuple):
 
 
 def pixels_per_strip(batch: Batch) -> int:
-    """How many pixels to read as rows at once."""
+    """Return how many pixels to read as rows at once."""
     scores = 4 * _PIECE if on_host(batch.raw_preds) else _PIECE_ON_A_DEVICE
     return max(1, scores // batch.plan.preds_shape[1])
 
 
 def read_rows(batch: Batch, weights: Tensor | None = None) -> tuple[Tensor, Entries]:
-    """The flags, and rows that may share memory with the batch. `weights` has one a sample."""
+    """Return the flags, and rows that may share the batch's memory. `weights` are by sample."""
     plan = batch.plan
     target, scores = decode.targets(batch.target, plan), decode.widen(batch.preds)
     low, high = (scores, scores) if plan.binary else (scores.amin(1, True), scores.amax(1, True))
@@ -56,7 +56,7 @@ def read_rows(batch: Batch, weights: Tensor | None = None) -> tuple[Tensor, Entr
 
 
 def flags_of_scores(plan: Plan, target: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """From each entry's target code, and its lowest and highest score."""
+    """Count the flags, from each entry's target code and its lowest and highest score."""
     codes, lowest, highest = (decode.array(part) for part in (target, low, high))
     counted = codes >= 0
     bad_preds = (highest != 0) & (highest != 1) if not plan.scores else counted & False
@@ -68,7 +68,7 @@ def flags_of_scores(plan: Plan, target: Tensor, low: Tensor, high: Tensor) -> Te
 
 
 def log_odds(logits: Tensor) -> Tensor:
-    """log(p / (1 - p)) of the softmax of (M, C) logits, without forming a p that rounds to 1."""
+    """Return log(p / (1 - p)) of the softmax of logits (M, C), with no p that rounds to 1."""
     wide = wide_float(logits.device)
     largest = torch.finfo(wide).max / 8
     logits = logits.to(wide, copy=True).clamp_(-2 * largest, 2 * largest)
@@ -87,7 +87,7 @@ def log_odds(logits: Tensor) -> Tensor:
 
 
 def top_probability(logits: Tensor) -> Tensor:
-    """The largest entry of the softmax. Infinite logits are ordinary scores."""
+    """Return the largest entry of the softmax. Infinite logits are ordinary scores."""
     wide = wide_float(logits.device)
     largest = torch.finfo(wide).max / 4
     return logits.to(wide).clamp(-largest, largest).softmax(1).amax(1, keepdim=True)

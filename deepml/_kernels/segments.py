@@ -13,7 +13,7 @@ _PIXELS_AT_ONCE = 2**20
 
 
 def count_overlaps(maps: Sequence[Array]) -> tuple[list[Array], Array]:
-    """Each combination that occurs: its value in each map, and its pixels. Maps have one shape."""
+    """Return each combination of values in maps of one shape, and its number of pixels."""
     if all(each.flags.f_contiguous for each in maps):
         maps = [each.T for each in maps]
     flat = [each.reshape(-1) for each in maps]
@@ -26,7 +26,7 @@ def count_overlaps(maps: Sequence[Array]) -> tuple[list[Array], Array]:
 
 
 def _of_runs(maps: list[Array]) -> tuple[list[Array], Array]:
-    """Only the places where some map changes are sorted, and they are few."""
+    """Count the combinations run by run, so that only the few starts of runs are sorted."""
     starts = _run_starts(maps)
     return _pool([each[starts] for each in maps], np.diff(starts, append=len(maps[0])))
 
@@ -40,7 +40,7 @@ def _run_starts(maps: Sequence[Array]) -> Array:
 
 
 def _pool(values: Sequence[Array], pixels: Array) -> tuple[list[Array], Array]:
-    """Each combination once, in ascending order."""
+    """Sum the pixels of equal combinations, and sort those in ascending order."""
     order = np.lexsort(values[::-1])
     values = [each[order] for each in values]
     starts = _run_starts(values)
@@ -48,7 +48,7 @@ def _pool(values: Sequence[Array], pixels: Array) -> tuple[list[Array], Array]:
 
 
 def object_sizes(values: Array, pixels: Array) -> tuple[Array, Array]:
-    """For each combination: its value's place among the map's values, and that value's pixels."""
+    """Return, for each combination, its object's index in the map and that object's size."""
     place = np.unique(values, return_inverse=True)[1]
     return place, np.bincount(place, pixels)[place]
 
@@ -57,7 +57,7 @@ def object_sizes(values: Array, pixels: Array) -> tuple[Array, Array]:
 
 
 def match_instances(values: list[Array], pixels: Array, thresholds: tuple[float, ...]) -> Array:
-    """The matches at each threshold, their sums of IoU, and the predicted and the true objects."""
+    """Return each threshold's matches and summed IoU, then the predicted and true objects."""
     from deepml._kernels import assignment
 
     predicted, true = values
@@ -73,7 +73,7 @@ def match_instances(values: list[Array], pixels: Array, thresholds: tuple[float,
 
 
 def match_panoptic(values: list[Array], pixels: Array, classes: Array, things: int) -> Array:
-    """(matches | false alarms | misses | the matches' IoU, class).
+    """Match segments, and return (matches | false alarms | misses | the matches' IoU, class).
 
     `values` are the predicted class and instance, and then the true ones. The first `things` of
     the `classes` have instances.
@@ -86,9 +86,9 @@ def match_panoptic(values: list[Array], pixels: Array, classes: Array, things: i
         number = np.unique(np.where(place < things, instance, 0), return_inverse=True)[1]
         segments.append(number * (void + 1) + place)
     crowds = segments[1][(place < things) & (instance == -1)]
-    (found, true), pixels = _pool(segments, pixels)
-    label, true_label, crowd = found % (void + 1), true % (void + 1), np.isin(true, crowds)
-    (rows, own), (columns, other) = object_sizes(found, pixels), object_sizes(true, pixels)
+    (predicted, true), pixels = _pool(segments, pixels)
+    label, true_label, crowd = predicted % (void + 1), true % (void + 1), np.isin(true, crowds)
+    (rows, own), (columns, other) = object_sizes(predicted, pixels), object_sizes(true, pixels)
 
     on_void = np.bincount(rows, pixels * (true_label == void))[rows]
     same = (label == true_label) & (label < void)
@@ -99,7 +99,7 @@ def match_panoptic(values: list[Array], pixels: Array, classes: Array, things: i
     missed = ~np.isin(columns, columns[match]) & ~crowd
     counted = (
         label[match],
-        np.unique(found[false]) % (void + 1),
+        np.unique(predicted[false]) % (void + 1),
         np.unique(true[missed]) % (void + 1),
     )
     terms = [np.bincount(each, minlength=void + 1) for each in counted]

@@ -43,7 +43,7 @@ def share(work: Callable[[], None], threads: int) -> None:
 
 
 def _guarded(work: Callable[[], None], errors: list[BaseException]) -> Iterator[None]:
-    """An exception cannot pass through C, and would be lost there.
+    """Run `work` and collect its exception, which would be lost on its way through C.
 
     A function would take a pending Ctrl-C on entry, before its `try`. A generator resumes inside.
     """
@@ -56,13 +56,13 @@ def _guarded(work: Callable[[], None], errors: list[BaseException]) -> Iterator[
 
 @functools.cache
 def _openmp() -> Any:
-    """The entry point of the OpenMP runtime that torch is linked to, if it has this one."""
+    """Return the entry point of the OpenMP runtime that torch is linked to, or None."""
     return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 
 
 @functools.cache
 def _pool(process_id: int) -> ThreadPoolExecutor:
-    """One pool a process, because a fork leaves the threads behind. They start on demand."""
+    """Return a thread pool for each process id, since a fork leaves the threads behind."""
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="deepml")
 
 
@@ -75,7 +75,7 @@ Result = TypeVar("Result")
 def run_tasks(
     function: Callable[..., Result], tasks: Sequence[Sequence[Any]], costs: Sequence[float]
 ) -> list[Result]:
-    """`[function(*task) for task in tasks]`. A cost below 1 marks a task that is mostly Python.
+    """Run `function(*task)` for all tasks on threads. Costs below 1 mark mostly Python work.
 
     One thread does all of those, because several would only queue for the GIL. The others go
     dearest first, so that the threads finish together.

@@ -1,4 +1,4 @@
-"""Canonical batch -> tally.
+"""Counts a batch into a tally, with the kernel that suits it.
 
 A CPU or portable kernel is a module with `count(batch, out)`. It adds a batch that has entries to a
 new tally in the plan's form, or to one for each sample if the settings ask for that. On a CPU,
@@ -50,7 +50,7 @@ def count(batch: AnyBatch, weights: Tensor | None = None) -> Tallies:
     kernel = _kernel(batch)
     if isinstance(kernel, ModuleType):
         return Tallies(_new_tally(kernel, batch))
-    # With the totals from the same launch, an accuracy costs a set no further one.
+    # The same launch gives the totals, so an accuracy in a set needs no launch of its own.
     size = plan.tally_size
     both = torch.zeros(size + FLAGS + TOTALS.size, dtype=torch.int64, device=device)
     pooled, totals = both[:size], None if plan.form == TOTALS else both[size:]

@@ -34,7 +34,7 @@ _SMALL = 2**14
 
 
 class _Recipe(NamedTuple):
-    """All that follows from shapes and dtypes, so that a small batch pays for it only once."""
+    """The loop and its arguments for one set of shapes and dtypes, cached for speed."""
 
     loop: Callable[..., None]
     keys: Array
@@ -99,7 +99,7 @@ def _axis(
 
 @functools.cache
 def _halves(dtype: torch.dtype) -> Array:
-    """The value of every pattern of 16 bits, which numba cannot read as floats."""
+    """Return a table of every 16-bit float's value, since numba cannot read those dtypes."""
     if dtype.itemsize > 2:
         return torch.empty(0, dtype=dtype, device="cpu").numpy()
     return torch.from_numpy(np.arange(2**16, dtype=np.uint16)).view(dtype).float().numpy()
@@ -150,7 +150,7 @@ def _recipe(
 
 
 def _keys(plan: Plan, dtype: torch.dtype) -> Array:
-    """Each limit as the key of the largest number of `dtype` that does not exceed it."""
+    """Encode each limit as the key of the largest number of `dtype` that does not exceed it."""
     wide, cpu = torch.promote_types(dtype, torch.float32), torch.device("cpu")
     limits = torch.tensor([0, torch.inf, -UNIT_LOW, UNIT_HIGH], dtype=wide, device=cpu)
     if plan.binary:
@@ -159,10 +159,10 @@ def _keys(plan: Plan, dtype: torch.dtype) -> Array:
     nearest = limits.to(dtype)
     magnitude = nearest.abs().view(_BITS[dtype])
     keys = torch.where(nearest < 0, -magnitude, magnitude)
-    found = (keys - (nearest.to(wide) > limits).to(keys.dtype)).numpy()
-    found[loops.MAGNITUDE] = np.iinfo(found.dtype).max
-    found[loops.UNIT_LOW] *= -1
-    return found
+    table = (keys - (nearest.to(wide) > limits).to(keys.dtype)).numpy()
+    table[loops.MAGNITUDE] = np.iinfo(table.dtype).max
+    table[loops.UNIT_LOW] *= -1
+    return table
 
 
 def _run(recipe: _Recipe, values: Array | numba_upsampled.Small, labels: Array, out: Array) -> None:

@@ -1,4 +1,4 @@
-"""Two steps of the CPU loops that numba's Python cannot say, written in LLVM's portable code."""
+"""The compiled loops of the CPU kernel, after two LLVM intrinsics for what numba lacks."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ _INT32 = ir.IntType(32)
 
 @intrinsic
 def _prefetch(_: Any, address: Any) -> Any:
-    """Has the CPU fetch that memory while it works on. Any address is safe."""
+    """Prefetch the memory at an address. Any address is safe."""
 
     def emit(context: Any, code: Any, signature: Any, arguments: Any) -> None:
         pointer = code.inttoptr(arguments[0], ir.IntType(8).as_pointer())
@@ -42,7 +42,7 @@ def _prefetch(_: Any, address: Any) -> Any:
 
 @intrinsic
 def _argmax_in_window(_: Any, address: Any, classes: Any, mask: Any, infinity: Any) -> Any:
-    """The first best of the scores at `address`, or NAN. It reads WINDOW scores, as one vector."""
+    """Return the argmax of the scores at `address`, or NAN, from one load of WINDOW scores."""
     lane = ir.IntType(mask.bitwidth)
     vector = ir.VectorType(lane, WINDOW)
 
@@ -81,7 +81,7 @@ def _argmax_in_window(_: Any, address: Any, classes: Any, mask: Any, infinity: A
 #
 # All `count_*` functions take the same arguments, and add the blocks `start` to `stop` to `tally`:
 #     preds, target  (N, channels, P); but `count_*rows` take preds as (N, P, classes)
-#     keys           the places named below, then the cuts of a binary task as (reading, channel)
+#     keys           the places named below, then binary cuts as (interpretation, channel)
 #     options        the places named below, then the ignored labels
 #     tally          (1 or N, cells)
 #
@@ -99,7 +99,7 @@ _CACHE_LINE, _AHEAD = 64, 2048  # In bytes.
 
 @jit.bare_part
 def _key(bits: Any, mask: Any, infinity: Any) -> Any:
-    """An integer that sorts as the float does, with -0 equal to 0 and NaN above infinity."""
+    """Return an integer that sorts as the float does, with -0 equal to 0 and NaN above infinity."""
     narrow = type(bits)
     magnitude = narrow(bits & mask)
     # As integers, the negative numbers are just those up to minus infinity.
@@ -115,7 +115,7 @@ def _locate(block: int, pixels: int, size: int) -> tuple[int, int, int]:
 
 @jit.bare_part
 def _read_usual_labels(values: Array, options: Array, first_void: int, codes: Array) -> bool:
-    """One pass in 32 bits, for one ignored label at most. False if the labels need more."""
+    """Decode labels in one 32-bit pass. Return False if they need `read_labels`' general path."""
     classes, ignored = options[CLASSES], options[IGNORED] if len(options) > IGNORED else BAD
     is_void = len(options) > IGNORED and (ignored < 0 or ignored >= first_void)
     void, code = np.int32(ignored if is_void else BAD), np.int32(VOID if is_void else BAD)
@@ -135,7 +135,7 @@ def _read_usual_labels(values: Array, options: Array, first_void: int, codes: Ar
 
 @jit.bare_part
 def read_labels(values: Array, options: Array, first_void: int, codes: Array) -> None:
-    """An ignored label is VOID if it is negative or at least `first_void`."""
+    """Decode labels into `codes`. An ignored one is VOID if negative or at least `first_void`."""
     if _read_usual_labels(values, options, first_void, codes):
         return
     classes = options[CLASSES]
@@ -160,13 +160,13 @@ def _note_end(ends: Array, runs: Any, at: int) -> Any:
 
 @jit.bare_part
 def _following(values: Array) -> tuple[Any, int]:
-    """The address after the last of them, and their step."""
+    """Return the address just after the values, and their stride, for prefetching."""
     return np.intp(values.ctypes.data) + len(values) * values.strides[0], values.strides[0]
 
 
 @jit.bare_part
 def _add_runs(cells: Array, ends: Array, tally: Array, coming: Any) -> None:
-    """Masks send long runs to one cell, where each addition would wait for the one before."""
+    """Add cells to the tally run by run, since repeated additions to one cell would stall."""
     last, following = len(cells) - 1, cells[1:]
     for j in range(last):
         ends[j] = cells[j] != following[j]
@@ -190,7 +190,7 @@ def _add_runs(cells: Array, ends: Array, tally: Array, coming: Any) -> None:
 def add_pairs(
     truth: Array, guess: Array, size: int, options: Array, tally: Array, coming: Any = None
 ) -> None:
-    """Overwrites `truth` and `guess`. `coming` tells where the next block's two inputs lie."""
+    """Tally pairs of codes, overwriting both arrays. `coming` has the addresses to prefetch."""
     classes, layout = np.int32(options[CLASSES]), options[LAYOUT]
     if layout == MATRIX:
         width = np.int32(classes + 1)
@@ -214,9 +214,9 @@ def add_pairs(
     tally[BAD_PREDS] += bad_preds
     tally[NAN_SCORES] += nan_scores
     if layout == TOTALS:
-        for reading in range(FLAGS, FLAGS + 4, 2):
-            tally[reading] += counted - right
-            tally[reading + 1] += right
+        for at in range(FLAGS, FLAGS + 4, 2):
+            tally[at] += counted - right
+            tally[at + 1] += right
         return
     for j in range(size):
         if truth[j] >= 0 and guess[j] >= VOID:
@@ -229,7 +229,7 @@ def add_pairs(
 def count_labels(
     preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
 ) -> None:
-    """The dtype of `keys` is one that holds every label."""
+    """Count predicted labels. The dtype of `keys` is one that holds every label."""
     size, classes = options[BLOCK], options[CLASSES]
     truth, guess = np.empty(size, keys.dtype), np.empty(size, keys.dtype)
     for block in range(start, stop):
@@ -245,7 +245,7 @@ def count_labels(
 def count_planes(
     preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
 ) -> None:
-    """The pixels vectorise. Four classes at a time keep four reads from memory in flight."""
+    """Count scores that lie plane by plane, vectorised over pixels, four classes at a time."""
     size, last, mask, infinity = options[BLOCK], preds.shape[1] - 1, keys[MAGNITUDE], keys[INFINITY]
     truth, guess = np.empty(size, np.int32), np.empty(size, np.int32)
     best = np.empty(size, preds.dtype)
@@ -278,7 +278,7 @@ def count_planes(
 def count_short_rows(
     preds: Array, target: Array, keys: Array, options: Array, tally: Array, start: int, stop: int
 ) -> None:
-    """For contiguous preds, in rows of at most WINDOW scores."""
+    """Count contiguous scores that lie in rows of at most WINDOW classes."""
     size, (_, pixels, classes) = options[BLOCK], preds.shape
     mask, infinity = keys[MAGNITUDE], keys[INFINITY]
     truth, guess = np.empty(size, np.int32), np.empty(size, np.int32)
@@ -389,7 +389,7 @@ def _read_binary(values: Array, options: Array, codes: Array) -> None:
 def add_binary_scores(
     plane: Array, labels: Array, c: int, keys: Array, options: Array, truth: Array, row: Array
 ) -> None:
-    """For at most MAX_BLOCK entries of the channel `c`. Overwrites `truth`."""
+    """Tally at most MAX_BLOCK binary scores of the channel `c`. Overwrites `truth`."""
     channels, mask, infinity = (len(keys) - CUTS) // 2, keys[MAGNITUDE], keys[INFINITY]
     unit_low, unit_high = keys[UNIT_LOW], keys[UNIT_HIGH]
     cut0, cut1 = keys[CUTS + c], keys[CUTS + channels + c]
@@ -409,10 +409,10 @@ def add_binary_scores(
     row[BAD_TARGETS] += faults >> 16
     row[NAN_SCORES] += faults & 0xFFFF
     row[OUTSIDE_UNIT] += outside
-    for reading in range(2):
-        above = above1 if reading else above0
+    for logits in range(2):
+        above = above1 if logits else above0
         for side in range(2):
-            cell = FLAGS + ((reading * channels + c) * 2 + side) * 3
+            cell = FLAGS + ((logits * channels + c) * 2 + side) * 3
             row[cell] += ((seen - above) >> (16 * side)) & 0xFFFF
             row[cell + 1] += (above >> (16 * side)) & 0xFFFF
 
@@ -444,13 +444,13 @@ def count_binary_labels(
             read_labels(preds[n, c, low:high], options, 2, guess)
             for side in range(2):
                 for column, code in enumerate((0, 1, VOID, BAD)):
-                    found = np.int32(0)
+                    count = np.int32(0)
                     for j in range(high - low):
-                        found = np.int32(found + ((truth[j] == side) & (guess[j] == code)))
+                        count = np.int32(count + ((truth[j] == side) & (guess[j] == code)))
                     if code == BAD:
-                        row[BAD_PREDS] += found
+                        row[BAD_PREDS] += count
                     else:
-                        row[FLAGS + (c * 2 + side) * 3 + column] += found
-                        row[FLAGS + ((channels + c) * 2 + side) * 3 + column] += found
+                        row[FLAGS + (c * 2 + side) * 3 + column] += count
+                        row[FLAGS + ((channels + c) * 2 + side) * 3 + column] += count
             for j in range(high - low):
                 row[BAD_TARGETS] += truth[j] == BAD

@@ -23,7 +23,7 @@ _WORTH_SKIPPING = 24
 
 
 class Axis(NamedTuple):
-    """The taps, and where each band starts. Along a row, where the outputs of each `low` start."""
+    """One axis's taps, and where its bands start (along a row, where each `low` tap starts)."""
 
     low: Array
     high: Array
@@ -42,7 +42,7 @@ class Small(NamedTuple):
 
 @jit.bare_part
 def _locate(small: Small, block: int) -> tuple[int, int, int, int, int]:
-    """The sample, the band's first slice and their number, and the same for its rows."""
+    """Return a block's sample, first slice, number of slices, first row and number of rows."""
     slabs, bands = len(small.z.starts) - 1, len(small.y.starts) - 1
     slab, band = block // bands % slabs, block % bands
     z, y = small.z.starts[slab], small.y.starts[band]
@@ -57,7 +57,7 @@ def _value(score: Any, halves: Array) -> Any:
 
 @jit.bare_part
 def _read_band(small: Small, n: int, z: int, y: int, band: Array) -> bool:
-    """Fills (class, corner, w), and tells whether all of it is finite."""
+    """Fill `band` (class, corner, w) with small scores, and tell whether all are finite."""
     scores, halves, finite = small.scores, small.halves, True
     for c in range(band.shape[0]):
         for corner in range(band.shape[1]):
@@ -77,7 +77,7 @@ def _mix(low: Any, high: Any, share: Any) -> Any:
 
 @jit.bare_part
 def _widen(band: Array, c: int, axis: Axis, first: Any, last: Any, wide: Array) -> None:
-    """Resizes one class's rows along their length. Unsigned indices need no check of their sign."""
+    """Resize one class's rows along their length. Unsigned indices need no check of their sign."""
     lows, highs, shares = axis.low, axis.high, axis.share
     for corner in range(0, len(wide), 2):
         for x in range(first, last):
@@ -94,7 +94,7 @@ def _score(wide: Array, x: Any, z_share: Any, y_share: Any) -> Any:
 
 @jit.bare_part
 def _find_bars(band: Array, top: Array, winners: Array, bars: Array) -> None:
-    """A class that is below the bars at all of a pixel's corners cannot win that pixel.
+    """Fill `bars`: a class that is below them at all of a pixel's corners cannot win that pixel.
 
     The bar is the mean score of the classes that win those corners. Resizing is linear, so a class
     below that mean at each corner is below it in between, and so below one of them.
@@ -126,7 +126,7 @@ def _find_bars(band: Array, top: Array, winners: Array, bars: Array) -> None:
 
 @jit.bare_part
 def _contested(band: Array, c: int, bars: Array) -> tuple[Any, Any]:
-    """The range of `low` taps whose pixels this class may win."""
+    """Return the range of `low` taps whose pixels this class may win."""
     width = np.int32(band.shape[2])
     first, last = width, np.int32(-1)
     for corner in range(band.shape[1]):
@@ -141,7 +141,7 @@ def _contested(band: Array, c: int, bars: Array) -> tuple[Any, Any]:
 def _compete(
     wide: Array, c: int, shares: Any, first: Any, last: Any, at: Any, best: Array, guess: Array
 ) -> None:
-    """A NaN takes the lead and keeps it."""
+    """Update the running argmax with the class `c`. A NaN takes the lead and keeps it."""
     for x in range(first, last):
         score, lead = _score(wide, x, shares[0], shares[1]), best[at + x]
         wins = (score > lead) | (score != score)

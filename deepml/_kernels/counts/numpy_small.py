@@ -90,7 +90,7 @@ def _binary(plan: Plan, preds: Array, truth: Array, out: Array) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _cuts_and_starts(plan: Plan, dtype: np.dtype[Any]) -> tuple[Array, Array]:
-    """For each (reading, 1, channel, 1): what a positive exceeds, and its first cell."""
+    """Return the thresholds and the first cells, each (interpretation, 1, channel, 1)."""
     cuts = np.array(decode.listed_cuts(plan.settings) if plan.scores else [0, 0], dtype)
     starts = np.arange(FLAGS, FLAGS + plan.form.size, 6)
     return cuts.reshape(2, 1, -1, 1), starts.reshape(2, 1, -1, 1)
@@ -111,17 +111,14 @@ def _has_nan(scores: Array) -> bool:
 
 
 def _add_totals(hits: Array, out: Array) -> None:
-    right, cells = (
-        hits.tobytes().count(1),
-        out.data,
-    )  # Python's own types are quicker for so little.
-    for reading in (FLAGS, FLAGS + 2):
-        cells[reading] += len(hits) - right
-        cells[reading + 1] += right
+    right, cells = hits.tobytes().count(1), out.data  # Python's types are quicker for so little.
+    for start in (FLAGS, FLAGS + 2):
+        cells[start] += len(hits) - right
+        cells[start + 1] += right
 
 
 def _ranks(scores: Array, truth: Array) -> Array | None:
-    """How many classes come before the target's. Of equal scores, the lower class comes first."""
+    """Count the classes that rank above the target. Of equal scores, the lower class is first."""
     samples, classes = scores.shape
     own = scores[np.arange(samples), truth, None]
     signs = torch.from_numpy(scores).sub(torch.from_numpy(own)).sign_()

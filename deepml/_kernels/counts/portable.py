@@ -82,7 +82,7 @@ def _count_pairs(batch: Batch, out: Any) -> None:
     else:
         predicted, dtype = decode.predicted_labels(batch.preds, plan, torch.int32), torch.int32
     counted = _label_pairs(decode.targets(batch.target, plan, dtype), predicted, plan.classes, out)
-    # A binary task has the same matrices under both readings.
+    # A binary task has the same matrices under both interpretations.
     matrices = out[:, FLAGS:].reshape(len(out), -1, *counted.shape[1:])
     matrices[..., :-1] += counted[:, None, ..., 1:]
     matrices[..., -1] += counted[:, None, ..., 0]
@@ -94,8 +94,8 @@ def _count_totals(batch: Batch, out: Any) -> None:
     predicted = decode.predictions(batch, target)[0]
     is_hit = decode.array(predicted) == decode.array(target)
     outcome = decode.fill(predicted.clamp(max=VOID), is_hit & (decode.array(target) >= 0), 0)
-    both_readings = out[:, FLAGS:].reshape(len(out), 2, 2)
-    both_readings += _label_pairs(target.clamp_(max=0), outcome, 1, out)[:, 0]
+    totals = out[:, FLAGS:].reshape(len(out), 2, 2)
+    totals += _label_pairs(target.clamp_(max=0), outcome, 1, out)[:, 0]
 
 
 def _count_many_classes(batch: Batch, out: Any) -> None:
@@ -187,21 +187,21 @@ def _by_row(cells: Tensor, size: int) -> Tensor:
 
 
 def count_weighted(batch: Batch, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The flags, which count entries, and the cells."""
+    """Count a batch with sample weights. Return the unweighted flags, and the weighted cells."""
     plan, (layout, classes) = batch.plan, batch.plan.form
     target = decode.targets(batch.target, plan)
     predicted = decode.predictions(batch, target).long()
     flags = decode.flags(batch, target, predicted[0]).sum(0)
     counted, void = (target >= 0) & (predicted >= VOID), predicted == VOID
-    readings = torch.arange(2, device=target.device).view(2, 1, 1, 1)
+    logits = torch.arange(2, device=target.device).view(2, 1, 1, 1)
 
     if layout == "matrix":
         cells = target * (classes + 1) + predicted.masked_fill(void, classes)
     elif layout == "totals":
-        cells = 2 * readings + (predicted == target).long()
+        cells = 2 * logits + (predicted == target).long()
     elif layout == "binary":
         channels = torch.arange(classes, device=target.device).view(-1, 1)
-        rows = (readings * classes + channels) * 2 + target
+        rows = (logits * classes + channels) * 2 + target
         cells = 3 * rows + predicted.masked_fill(void, 2)
     else:
         cells = torch.stack([target, classes + predicted[0], 2 * classes + target])
@@ -236,7 +236,7 @@ def count_boundaries(batch: Batch, size: tuple[int, ...], depth: int) -> tuple[T
 
 
 def _bands(codes: Tensor, depth: int) -> Tensor:
-    """The codes, with VOID where a pixel survives the erosions.
+    """Keep only the band along each outline: a pixel that survives the erosions becomes VOID.
 
     It survives if the square around it holds one class only, so all classes erode in one go.
     """

@@ -25,7 +25,7 @@ class Taps(NamedTuple):
 
 
 def resize_scale(inputs: int, outputs: int, align_corners: bool, dtype: torch.dtype) -> float:
-    """Return the inputs an output, rounded where torch rounds: a far pixel has few spare digits."""
+    """Return the ratio of inputs to outputs, rounded to `dtype` exactly as torch rounds it."""
     exact = (inputs - 1) / max(1, outputs - 1) if align_corners else inputs / outputs
     return torch.tensor(exact, dtype=dtype, device="cpu").item()
 
@@ -70,7 +70,7 @@ class _Span(NamedTuple):
         return low.mul_(low_share).addcmul_(high, high_share)
 
     def _mix_rows(self, scores: Tensor, dim: int) -> Tensor:
-        """An embedding bag is a weighted sum of rows, which a CPU makes in one pass."""
+        """Interpolate along `dim` with an embedding bag, which a CPU computes in one pass."""
         rows = scores.flatten(dim + 1).flatten(0, -2)
         bags = torch.arange(0, len(rows), scores.shape[dim], device="cpu")[:, None, None]
         bags = bags + self.places.T
@@ -108,7 +108,7 @@ def count(batch: UpsampledBatch, out: Any, kernel: Callable[[Batch, Any], None])
 
 
 def _strip_shape(batch: UpsampledBatch) -> list[int]:
-    """Samples, then each axis of the mask. A strip has whole rows."""
+    """Choose a strip's size in samples and along each axis of the mask. It has whole rows."""
     plan, logits, target, _ = batch
     shape = [len(target), *target.shape[2:]]
     scores = logits.shape[1] * resized_dtype(logits).itemsize

@@ -70,12 +70,12 @@ def count_classes(
         place, inside = reading.locate(tile, lines, columns, TILE)
         targets = target_ptr + reading.offset(place, target_strides)
         truth = reading.read_targets(targets, inside, CLASSES, VOIDS, False)
-        found = reading.find_scores(scores_ptr, place, score_strides, resizing, AXES)
+        located = reading.find_scores(scores_ptr, place, score_strides, resizing, AXES)
         if scores_ptr.dtype.element_ty.is_floating():
             wanted = reading.rows_to_read(truth, inside, TILE)
-            guess = _predict(found, score_strides[4], wanted, truth, CLASSES, TOP_K, AXES, TILE)
+            guess = _predict(located, score_strides[4], wanted, truth, CLASSES, TOP_K, AXES, TILE)
         else:
-            guess = reading.read_labels(found[0], inside, CLASSES, VOIDS)
+            guess = reading.read_labels(located[0], inside, CLASSES, VOIDS)
 
         # 2. Count the outcomes.
         counted = (truth >= 0) & (guess >= VOID)
@@ -114,7 +114,7 @@ def count_classes(
 
 @triton.jit
 def _predict(
-    found: tl.tuple, class_stride: tl.tensor, wanted: tl.tensor, truth: tl.tensor,
+    located: tl.tuple, class_stride: tl.tensor, wanted: tl.tensor, truth: tl.tensor,
     CLASSES: tl.constexpr, TOP_K: tl.constexpr, AXES: tl.constexpr, TILE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Return the first best class, or NAN. With TOP_K, the truth if it is that good, else VOID."""
@@ -122,9 +122,9 @@ def _predict(
     start_of_best, ahead = tl.zeros(best.shape, tl.int32), tl.zeros(best.shape, tl.int32)
     if TOP_K > 1:
         shift = tl.maximum(truth, 0).to(tl.int64) * class_stride
-        own = reading.read_scores(found, shift, wanted, AXES)
+        own = reading.read_scores(located, shift, wanted, AXES)
     for start in tl.range(0, CLASSES, TILE.lanes, loop_unroll_factor=TILE.unroll):
-        score, _ = reading.read_classes(found, start, class_stride, wanted, CLASSES, AXES, TILE)
+        score, _ = reading.read_classes(located, start, class_stride, wanted, CLASSES, AXES, TILE)
         if TOP_K > 1:
             is_earlier = start + tl.arange(0, TILE.lanes)[None, :] < truth
             ahead += ((score > own) | ((score == own) & is_earlier)).to(tl.int32)
@@ -193,15 +193,15 @@ def count_binary(
             inside = inside & (channel < CHANNELS)
         targets = target_ptr + reading.offset(place, target_strides) + channel * target_strides[4]
         truth = reading.read_targets(targets, inside, 2, VOIDS, True)
-        found = reading.find_scores(scores_ptr, place, score_strides, resizing, AXES)
+        located = reading.find_scores(scores_ptr, place, score_strides, resizing, AXES)
         if scores_ptr.dtype.element_ty.is_floating():
-            score = reading.read_scores(found, channel * score_strides[4], inside, AXES)
+            score = reading.read_scores(located, channel * score_strides[4], inside, AXES)
             code = truth * _TRUE + tl.where(score > probability_cut, _AS_PROBABILITY, 0)
             code += tl.where(score > logit_cut, _AS_LOGIT, 0)
             code += tl.where(reading.is_outside_unit(score), _OUTSIDE, 0)
             code = tl.where(score != score, _FAULT + NAN_SCORES, code)
         else:
-            guess = reading.read_labels(found[0] + channel * score_strides[4], inside, 2, VOIDS)
+            guess = reading.read_labels(located[0] + channel * score_strides[4], inside, 2, VOIDS)
             code = tl.where(guess == VOID, _VOID_PREDICTED, guess * (_AS_PROBABILITY + _AS_LOGIT))
             code = tl.where(guess == BAD, _FAULT + BAD_PREDS, truth * _TRUE + code)
         code = tl.where(truth >= 0, code, tl.where(truth == BAD, _FAULT + BAD_TARGETS, _UNCOUNTED))
@@ -328,7 +328,7 @@ def _resizing(batch: Batch | UpsampledBatch) -> tuple[Any, ...] | None:
 
 def _entries_near_a_tie(batch: UpsampledBatch) -> int:
     """Count the entries whose outcome the rounding of resized scores could change."""
-    settings, found = batch.plan.settings, []
+    settings, near_ties = batch.plan.settings, []
     slack = _ROUNDING * batch.raw_preds.nan_to_num(0, 0, 0).abs().max().float()
 
     def count_strip(strip: Batch, out: Tensor) -> None:
@@ -340,7 +340,7 @@ def _entries_near_a_tie(batch: UpsampledBatch) -> int:
         else:
             best = scores.topk(min(settings.top_k + 1, scores.shape[1]), 1).values
             gap = best[:, -2] - best[:, -1]
-        found.append((~(gap > slack)).sum())
+        near_ties.append((~(gap > slack)).sum())
 
     strips.count(batch, batch.raw_preds, count_strip)  # It writes to no `out`.
-    return int(sum(found))
+    return int(sum(near_ties))

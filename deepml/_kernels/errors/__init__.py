@@ -1,4 +1,4 @@
-"""(outputs, entries) predictions and targets -> the sums that regression metrics keep."""
+"""Computes the sums that regression metrics keep, from inputs of shape (outputs, entries)."""
 
 import enum
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ _PIECE = 2**18
 
 
 class ErrorSums(enum.Enum):
-    """Each is a run of the six sums that the fused loop gives.
+    """Which of the fused loop's six sums a metric wants, as a slice.
 
     The moments are the entries, a pivot near the targets, their mean minus it, their squared
     deviations, and the squared errors. The pivot keeps the mean's low digits when the targets are
@@ -29,7 +29,7 @@ class ErrorSums(enum.Enum):
 
 
 def sum_pieces(preds: Tensor, target: Tensor, weights: Tensor | None, wanted: ErrorSums) -> Tensor:
-    """(pieces, the wanted sums, outputs). `weights` are floats, or bools that mark what counts."""
+    """Return the sums (pieces, wanted, outputs). `weights` are floats, or bools as a mask."""
     suits_loop = (
         preds.shape[1] >= _SHORTEST_ROW
         and (weights is None or weights.dtype == torch.bool)
@@ -60,7 +60,7 @@ def _portable_sums(
 
 
 def merge_moments(moments: Tensor) -> Tensor:
-    """(parts, 5, outputs) -> (5, outputs)"""
+    """Merge the moments of several parts, from (parts, 5, outputs) to (5, outputs)."""
     entries, pivots, means, deviations, errors = moments.unbind(1)
     pivot = pivots.gather(0, entries.argmax(0, keepdim=True))[0]
     means = (pivots - pivot + means).where(entries > 0, 0)
@@ -73,7 +73,7 @@ def merge_moments(moments: Tensor) -> Tensor:
 def _pieces(
     preds: Tensor, target: Tensor, weights: Tensor | None
 ) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-    """Wide copies, which may be overwritten. What does not count is 0 in both."""
+    """Yield wide copies piece by piece, with 0 for the entries that do not count."""
     outputs, entries = preds.shape
     step = max(1, min(entries, _PIECE // outputs) if on_host(preds) else entries)
     wide = preds.new_empty(2, outputs, min(step, entries), dtype=wide_float(preds.device)).unbind()
@@ -113,7 +113,7 @@ def _weighed(values: Tensor, weights: Tensor | None) -> Tensor:
 
 
 def _squares(values: Tensor, weights: Tensor | None) -> Tensor:
-    """Sums the squares of each row."""
+    """Sum the weighted squares of each row."""
     if len(values) == 1 and values.dtype == torch.float64:
         return values[0].dot(_weighed(values, weights)[0])[None]
     return (values * _weighed(values, weights)).sum(1)

@@ -35,7 +35,7 @@ def _sum_piece(preds: Array, target: Array, counted: Array | None, sums: Array) 
 
 
 def sum_pieces(preds: Tensor, target: Tensor, counted: Tensor | None) -> Tensor:
-    """(pieces, 6, outputs) from (outputs, entries): `R2Score`'s sums, then the absolute errors."""
+    """Return sums (pieces, 6, outputs): those of `R2Score`, and then the absolute errors."""
     outputs, entries = preds.shape
     arrays = [None if part is None else part.numpy() for part in (preds, target, counted)]
     sums = np.zeros((-(-entries // _PIECE), outputs, 6))

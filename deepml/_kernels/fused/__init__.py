@@ -41,7 +41,7 @@ class Launcher(Protocol):
         """Return the kernel's result for this batch alone."""
 
     def agrees(self, batch: Any, result: list[Tensor]) -> bool:
-        """Whether the portable kernel gives that result too."""
+        """Tell whether the portable kernel gives that result too."""
 
 
 # None stands for inputs that are left to the portable kernel.

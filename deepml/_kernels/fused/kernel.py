@@ -12,7 +12,7 @@ from deepml._kernels.fused.tiles import WARPS, Tile
 
 
 class Kernel:
-    """The kernel's first arguments, its pointers, come with each launch. The rest are fixed."""
+    """A kernel with all arguments bound but its leading pointers, which come with each launch."""
 
     def __init__(
         self, function: Any, grid: tuple[int, int], arguments: tuple[Any, ...], **constants: Any
@@ -43,12 +43,12 @@ class Kernel:
 
 
 def _as_constant(value: Any) -> Any:
-    """Triton's compiler does not know that the fields of a constant are constants too."""
+    """Wrap a `Tile`'s fields as constants, since Triton does not infer that they are."""
     return Tile(*map(tl.constexpr, vars(value).values())) if isinstance(value, Tile) else value
 
 
 def _on_device(run: Callable[..., None], index: int) -> Callable[..., None]:
-    """Triton launches on the current device, whichever holds the tensors."""
+    """Wrap a launch to select its device, since Triton launches on the current one."""
 
     def launch(*arguments: Any) -> None:
         with torch.cuda.device(index):

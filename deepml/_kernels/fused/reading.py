@@ -77,7 +77,7 @@ def read_labels(
 
 @triton.jit
 def _code(given: tl.tensor, CLASSES: tl.constexpr, VOIDS: tl.constexpr) -> tl.tensor:
-    """CLASSES is 0 if nothing bounds the labels, which then keep their 64 bits."""
+    """Decode labels to classes, VOID or BAD. With CLASSES 0, they are unbounded and 64-bit."""
     label = given.to(tl.int64)
     if CLASSES == 0:
         code = tl.where(label >= 0, label, BAD)
@@ -122,14 +122,14 @@ def _taps(index: tl.tensor, inputs: tl.tensor, scale: tl.tensor, centre: tl.tens
 
 @triton.jit
 def read_scores(
-    found: tl.tuple, shift: tl.tensor, mask: tl.tensor, AXES: tl.constexpr
+    located: tl.tuple, shift: tl.tensor, mask: tl.tensor, AXES: tl.constexpr
 ) -> tl.tensor:
     """Return float32 scores, `shift` elements past channel 0. Outside the mask they are -inf."""
-    pointers = found[0] + shift
+    pointers = located[0] + shift
     if AXES == 0:
         score = tl.load(pointers, mask, other=float("-inf")).to(tl.float32)
     else:
-        steps, shares = found[1], found[2]
+        steps, shares = located[1], located[2]
         score = _bilinear(pointers, steps, shares, mask)
         if AXES == 3:
             score = _mix(score, _bilinear(pointers + steps[0], steps, shares, mask), shares[0])
@@ -164,7 +164,7 @@ def rows_to_read(truth: tl.tensor, inside: tl.tensor, TILE: tl.constexpr) -> tl.
 
 @triton.jit
 def read_classes(
-    found: tl.tuple,
+    located: tl.tuple,
     start: tl.tensor,
     class_stride: tl.tensor,
     wanted: tl.tensor,
@@ -177,7 +177,7 @@ def read_classes(
     if CLASSES % TILE.lanes != 0:
         wanted = wanted & (label < CLASSES)
     # Stepping the pointers from one class to the next would lose the wide loads.
-    return read_scores(found, label.to(tl.int64) * class_stride, wanted, AXES), wanted
+    return read_scores(located, label.to(tl.int64) * class_stride, wanted, AXES), wanted
 
 
 @triton.jit
@@ -187,7 +187,7 @@ def larger(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def best_of_lanes(best: tl.tensor, start_of_best: tl.tensor, CLASSES: tl.constexpr) -> tl.tuple:
-    """From each lane's best score, return the best of all, and its first class or NAN."""
+    """Return the best of the lanes' best scores, and its first class or NAN."""
     is_nan = best != best
     top = tl.max(tl.where(is_nan, float("-inf"), best), 1, keep_dims=True)
     label = start_of_best + tl.arange(0, best.shape[1])[None, :]

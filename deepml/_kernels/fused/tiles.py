@@ -133,7 +133,7 @@ def _tile(grid: Grid, lanes: int, unroll: int) -> Tile:
 
 
 def _shaped(grid: Grid, positions: int, lanes: int, unroll: int) -> Tile:
-    """Take the width that wastes least, from only a few, because each one is compiled."""
+    """Pick the tile width that wastes least, from only a few, since each one is compiled."""
     widths = (width for width in (positions, 128, 16, 1) if width <= positions)
     tiles = [Tile(positions, width, lanes, unroll) for width in widths]
     fewest = min(_tiles_a_group(grid, tile) for tile in tiles)

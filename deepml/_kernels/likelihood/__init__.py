@@ -68,7 +68,7 @@ _MANY_CLASSES = 1024
 
 
 def portable_by_sample(batch: Batch, rule: ScoringRule) -> tuple[Tensor, Tensor]:
-    """The flags, and (N, 3): the loss read as probabilities and as logits, and the entries."""
+    """Compute what `by_sample` returns, without a fused GPU kernel."""
     preds, channels = batch.raw_preds, batch.plan.preds_shape[1]
     flags = preds.new_zeros(FLAGS, dtype=torch.int64)
     sums = preds.new_zeros(batch.plan.preds_shape[0], 3, dtype=wide_float(preds.device))
@@ -105,10 +105,8 @@ def _multiclass_by_numba(scores: Tensor, target: Tensor, rule: ScoringRule) -> t
     from deepml._kernels.likelihood import numba
 
     low, high, total = numba.exponentials(scores)
-    own, largest = (
-        scores.gather(1, target.clamp(min=0)).double(),
-        torch.finfo(torch.float32).max / 2,
-    )
+    own = scores.gather(1, target.clamp(min=0)).double()
+    largest = torch.finfo(torch.float32).max / 2
     as_logits = high.clamp(-largest, largest) - own.clamp(max=largest) + total.log()
     return low.float(), high.float(), _surprise(own, torch.float32), as_logits
 
@@ -124,7 +122,7 @@ def _binary(scores: Tensor, target: Tensor, rule: ScoringRule) -> tuple[Tensor, 
 
 
 def _multiclass(scores: Tensor, target: Tensor, rule: ScoringRule) -> tuple[Tensor, ...]:
-    """The lowest and highest score of each entry, and its loss under both readings."""
+    """Return each entry's lowest and highest score, and its loss under both interpretations."""
     wide, classes = wide_float(scores.device), scores.shape[1]
     given = torch.float64 if scores.dtype == torch.float64 else torch.float32
     work = scores.to(working_dtype(classes, scores), copy=True)
@@ -156,35 +154,35 @@ def working_dtype(classes: int, scores: Tensor) -> torch.dtype:
 
 
 def _surprise(chance: Tensor, given: torch.dtype) -> Tensor:
-    """As in scikit-learn, a probability is no nearer to 0 or 1 than its dtype's epsilon."""
+    """Return -log(p), with p clipped by its dtype's epsilon, as in scikit-learn."""
     epsilon = torch.finfo(given).eps
     return -chance.clamp(epsilon, 1 - epsilon).log()
 
 
 def _brier(own: Tensor, squares: Tensor, classes: int) -> Tensor:
-    """Two classes score as the binary task that they are."""
+    """Return the Brier score, halved for two classes so that it equals the binary one."""
     distance = (squares - 2 * own + 1).clamp(min=0)
     return distance / 2 if classes == 2 else distance
 
 
 def count_bins(batch: Batch, bins: int, weights: Tensor | None = None) -> list[Tensor]:
-    """Return the flags with (reading, label, bin, wrong | right), and the summed confidences.
+    """Return the flags and the counts (interpretation, label, bin, wrong | right) as one tally.
 
-    Those are (reading, label, bin). With weights, the flags still count_bins entries.
+    Each bin's summed confidence follows in a second tensor. The flags are never weighted.
     """
     plan, zeros = batch.plan, batch.raw_preds.new_zeros
     labels, stated = plan.target_shape[1], plan.settings.from_logits
     size, wide = labels * bins, wide_float(batch.raw_preds.device)
-    readings = (False, True) if stated is None else (stated,)
+    are_logits = (False, True) if stated is None else (stated,)
     dtype = torch.int64 if weights is None else wide
-    # One more cell takes the entries that do not count_bins.
-    outcomes = zeros(len(readings), size + 1, 2, dtype=dtype)
-    sums, flags = zeros(len(readings), size + 1, dtype=wide), zeros(FLAGS, dtype=dtype)
+    # One more cell takes the entries that do not count.
+    outcomes = zeros(len(are_logits), size + 1, 2, dtype=dtype)
+    sums, flags = zeros(len(are_logits), size + 1, dtype=wide), zeros(FLAGS, dtype=dtype)
     for samples, pieces in batch.strips(pixels_per_strip(batch)):
         for piece in pieces:
-            found, rows = read_rows(piece, None if weights is None else weights[samples])
-            flags += found
-            for part, (at, logits) in itertools.product(rows.pieces(), enumerate(readings)):
+            piece_flags, rows = read_rows(piece, None if weights is None else weights[samples])
+            flags += piece_flags
+            for part, (at, logits) in itertools.product(rows.pieces(), enumerate(are_logits)):
                 cells, right, confidence = binned(plan, part, bins, logits)
                 add_to_cells(outcomes[at].view(-1), 2 * cells + right.long(), part.weights)
                 amounts = confidence if part.weights is None else confidence * part.weights

@@ -26,19 +26,19 @@ _ROWS_AT_ONCE = 8
 
 @jit.part
 def _float_bits(bits: Any) -> Any:
-    """A bfloat16 is the upper half of a float32."""
+    """Widen a float's bits to a float32's. A bfloat16 is the upper half of one."""
     return np.int32(np.int32(bits) << 16) if isinstance(bits, np.int16) else np.int32(bits)
 
 
 @jit.part
 def _in_order(bits: Any) -> Any:
-    """Integers that sort as the floats do. The same step leads back."""
+    """Map a float's bits to an integer that sorts as the float does, or back again."""
     return np.int32(bits ^ _MAGNITUDE) if bits < 0 else bits
 
 
 @jit.part
 def _exp(value: Any) -> Any:
-    """Of a value up to 0. The library's exp would keep the loop from vectorising."""
+    """Return exp of a value up to 0. The library's exp would keep the loop from vectorising."""
     power = max(value * _LOG2_E, np.float32(-126))
     whole, result = np.rint(power), np.float32(0)
     for factor in _SERIES:
@@ -47,7 +47,7 @@ def _exp(value: Any) -> Any:
 
 
 @jit.loop
-def _read_rows(rows: Array, found: Array) -> None:
+def _read_rows(rows: Array, out: Array) -> None:
     for at in range(len(rows)):
         row = np.ascontiguousarray(rows[at])  # It is so already, but the compiler has to know.
         low, high = _MAGNITUDE, np.int32(-_MAGNITUDE - 1)
@@ -64,17 +64,17 @@ def _read_rows(rows: Array, found: Array) -> None:
                 part += _exp(min(max(score, -_LARGEST), _LARGEST) - top)
             total += np.float64(part)
         # A NaN sorts to the end that its sign says.
-        found[at, 0], found[at, 1] = lowest, np.nan if np.isnan(lowest) else highest
-        found[at, 2] = total
+        out[at, 0], out[at, 1] = lowest, np.nan if np.isnan(lowest) else highest
+        out[at, 2] = total
 
 
 def exponentials(scores: Tensor) -> tuple[Tensor, ...]:
-    """Of float32 or bfloat16 (N, C, P) with adjacent classes: low, high, sum of exp(x - high)."""
+    """Return the min, max and sum of exp(x - max) of scores (N, C, P) with adjacent classes."""
     bits = scores.view(torch.int32 if scores.dtype == torch.float32 else torch.int16)
     rows = bits.transpose(1, 2).numpy()
-    found = into = np.empty((*rows.shape[:2], 3))
+    out = into = np.empty((*rows.shape[:2], 3))
     if rows.shape[1] == 1:  # Whole samples are read as one long sequence.
-        rows, into = rows.swapaxes(0, 1), found.swapaxes(0, 1)
+        rows, into = rows.swapaxes(0, 1), out.swapaxes(0, 1)
     starts = list(itertools.product(range(len(rows)), range(0, rows.shape[1], _ROWS_AT_ONCE)))
     pieces = iter(starts)
 
@@ -84,4 +84,4 @@ def exponentials(scores: Tensor) -> tuple[Tensor, ...]:
             _read_rows(rows[at], into[at])
 
     threads.share(work, min(len(starts), torch.get_num_threads()))
-    return torch.from_numpy(found).transpose(1, 2).split(1, 1)
+    return torch.from_numpy(out).transpose(1, 2).split(1, 1)

@@ -35,7 +35,7 @@ _ANY_VALUE = "rows_ptr", "slabs", "lines"
 
 @triton.jit
 def _softmax(
-    found: tl.tuple,
+    ptrs: tl.tuple,
     class_stride: tl.tensor,
     wanted: tl.tensor,
     CLASSES: tl.constexpr,
@@ -50,11 +50,11 @@ def _softmax(
     start_of_best, rest = tl.zeros(best.shape, tl.int32), tl.zeros(best.shape, tl.float32)
     WHOLE: tl.constexpr = CLASSES // TILE.lanes * TILE.lanes
     for start in tl.range(0, WHOLE, TILE.lanes, loop_unroll_factor=TILE.unroll):
-        score = _finite(reading.read_classes(found, start, class_stride, wanted, WHOLE, 0, TILE)[0])
+        score = _finite(reading.read_classes(ptrs, start, class_stride, wanted, WHOLE, 0, TILE)[0])
         lowest = tl.minimum(lowest, score)
         best, start_of_best, rest = _softmax_step(best, start_of_best, rest, score, start)
     if WHOLE < CLASSES:  # Only this last step pays for lanes that hold no class.
-        last, is_class = reading.read_classes(found, WHOLE, class_stride, wanted, CLASSES, 0, TILE)
+        last, is_class = reading.read_classes(ptrs, WHOLE, class_stride, wanted, CLASSES, 0, TILE)
         lowest = tl.minimum(lowest, tl.where(is_class, last, _LARGEST))
         last = tl.where(is_class, _finite(last), float("-inf"))
         best, start_of_best, rest = _softmax_step(best, start_of_best, rest, last, WHOLE)
@@ -78,7 +78,7 @@ def _softmax_step(
 
 @triton.jit
 def _exp(value: tl.tensor) -> tl.tensor:
-    """`tl.exp` takes three more instructions, for results below 1e-38."""
+    """Return exp by exp2. `tl.exp` takes three more instructions, for results below 1e-38."""
     return tl.exp2(value * 1.4426950408889634)
 
 
@@ -129,16 +129,16 @@ def sum_tiles(
         # 1. Read the entries.
         place, inside = reading.locate(tile, lines, columns, TILE)
         targets = target_ptr + reading.offset(place, target_strides)
-        found = reading.find_scores(scores_ptr, place, score_strides, None, 0)
+        ptrs = reading.find_scores(scores_ptr, place, score_strides, None, 0)
         if CLASSES == 1:
             truth = reading.read_targets(targets, inside, 2, VOIDS, True)
-            top = reading.read_scores(found, 0, inside, 0)
+            top = reading.read_scores(ptrs, 0, inside, 0)
             lowest, is_nan, is_right = top, top != top, truth == 1
             rest = _exp(-top)
         else:
             truth = reading.read_targets(targets, inside, CLASSES, VOIDS, False)
             wanted = reading.rows_to_read(truth, inside, TILE)
-            lowest, top, guess, rest = _softmax(found, score_strides[4], wanted, CLASSES, TILE)
+            lowest, top, guess, rest = _softmax(ptrs, score_strides[4], wanted, CLASSES, TILE)
             is_nan, is_right = rest != rest, guess == truth
 
         # 2. Count the flags.
@@ -162,7 +162,7 @@ def sum_tiles(
                 of_chance, of_logit = _binary_losses(top, is_right)
             else:
                 shift = tl.maximum(truth, 0).to(tl.int64) * score_strides[4]
-                own = reading.read_scores(found, shift, counted, 0)
+                own = reading.read_scores(ptrs, shift, counted, 0)
                 of_chance, of_logit = _losses(own, top, rest, INFINITY)
             as_chances += tl.where(counted, of_chance, 0).to(tl.float64)
             as_logits += tl.where(counted, of_logit, 0).to(tl.float64)
@@ -240,10 +240,10 @@ def _binned(
 
 @triton.jit
 def _write_bins(
-    row_ptr: tl.tensor, sums: tl.tuple, READING: tl.constexpr, BINS: tl.constexpr
+    row_ptr: tl.tensor, sums: tl.tuple, LOGITS: tl.constexpr, BINS: tl.constexpr
 ) -> None:
     index = tl.arange(0, sums[0].shape[0])
-    cell = READING * BINS + index
+    cell = LOGITS * BINS + index
     tl.store(row_ptr + 2 * cell, sums[0].to(tl.float64), index < BINS)
     tl.store(row_ptr + 2 * cell + 1, sums[1].to(tl.float64), index < BINS)
     tl.store(row_ptr + 4 * BINS + cell, sums[2], index < BINS)
@@ -286,7 +286,7 @@ def add_rows(
 def _of_label(
     index: tl.tensor, label: tl.tensor, SIZE: tl.constexpr, LABELS: tl.constexpr
 ) -> tl.tensor:
-    """Turn an index into (reading, cell) into one into (reading, label, cell)."""
+    """Turn an index into (interpretation, cell) into one into (interpretation, label, cell)."""
     return (index // (SIZE // 2) * LABELS + label) * (SIZE // 2) + index % (SIZE // 2)
 
 

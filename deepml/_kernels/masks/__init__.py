@@ -21,7 +21,7 @@ NONE, ONE, LAST, ALL = np.uint64(0), np.uint64(1), np.uint64(63), ~np.uint64(0)
 
 @intrinsic
 def lowest_bit(_: Any, word: Any) -> Any:
-    """The place of the lowest bit that is set."""
+    """Return the index of the lowest bit that is set."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(0))
@@ -47,18 +47,18 @@ def count_bits(_: Any, word: Any) -> Any:
 
 @intrinsic
 def equal_bits(_: Any, values: Any, start: Any, value: Any) -> Any:
-    """Bit i says whether `values[start + i] == value`. All 64 integers must exist."""
+    """Return a word whose bit i is `values[start + i] == value`. All 64 values must exist."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         array, first, wanted = args
         vector = ir.VectorType(wanted.type, 64)
         data = context.make_array(values)(context, builder, array).data
-        found = builder.load(
+        loaded = builder.load(
             builder.bitcast(builder.gep(data, [first]), vector.as_pointer()), align=1
         )
         single = builder.insert_element(vector(None), wanted, ir.IntType(32)(0))
         repeated = builder.shuffle_vector(single, single, ir.VectorType(ir.IntType(32), 64)(None))
-        return builder.bitcast(builder.icmp_unsigned("==", found, repeated), ir.IntType(64))
+        return builder.bitcast(builder.icmp_unsigned("==", loaded, repeated), ir.IntType(64))
 
     return types.uint64(values, types.int64, values.dtype), emit
 
@@ -102,7 +102,7 @@ class Grid(NamedTuple):
         return math.hypot(*sorted(sides if self.y_step else sides[::2]))
 
     def flattened(self, image: Array) -> Array:
-        """The voxels in this grid's order. It is a view if they lie so already."""
+        """Flatten an image in this grid's order, without a copy if it lies so already."""
         return np.ascontiguousarray(image.transpose(self.axes)).reshape(-1)
 
 
@@ -146,7 +146,7 @@ def nonzero(at: Array, bits: Array) -> Mask:
 
 
 def merged(at: Array, bits: Array) -> Mask:
-    """The mask of words that come in any order and may repeat."""
+    """Make a mask from words that come in any order and may repeat."""
     order = at.argsort(kind="stable")  # This sort is quick on ascending stretches.
     at = at[order]
     (starts,) = np.diff(at, prepend=at[:1] - 1).nonzero()

@@ -1,4 +1,4 @@
-"""A batch -> each sample's masks, on the host.
+"""Turns a batch into each sample's masks, on the host.
 
 Images are scanned as they are, and only the values that their words hold are checked and decoded.
 """
@@ -42,21 +42,21 @@ def read_samples(
     batch: Batch,
     size: tuple[int, ...],
     spacings: Sequence[Sequence[float]],
-    readings: Sequence[int],
+    interpretations: Sequence[int],
     with_background: bool,
 ) -> tuple[list[int], list[list[Sample]]]:
-    """The flags for bad values, and the samples under each reading. `size` is an image's shape."""
+    """Return the flags, and the samples under each interpretation. `size` is an image's shape."""
     plan = batch.plan
     with_zero = with_background or 0 in plan.settings.ignore
     images = _images(batch.raw_target, size, with_zero, lambda values: decode.targets(values, plan))
     count = len(images)
-    for reading in readings:
-        labels, decoded = _predicted(batch, size, reading)
+    for logits in interpretations:
+        labels, decoded = _predicted(batch, size, logits)
         images += _images(labels, size, with_background, decoded)
     grids = [Grid.of(images[0].voxels, spacing) for spacing in spacings]
     truths, *predictions = _in_groups(pack(images, grids[0]), count)
 
-    flags, found = [0] * FLAGS, []
+    flags, results = [0] * FLAGS, []
     for guesses in predictions:
         for guess, truth in zip(guesses, truths, strict=True):
             void = truth.get(VOID, EMPTY)
@@ -64,16 +64,16 @@ def read_samples(
             flags[BAD_PREDS] += guess.get(BAD, EMPTY).size
             flags[NAN_SCORES] += guess.get(NAN, EMPTY).size
         by_sample = _in_groups(list(zip(guesses, truths, strict=True)), plan.target_shape[1])
-        found.append(
+        results.append(
             [_sample(*one, plan, with_background) for one in zip(by_sample, grids, strict=True)]
         )
     flags[BAD_TARGETS] = sum(truth.get(BAD, EMPTY).size for truth in truths)
-    # Masks of 0.0 and 1.0 read the same either way, and then one memo serves both readings.
-    found[-1] = [
+    # Masks of 0.0 and 1.0 are the same under both interpretations, and then share one memo.
+    results[-1] = [
         a if a is b or _same_predictions(a, b) else b
-        for a, b in zip(found[0], found[-1], strict=True)
+        for a, b in zip(results[0], results[-1], strict=True)
     ]
-    return flags, found
+    return flags, results
 
 
 def _in_groups(items: list[Any], size: int) -> list[list[Any]]:
@@ -81,27 +81,27 @@ def _in_groups(items: list[Any], size: int) -> list[list[Any]]:
 
 
 def _predicted(
-    batch: Batch, size: tuple[int, ...], reading: int
+    batch: Batch, size: tuple[int, ...], logits: int
 ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """A value for each voxel, and what turns such values into classes."""
+    """Return a predicted value for each voxel, and the function from those values to classes."""
     plan, preds, _ = batch
     if not plan.scores:
         return preds, lambda values: decode.predicted_labels(values, plan)
     if not plan.binary:
         return decode.argmax(batch.preds), Tensor.long
     scores = decode.widen(preds).reshape(*plan.preds_shape[:2], *size)
-    cuts = decode.cuts(plan.settings, scores.dtype, scores.device)[reading]
+    cuts = decode.cuts(plan.settings, scores.dtype, scores.device)[logits]
     return scores > cuts.view(-1, *[1] * len(size)), Tensor.long
 
 
 def _images(
     values: Tensor, size: tuple[int, ...], with_zero: bool, decoded: Callable[[Tensor], Tensor]
 ) -> list[Image]:
-    """Sample by sample and channel by channel, each in the layout that it came in."""
+    """Split values into an image for each sample and channel, keeping their memory layout."""
     dtype, width = values.dtype, values.element_size()
 
-    def classes_of(found: Array) -> Array:
-        return decoded(torch.from_numpy(found).view(dtype)).numpy()
+    def classes_of(raw: Array) -> Array:
+        return decoded(torch.from_numpy(raw).view(dtype)).numpy()
 
     # For single bytes, a table is quicker.
     lookup = classes_of(np.arange(256, dtype=np.uint8)).take if width == 1 else classes_of
@@ -149,7 +149,7 @@ _WORDS_A_CALL = 2**14
 
 
 class _Words(NamedTuple):
-    """In ascending order, one for each value that occurs in each stretch of 64 voxels."""
+    """A word for each value that occurs in each stretch of 64 voxels, in ascending order."""
 
     classes: Array
     at: Array
@@ -157,16 +157,16 @@ class _Words(NamedTuple):
 
 
 def pack(images: Sequence[Image], grid: Grid) -> list[dict[int, Mask]]:
-    """For each image, the masks of the classes that occur in it."""
+    """Return, for each image, the masks of the classes that occur in it."""
     rows = grid.shape[0] * grid.shape[1]
     step = max(1, _VOXELS_A_TASK // grid.shape[2])
     slabs = [(first, min(first + step, rows)) for first in range(0, rows, step)]
     flat = [image._replace(voxels=grid.flattened(image.voxels)) for image in images]
     tasks = [(image, grid, *slab) for image in flat for slab in slabs]
     costs = [(stop - first) * grid.shape[2] / _VOXELS_FOR_A_THREAD for first, stop in slabs]
-    found = iter(run_tasks(_scan_slab, tasks, costs * len(images)))
+    scanned = iter(run_tasks(_scan_slab, tasks, costs * len(images)))
 
-    by_image = [[words for _ in slabs for words in next(found)] for _ in images]
+    by_image = [[words for _ in slabs for words in next(scanned)] for _ in images]
     costs = [sum(len(words.at) for words in parts) / _WORDS_FOR_A_THREAD for parts in by_image]
     return run_tasks(_by_class, [(parts,) for parts in by_image], costs)
 
@@ -178,8 +178,8 @@ def _by_class(parts: list[_Words]) -> dict[int, Mask]:
     starts, stops = np.zeros((2, int(classes.max(initial=0)) + 1), np.int64)
     new_at, new_bits = np.empty_like(at), np.empty_like(bits)
     _sort(classes, at, bits, starts, stops, new_at, new_bits)
-    (found,) = (stops > starts).nonzero()
-    bounds = zip(found.tolist(), starts[found].tolist(), stops[found].tolist(), strict=True)
+    (present,) = (stops > starts).nonzero()
+    bounds = zip(present.tolist(), starts[present].tolist(), stops[present].tolist(), strict=True)
     return {lowest + n: Mask(new_at[a:b], new_bits[a:b]) for n, a, b in bounds}
 
 
@@ -189,17 +189,17 @@ def _scan_slab(image: Image, grid: Grid, row: int, stop: int) -> list[_Words]:
     unsigned = voxels.view(f"u{voxels.itemsize}")
     unsigned.flags.writeable = False
     _, height, width = grid.shape
-    room, found = min(_WORDS_A_CALL, len(voxels)) + width, []
+    room, chunks = min(_WORDS_A_CALL, len(voxels)) + width, []
     while row < stop:
         values = np.empty(room, unsigned.dtype)
         at, bits = np.empty(room, np.int64), np.empty(room, np.uint64)
         row, count = _scan_rows(
             unsigned, row, stop, height, width, grid.row, grid.plane, with_zero, values, at, bits
         )
-        found.append(
+        chunks.append(
             _Words(classes_of(values[:count].view(voxels.dtype)), at[:count], bits[:count])
         )
-    return found
+    return chunks
 
 
 @jit.loop
@@ -216,7 +216,7 @@ def _scan_rows(
     at: Array,
     bits: Array,
 ) -> tuple[int, int]:
-    """Fill the last three while there is room. Returns the next row and the number of words."""
+    """Pack rows into `values`, `at` and `bits` until full. Return the next row and the count."""
     count = 0
     for row in range(first, stop):
         if count + width > len(at):
@@ -251,7 +251,7 @@ def _sort(
     new_at: Array,
     new_bits: Array,
 ) -> None:
-    """A counting sort, which joins words of one class and place. Fills the last four."""
+    """Sort words by class into the last four arrays, joining those of one class and place."""
     for label in classes:
         stops[label] += 1
     total = 0

@@ -1,8 +1,7 @@
-"""Distances between the surfaces of two masks.
+"""Distances between the surfaces of two masks, and their scores.
 
-`elements` finds a mask's surface. From each element, `near` looks for the other surface close by,
-and `far` measures the few that are left. `distances` runs these and gives the scores.
-`columns`, `envelopes` and `reach` are parts of `far`.
+`elements` finds a mask's surface. From each element, `search` looks for the other surface close by,
+and measures the few that are left by a distance transform.
 """
 
 import math
@@ -28,11 +27,11 @@ ROUNDING = 1e-12
 
 
 class Directed(NamedTuple):
-    """They are in no order, and elements at the same distance may share an entry."""
+    """The distances from one surface to another, in any order. Equal ones may share an entry."""
 
     distances: Array
     weights: Array  # Areas or counts, above 0.
-    weight: float  # Of all.
+    weight: float  # The total.
     weighted_sum: float
     largest: float
 
@@ -48,11 +47,11 @@ class Directed(NamedTuple):
         return self.weight if tolerance >= self.largest else _within(*self[:2], tolerance)
 
     def first_reaching(self, share: float) -> float:
-        """The least distance within which that share of the weight lies."""
+        """Return the least distance within which that share of the weight lies."""
         return self.at_weight(share * (1 - ROUNDING) * self.weight)
 
     def interpolated(self, share: float) -> float:
-        """NumPy's default quantile, for weights that count the elements."""
+        """Return NumPy's default quantile, for weights that count the elements."""
         fraction, rank = math.modf(share * (self.weight - 1))
         low = self.at_weight(rank + 1)
         return low + fraction * (self.at_weight(rank + 2) - low) if fraction else low
@@ -81,7 +80,7 @@ def _within(distances: Array, weights: Array, tolerance: float) -> float:
 
 @jit.loop
 def _select(distances: Array, weights: Array, largest: float, level: float) -> float:
-    """Needs no sort: it narrows the range to one of its buckets, until one distance is left."""
+    """Find the distance at a cumulative weight, by narrowing buckets and without a sort."""
     last = min(len(distances), _MOST_BUCKETS)
     totals, least, most = np.empty(last + 1), np.empty(last + 1), np.empty(last + 1)
     low, high = 0.0, largest
@@ -136,26 +135,26 @@ class Distances(NamedTuple):
 
 
 def sample_distances(sample: Sample, corners: bool) -> dict[int, Distances]:
-    """For each class that is in both masks."""
+    """Measure the surface distances of each class that is in both masks, and cache them."""
     if (key := ("distances", corners)) not in sample.memo:
         pairs = {n: (a, b) for n, (a, b) in sample.pairs.items() if not (a.empty or b.empty)}
-        found = pair_distances(list(pairs.values()), sample.grid, corners)
-        sample.memo[key] = dict(zip(pairs, found, strict=True))
+        distances = pair_distances(list(pairs.values()), sample.grid, corners)
+        sample.memo[key] = dict(zip(pairs, distances, strict=True))
     return sample.memo[key]
 
 
 def pair_distances(
     pairs: Sequence[tuple[Mask, Mask]], grid: Grid, corners: bool
 ) -> list[Distances]:
-    """No mask may be empty. A surface is the mixed `corners`, or else the outer voxels."""
+    """Measure pairs of nonempty masks, between their mixed `corners` or else outer voxels."""
     masks = [mask for pair in pairs for mask in pair]
     costs = [len(mask.at) / _WORDS_FOR_A_THREAD for mask in masks]
     find = elements.mixed_corners if corners else elements.outer_voxels
     surfaces = run_tasks(find, [(mask, grid) for mask in masks], costs)
     # A surface's partner is its neighbour in the list: 0 and 1, 2 and 3, and so on.
     tasks = [(surface, surfaces[place ^ 1], grid) for place, surface in enumerate(surfaces)]
-    found = run_tasks(_directed, tasks, costs)
-    return list(map(Distances, found[::2], found[1::2]))
+    directed = run_tasks(_directed, tasks, costs)
+    return list(map(Distances, directed[::2], directed[1::2]))
 
 
 def _directed(surface: Surface, other: Surface, grid: Grid) -> Directed:

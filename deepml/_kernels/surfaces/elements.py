@@ -16,7 +16,7 @@ _END = 2**62
 
 
 class Surface(NamedTuple):
-    """Its elements, laid out as a `Mask` is. An element weighs `areas[its code]`."""
+    """A surface's elements, laid out as a `Mask` is. An element weighs `areas[its code]`."""
 
     at: Array
     bits: Array
@@ -26,7 +26,7 @@ class Surface(NamedTuple):
 
 
 def mixed_corners(mask: Mask, grid: Grid) -> Surface:
-    """The corners that have voxels of both kinds around them. A voxel stands for its first one."""
+    """Find the corners with voxels of both kinds around them. A voxel stands for its first one."""
     steps = np.array([grid.plane + grid.y_step, grid.plane, grid.y_step, 0])
     # Eight times the words is the worst case. So much memory is slow to get, and seldom needed.
     for room in (3 * len(mask.at) // 2 + 256, 8 * len(mask.at)):
@@ -38,7 +38,7 @@ def mixed_corners(mask: Mask, grid: Grid) -> Surface:
 
 
 def outer_voxels(mask: Mask, grid: Grid) -> Surface:
-    """The mask's voxels that share a face with the background."""
+    """Find the mask's voxels that share a face with the background."""
     steps = np.array([-grid.plane, -grid.y_step, grid.y_step, grid.plane])
     at, bits = np.empty_like(mask.at), np.empty_like(mask.bits)
     count = _find_outer(*mask, steps, at, bits)
@@ -49,7 +49,7 @@ def outer_voxels(mask: Mask, grid: Grid) -> Surface:
 
 @jit.part
 def place_in(word: np.uint64, pending: np.uint64) -> int:
-    """How many of a word's elements come before the lowest one of `pending`."""
+    """Count the elements of a word that come before the lowest one of `pending`."""
     return count_bits(word & ~pending & (pending - ONE))
 
 
@@ -63,7 +63,7 @@ def _find_corners(
     firsts: Array,
     codes: Array,
 ) -> int:
-    """The number of words, or -1 if they lack room.
+    """Fill in the mixed corners, and return their number of words, or -1 if they lack room.
 
     Four rows of voxels meet at a row of corners, so four cursors walk the mask together.
     """
@@ -105,7 +105,7 @@ def _find_corners(
 
 @jit.loop
 def _find_outer(mask_at: Array, mask_bits: Array, steps: Array, at: Array, bits: Array) -> int:
-    """A cursor follows each of the four rows that lie beside a word's own."""
+    """Fill in the outer voxels, with a cursor for each of the four rows beside a word's own."""
     cursors = np.zeros(4, np.int64)
     count, last = 0, len(mask_at) - 1
     for index in range(len(mask_at)):
@@ -147,25 +147,25 @@ _FACES = [
 
 @functools.lru_cache(maxsize=64)
 def cube_areas(spacing: tuple[float, ...]) -> Array:
-    """The area for each of the 256 codes."""
+    """Return the surface area for each of the 256 codes."""
     z, y, x = spacing
     return np.linalg.norm(_normals() * (y * x, z * x, z * y), axis=-1).sum(-1)
 
 
 @functools.cache
 def _normals() -> Array:
-    """(code, triangle, axis), each as long as its triangle is large in the unit cube."""
+    """Return the normals (code, triangle, axis), each as long as its triangle's area."""
     normals = np.zeros((256, _MOST_TRIANGLES, 3))
     for code in range(1, 255):
         inside = {corner for bit, corner in enumerate(_CORNERS) if code >> bit & 1}
         minority = inside if len(inside) <= 4 else set(_CORNERS) - inside
-        found = [normal for loop in _loops(minority) for normal in _largest_triangulation(loop)]
-        normals[code, : len(found)] = found
+        of_code = [normal for loop in _loops(minority) for normal in _largest_triangulation(loop)]
+        normals[code, : len(of_code)] = of_code
     return normals
 
 
 def _loops(cut_off: set[tuple[int, ...]]) -> Iterator[tuple[Point, ...]]:
-    """The closed lines along which the surface meets the cube's faces."""
+    """Yield the closed lines along which the surface meets the cube's faces."""
     cuts = [cut for face in _FACES for cut in _cuts(face, cut_off)]
     while cuts:
         loop = list(cuts.pop())
@@ -177,7 +177,7 @@ def _loops(cut_off: set[tuple[int, ...]]) -> Iterator[tuple[Point, ...]]:
 
 
 def _cuts(face: list[tuple[int, ...]], cut_off: set[tuple[int, ...]]) -> list[tuple[Point, Point]]:
-    """A line across the face around each stretch of corners that are cut off."""
+    """List a line across the face around each stretch of corners that are cut off."""
     start = next((place for place, corner in enumerate(face) if corner not in cut_off), 0)
     walk = face[start:] + face[: start + 1]
     crossings = [
@@ -189,7 +189,7 @@ def _cuts(face: list[tuple[int, ...]], cut_off: set[tuple[int, ...]]) -> list[tu
 
 
 def _largest_triangulation(loop: tuple[Point, ...]) -> list[Point]:
-    """Its triangles' normals. Some triangle joins the loop's two ends, and leaves two loops."""
+    """Return the triangles' normals for the triangulation of a loop that has the most area."""
     if len(loop) < 3:
         return []
     choices = (

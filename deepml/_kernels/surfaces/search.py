@@ -20,7 +20,7 @@ _LOPSIDED = 8
 
 class Near(NamedTuple):
     distances: Array  # Each offset's length.
-    weights: Array  # That of all elements which it answered.
+    weights: Array  # For each offset, the weight of the elements that it answered.
     left: Array  # For each of the surface's words, the bits of the unanswered elements.
     left_count: int
 
@@ -36,7 +36,7 @@ def search_near(surface: Surface, other: Surface, grid: Grid) -> Near:
 
 @functools.lru_cache(maxsize=64)
 def _offsets(grid: Grid) -> tuple[Array, Array, int]:
-    """The shortest offsets in bits, their lengths, and how many words away they can read."""
+    """Return the shortest offsets in bits, their lengths, and how many words away they read."""
     steps = np.arange(-MARGIN, MARGIN + 1)
     moves = np.stack(np.meshgrid(steps, steps if grid.y_step else [0], steps)).reshape(3, -1).T
     # Adding the squares by size makes a length the same to the bit in any order of the axes.
@@ -107,7 +107,7 @@ def _probe(
 def measure_far(
     surface: Surface, wanted: Array, other: Surface, grid: Grid, distances: Array, weights: Array
 ) -> None:
-    """Fill the last two for the elements whose bits are in `wanted`."""
+    """Fill `distances` and `weights` for the elements whose bits are in `wanted`."""
     layout = grid.row, grid.plane, grid.spacing
     _transform(*surface, wanted, other.at, other.bits, *layout, distances, weights)
 
@@ -202,7 +202,7 @@ class _Columns(NamedTuple):
 
 @jit.part
 def _sort_into_columns(at: Array, bits: Array, row: int, plane: int) -> _Columns:
-    """Two counting sorts: of the words by y, and then of their elements by x."""
+    """Sort a surface into columns: its words by y, and then their elements by x."""
     y_slots, x_slots = np.zeros(plane // row + 1, np.int64), np.zeros(64 * row + 1, np.int64)
     for index in range(len(at)):
         y, x_word = divmod(at[index] % plane, row)
@@ -281,7 +281,7 @@ def _append_parabola(
 def _lowest_parabola(
     envelope: Array, cursor: int, end: int, at: int, spacing: float
 ) -> tuple[int, float]:
-    """The parabola from `cursor` on that is lowest at a place, and its value there."""
+    """Return the parabola from `cursor` on that is lowest at a place, and its value there."""
     best = value = envelope[cursor, 1] + _square(envelope[cursor, 0] - at, spacing)
     # With a `break`, numba would count references to the array in every call.
     while value <= best and cursor < end:
@@ -301,7 +301,7 @@ _Span = tuple[int, int]  # The first and the last place.
 
 @jit.part
 def _extent(at: Array, wanted: Array, first: int, row: int, plane: int) -> tuple[_Span, _Span]:
-    """Along y and x, of the wanted elements in the plane that starts at the word `first`."""
+    """Return the y and x range of the wanted elements in the plane that starts at word `first`."""
     y_low = y_high = at[first] % plane // row
     x_low, x_high, index = 64 * row, 0, first
     while index < len(at) and at[index] // plane == at[first] // plane:
@@ -324,7 +324,7 @@ def _distance_bound(
     plane: int,
     spacing: tuple[float, float, float],
 ) -> float:
-    """A squared distance within which every place of a box has an element of this surface."""
+    """Bound the squared distance from any place in a box to this surface."""
     reach = np.inf
     for index in range(0, len(at), 1 + len(at) // _TRIED_FOR_REACH):
         own_z, within = divmod(at[index], plane)
