@@ -21,7 +21,7 @@ _SECONDS_TO_RETRY = 2.0
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is written in full."""
+    """Open a file that replaces `path` only once it is written in full."""
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder. Give the name of a file.")
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
@@ -42,7 +42,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def _replace(source: Path, target: Path) -> None:
-    """Windows refuses while another program, such as a virus scanner, has either file open."""
+    """Replace a file, retrying while Windows refuses because another program has it open."""
     deadline = time.monotonic() + _SECONDS_TO_RETRY
     while time.monotonic() < deadline:
         with contextlib.suppress(PermissionError):
@@ -52,13 +52,13 @@ def _replace(source: Path, target: Path) -> None:
 
 
 def partials(path: Path) -> list[Path]:
-    """What earlier writers of `path` have left."""
+    """List the partial files that earlier writers of `path` have left."""
     return list(path.parent.glob(f".{path.name}.*.partial"))
 
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keeps other runs out of a folder. The system releases the lock if the process is killed."""
+    """Lock a folder against other runs. The system releases it if the process is killed."""
     path = folder / ".lock"
     lock = filelock.FileLock(path, timeout=0, is_singleton=True)
     with tempfile.TemporaryFile(dir=folder) as probe:
@@ -83,9 +83,9 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def check_version(path: Path, found: object, known: int) -> None:
-    if found != known:
+def check_version(path: Path, saved: object, known: int) -> None:
+    if saved != known:
         raise ValueError(
-            f"{path} has format version {found}, and this deepml reads {known}. A newer file needs "
+            f"{path} has format version {saved}, and this deepml reads {known}. A newer file needs "
             "a newer deepml."
         )

@@ -67,8 +67,8 @@ def upgraded_metric(old: dict[str, Any], defaults: Mapping[str, Any], is_ours: b
     if given is not None and is_ours:
         arguments = dict(zip(defaults, given[0], strict=False)) | given[1]
     else:
-        found = _arguments_from(old, given[1] if given else None)
-        arguments = {k: v for k, v in found.items() if k in defaults and v != defaults[k]}
+        recovered = _arguments_from(old, given[1] if given else None)
+        arguments = {k: v for k, v in recovered.items() if k in defaults and v != defaults[k]}
     if getattr(old.get("_settings"), "task", None) == "multiclass":
         arguments = accepted(arguments)
     if old.get("_weighted"):
@@ -97,10 +97,10 @@ def accepted(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 def _arguments_from(old: dict[str, Any], named: Mapping[str, Any] | None) -> dict[str, Any]:
     """Return every constructor argument that the attributes may stand for."""
-    found = {name: old[key] for name in _KEPT for key in (name, f"_{name}") if key in old}
+    options = {name: old[key] for name in _KEPT for key in (name, f"_{name}") if key in old}
     if settings := old.get("_settings"):
         is_open = settings.task is None
-        found |= {
+        options |= {
             "num_classes": settings.classes,
             "is_multiclass": None if is_open else settings.task == "multiclass",
             "threshold": settings.thresholds if settings.thresholds[1:] else settings.thresholds[0],
@@ -110,30 +110,30 @@ def _arguments_from(old: dict[str, Any], named: Mapping[str, Any] | None) -> dic
             "per_image": settings.per_image,
         }
     if rules := old.get("_averaging"):
-        found |= {name: getattr(rules, name) for name in ("average", "absent", "zero_division")}
-        found["include_background"] = not rules.skips_background
+        options |= {name: getattr(rules, name) for name in ("average", "absent", "zero_division")}
+        options["include_background"] = not rules.skips_background
         # Of multilabel masks, version 2 by default measured channel 0 but left it out of the mean.
         is_default = named is not None and "include_background" not in named
         if "_spacing" in old and not rules.multiclass and is_default and "_relative" not in old:
-            del found["include_background"]
+            del options["include_background"]
     if "_missing" in old or "_void_values" in old:
-        found["ignore_index"] = old.get("_missing") or old.get("_void_values") or None
+        options["ignore_index"] = old.get("_missing") or old.get("_void_values") or None
     if "_rule" in old and "_spacing" in old:
-        found["dilation"], found["min_volume"] = old["_rule"]
+        options["dilation"], options["min_volume"] = old["_rule"]
     if "_tolerances" in old:
-        found["tolerance"] = list(old["_tolerances"].values())
+        options["tolerance"] = list(old["_tolerances"].values())
     if "_things" in old:
         classes, things = old["_classes"], old["_things"]
-        found |= {"things": classes[:things], "stuffs": classes[things:]}
+        options |= {"things": classes[:things], "stuffs": classes[things:]}
     if "_by_class" in old and "_rules" in old:
         names = "num_classes", "iou_type", "box_format", "iou_thresholds", "max_detections"
-        found |= dict(zip(names, old["_rules"], strict=True))
-        found["average"] = None if old["_by_class"] else "macro"
+        options |= dict(zip(names, old["_rules"], strict=True))
+        options["average"] = None if old["_by_class"] else "macro"
     if "_of_the_metric" in old:
-        found |= {"num_classes": old["num_classes"], **old["_of_the_metric"]}
-    return found | {
+        options |= {"num_classes": old["num_classes"], **old["_of_the_metric"]}
+    return options | {
         "bins": old.get("_bins") or None,
-        "class_names": found.get("class_names") or None,
+        "class_names": options.get("class_names") or None,
         "iou_threshold": old.get("_thresholds"),
         "weights": {1: "linear", 2: "quadratic"}.get(old.get("_power", 0)),
     }

@@ -1,4 +1,4 @@
-"""Warnings about input that has a valid reading, but looks like a mistake."""
+"""Warnings about input that is valid, but looks like a mistake."""
 
 import contextlib
 import inspect
@@ -16,7 +16,7 @@ class DeepmlWarning(UserWarning):
 
 @contextlib.contextmanager
 def remaking() -> Iterator[None]:
-    """Make again what the user has made before, without its warnings and early checks."""
+    """Skip warnings and early checks, while rebuilding what the user has made before."""
     token = _REMAKING.set(True)
     try:
         yield
@@ -29,7 +29,7 @@ def is_remaking() -> bool:
 
 
 def warn(message: str) -> None:
-    """Names the user's own line, however deep in the libraries the cause was found."""
+    """Warn at the user's own line, however deep in the libraries the cause was found."""
     if _REMAKING.get():
         return
     frame, level = inspect.currentframe(), 1

@@ -30,12 +30,12 @@ class EvalSampler(DistributedSampler[int]):
         self._shard()
 
     def _shard(self) -> range:
-        """Worked out on each use, because a trainer may start the group after this was made."""
+        """Find the shard on each use, since a trainer may start the process group later."""
         if dist.is_available() and dist.is_initialized():
-            found = dist.get_world_size(), dist.get_rank()
+            detected = dist.get_world_size(), dist.get_rank()
         else:
-            found = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
-        pairs = zip(self._given, found, strict=True)
+            detected = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+        pairs = zip(self._given, detected, strict=True)
         self.num_replicas, self.rank = (own if given is None else given for given, own in pairs)
         if not 0 <= self.rank < self.num_replicas:
             raise ValueError(f"rank must be below {self.num_replicas}, got {self.rank}.")

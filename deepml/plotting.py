@@ -35,7 +35,7 @@ def _panels(count: int, size: tuple[float, float], ax: Any, columns: int = 3) ->
 
 
 def _shortened(names: Sequence[str]) -> list[str]:
-    """Long names lose their middle. Those that then look alike get their number."""
+    """Cut the middle out of long names, and number those that then look alike."""
     half = _MAX_NAME_LENGTH // 2
     short = [n if len(n) <= _MAX_NAME_LENGTH else f"{n[:half]}…{n[1 - half :]}" for n in names]
     times = Counter(short)
@@ -55,7 +55,7 @@ def history(
     best: int | None,
     phases: Sequence[str],
 ) -> tuple[Any, Any]:
-    """`phases` are the keys' prefixes: "train", "val", and "val_<name>" for each named set."""
+    """Plot a history. `phases` are the keys' prefixes: "train", "val" and "val_<name>"."""
     if not scores:
         raise ValueError("The history is empty. Call fit first.")
     panels = _history_panels(
@@ -88,10 +88,10 @@ def _history_keys(
     chosen = []
     for name in [wanted] if isinstance(wanted, str) else wanted:
         starts = f"{name}/", *(f"{phase}_{name}/" for phase in phases)
-        if not (found := [key for key in scores if f"{key}/".startswith(starts)]):
+        if not (matches := [key for key in scores if f"{key}/".startswith(starts)]):
             known = ", ".join(dict.fromkeys(key.partition("/")[0] for key in scores))
             raise ValueError(f"The history has no {name!r}. Choose from: {known}.")
-        chosen += found
+        chosen += matches
     if not chosen:
         raise ValueError("keys is empty. Leave it out to draw every score.")
     return chosen
@@ -100,7 +100,7 @@ def _history_keys(
 def _history_panels(
     scores: Mapping[str, Sequence[float]], phases: Sequence[str]
 ) -> dict[str, Lines]:
-    """A metric's classes share a panel. The few named scores of a report each get their own."""
+    """Sort keys into panels: one for a metric's classes, and one for each score of a report."""
     names = {}
     for key in scores:
         phase = max((each for each in phases if key.startswith(f"{each}_")), key=len, default="")
@@ -116,7 +116,7 @@ def _history_panels(
 
 
 def _history_lines(panel: Any, lines: Lines, phases: Sequence[str]) -> dict[str, Any]:
-    """Gives the legend's entries."""
+    """Draw a panel's lines, and return the legend's entries."""
     parts = list(dict.fromkeys(part for _, part in lines))
     two_phases = len({phase for phase, _ in lines}) > 1
     colours = {"train": _BLUE, "val": _ORANGE} | {
@@ -143,7 +143,7 @@ def _history_lines(panel: Any, lines: Lines, phases: Sequence[str]) -> dict[str,
 
 
 def confusion_matrix(matrix: Array, names: Sequence[str], ax: Any) -> tuple[Any, Any]:
-    """One (C, C) matrix, or (C, 2, 2) with a panel for each label."""
+    """Draw one (C, C) matrix, or (C, 2, 2) with a panel for each label."""
     names = _shortened(names)
     if matrix.ndim == 3:
         figure, axes = _panels(len(matrix), (2.4, 2.2), ax, max(4, math.isqrt(len(matrix))))
@@ -201,7 +201,7 @@ def curves(
 
 
 def reliability(*sums: Array, error: float, ax: Any) -> tuple[Any, Any]:
-    """From the entries, the right ones and the summed confidence of each bin."""
+    """Draw a reliability diagram from each bin's entries, correct ones and summed confidence."""
     entries, right, confidence = sums
     figure, (ax, *_) = _panels(1, (5, 4.5), ax)
     bins, used = len(entries), entries > 0
@@ -222,7 +222,7 @@ def reliability(*sums: Array, error: float, ax: Any) -> tuple[Any, Any]:
 def bars(
     names: Sequence[str], intervals: Array, label: str, bounds: tuple[float, float], ax: Any
 ) -> tuple[Any, Any]:
-    """From rows of (value, low, high)."""
+    """Draw a bar and its interval for each row of (value, low, high)."""
     figure, (ax, *_) = _panels(1, (6.5, 1.2 + 0.24 * min(len(names), 1000)), ax)
     values, low, high = np.transpose(intervals)
     places = np.arange(len(names))
@@ -250,7 +250,7 @@ def bars(
 
 
 class Panel(NamedTuple):
-    """Of a forest plot. With p-values, the rows are differences."""
+    """One panel of a forest plot. With p-values, the rows are differences."""
 
     title: str
     label: str

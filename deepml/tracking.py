@@ -81,7 +81,7 @@ class TensorboardLogger:
             self._opened().add_scalar(tag, score, epoch)
 
     def _logged_before(self) -> dict[str, int]:
-        """The last step of each tag in the folder."""
+        """Return the last step of each tag in the folder."""
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
         events = EventAccumulator(self._opened().get_logdir()).Reload()

@@ -17,7 +17,7 @@ from deepml._warnings import DeepmlWarning
 
 
 class DeviceCheck:
-    """`failures` fills up as `lines` is read."""
+    """Runs the checks on a device. `failures` fills up as `lines` is read."""
 
     def __init__(self, device: str | None) -> None:
         self.failures: list[str] = []

@@ -18,7 +18,7 @@ Peer = Callable[[], stock.Metric]
 
 
 def _scores(classes: int, samples: int, *size: int, region: int = 1) -> PredsAndTarget:
-    """Logits in steps of a quarter, so that they tie and resize exactly, and void targets."""
+    """Make logits in steps of a quarter, which tie and resize exactly, and targets with void."""
     generator = torch.Generator().manual_seed(0)
     coarse = (samples, 1, *(side // region for side in size))
     target = torch.randint(max(2, classes), coarse, generator=generator)

@@ -26,7 +26,7 @@ _ROUNDS, _SHORTEST_ROUND = 5, 0.02
 
 @contextlib.contextmanager
 def forcing(kernel: str) -> Iterator[None]:
-    """An empty name stands for the default kernel."""
+    """Force a kernel for a while. An empty name stands for the default one."""
     before, os.environ["DEEPML_KERNEL"] = os.environ.get("DEEPML_KERNEL", ""), kernel
     try:
         yield
@@ -65,7 +65,7 @@ def same_values(trial: Trial, batch: PredsAndTarget, device: torch.device) -> No
 
 
 def never_waits(trial: Trial, batch: PredsAndTarget, device: torch.device) -> None:
-    """CUDA can report a wait. For others, a meta tensor stands in, whose values cannot be read."""
+    """Check that an update never waits for the device. Without CUDA, meta tensors stand in."""
     device = device if device.type == "cuda" else torch.device("meta")
     metric, (arguments, info) = trial.metric().to(device), _placed(trial, batch, device)
     metric(*arguments, **info)  # The first call may compile a kernel, and check it.
@@ -78,7 +78,7 @@ def never_waits(trial: Trial, batch: PredsAndTarget, device: torch.device) -> No
 
 
 def time_ours(trial: Trial, peer: Peer, batch: PredsAndTarget, device: torch.device) -> float:
-    """The seconds of an update, if it gives the peer's value."""
+    """Check that our value is the peer's, and return the seconds that an update takes."""
     metric, ((preds, target), _) = trial.metric().to(device), _placed(trial, batch, device)
     assert_close(metric(preds, target), peer().to(device)(resized(preds, target), target))
     return _seconds(lambda: metric.update(preds, target), device)
@@ -104,7 +104,7 @@ def assert_close(got: Any, wanted: Any) -> None:
 def _placed(
     trial: Trial, batch: PredsAndTarget, device: torch.device
 ) -> tuple[Any, dict[str, Tensor]]:
-    """The arguments of an update."""
+    """Return the arguments of an update, on the device."""
     preds, target = (part.to(device) for part in batch)
     weights = torch.linspace(0, 2, len(target), device=device)
     info = {"sample_weight": weights} if trial.weighted else {}
@@ -170,7 +170,7 @@ def _two_epochs(
 
 
 def _one_by_one(together: metrics.MetricSet) -> Callable[..., Any]:
-    """A metric on its own adds straight to its state, and a set goes through scratch."""
+    """Return a call that updates each member alone, which takes another path than a set does."""
     members: Any = together.values()
     return lambda *batch: [member.update(*batch) for member in members]
 
@@ -235,7 +235,7 @@ def deterministic_mode(device: torch.device) -> None:
 
 
 def many_scores(device: torch.device, pixels: int = 2**30 + 16) -> None:
-    """Class 1 wins only in the last 8 pixels, of which 5 are its own."""
+    """Check a huge batch, in which class 1 is predicted in the last 8 pixels and true in 5."""
     if device.type == "cuda" and torch.cuda.mem_get_info(device)[0] < 8 * pixels:
         raise SkippedError
     logits = torch.zeros(1, 2, pixels, dtype=torch.bfloat16, device=device)
@@ -260,7 +260,7 @@ def _process_group(device: torch.device) -> Iterator[None]:
 
 
 def host_states_in_a_group(device: torch.device) -> None:
-    """NCCL sends only from a GPU, but ids live on the host, as does a metric that never moved."""
+    """Check that states on the host, such as ids, sync in a group that sends only from a GPU."""
 
     def make(_: torch.device) -> metrics.MetricSet:
         report = reports.SegmentationReport(_CLASSES, ignore_index=VOID)

@@ -31,7 +31,7 @@ from deepml._per_sample.wording import Wording
 
 
 class StockAveraging(Averaging):
-    """Every class has a score. Only a multiclass macro mean leaves the absent ones out."""
+    """torchmetrics' averaging, in which only a multiclass macro mean leaves absent classes out."""
 
     def scores(self, formula: Formula, units: Counts) -> Tensor:
         return formula(units).nan_to_num(self.zero_division)
@@ -39,7 +39,7 @@ class StockAveraging(Averaging):
     def value(
         self, formula: Formula, counts: Counts, blank: float | None, scores: Tensor | None = None
     ) -> Tensor:
-        """`blank` is the value when no class has any weight."""
+        """Compute the averaged score. `blank` is its value when no class has any weight."""
         scores = self.scores(formula, self.units(counts)) if scores is None else scores
         if self.average in (None, "micro"):
             return scores.squeeze(-1)
@@ -57,7 +57,7 @@ class StockAveraging(Averaging):
 
 
 class OverTargets(StockAveraging):
-    """A class that is only predicted is left out too."""
+    """A mean over the classes in the targets, which leaves out those that are only predicted."""
 
     def _present(self, counts: Counts) -> Tensor:
         return counts.tp + counts.fn > 0
@@ -78,7 +78,7 @@ class _Call:
 
 
 class Counterpart(StreamingMetric):
-    """It takes the stock options by name, with `num_classes` for labels too."""
+    """The base of the converted metrics. It takes the stock options by name."""
 
     _task: ClassVar[str]
     # The stock options that decide the value, besides the classes, the threshold and the void.
@@ -136,7 +136,7 @@ class Counterpart(StreamingMetric):
         return super()._fused_launch(self._as_stock_reads(source))
 
     def _reads_otherwise(self, preds: Tensor, target: Tensor) -> bool:
-        """torchmetrics reads tensors of one shape entry by entry, where we might ask or refuse."""
+        """Tell whether to read tensors of one shape entry by entry, as torchmetrics does."""
         if preds.shape != target.shape or self._task == "Multilabel":
             return False
         return (
@@ -163,7 +163,7 @@ class _Averaged(Counterpart, metrics.ConfusionMetric):
         self._averaging = kind(*self._averaging._replace(ignored=self._left_out()))
 
     def _left_out(self) -> tuple[int, ...]:
-        """An `ignore_index` that is a class stays in the mean."""
+        """Leave out no class: an `ignore_index` that is a class stays in the mean."""
         return ()
 
     def _declare(self, name: str, *shape: int, **options: Any) -> None:
@@ -175,7 +175,7 @@ class _Averaged(Counterpart, metrics.ConfusionMetric):
         self._is_one_tally &= self._top_k == 1
 
     def _measure(self, source: Source) -> State:
-        """With `top_k`, the prediction is the target if that is among the best, else the best."""
+        """Count a batch. With `top_k`, predict the target if it is among the best k."""
         if self._top_k == 1:
             return super()._measure(source)
         scores, target = source.preds, source.target
@@ -185,12 +185,12 @@ class _Averaged(Counterpart, metrics.ConfusionMetric):
                 f"shapes {tuple(scores.shape)} and {tuple(target.shape)}."
             )
         best, labels = scores.topk(self._top_k, 1)
-        found = (labels == target[:, None]).any(1)
-        (tally,) = super()._measure(Source(target.long().where(found, labels[:, 0]), target))
-        spoiled = best[:, 0].isnan()  # NaN ranks first.
+        is_hit = (labels == target[:, None]).any(1)
+        (tally,) = super()._measure(Source(target.long().where(is_hit, labels[:, 0]), target))
+        has_nan = best[:, 0].isnan()  # NaN ranks first.
         for void in self._settings.ignore:
-            spoiled &= target.long() != void
-        tally[NAN_SCORES] += spoiled.sum()
+            has_nan &= target.long() != void
+        tally[NAN_SCORES] += has_nan.sum()
         return (tally,)
 
     def _scoring(self, context: ReportContext) -> Scoring:
@@ -221,7 +221,7 @@ class _Accuracy(_Averaged):
         return right / total.clamp(min=1)
 
     def _scoring(self, context: ReportContext) -> Scoring:
-        """A plain share has an exact interval."""
+        """Score a plain proportion as our accuracy, which has an exact interval."""
         if not self._is_a_share():
             return super()._scoring(context)
         settings, multiclass = context.agreed(self._settings), self._task == "Multiclass"
@@ -270,7 +270,7 @@ class _CohenKappa(Counterpart, metrics.CohenKappa):
 
 class _MatthewsCorrCoef(Counterpart, metrics.MatthewsCorrCoef):
     def _of_cells(self, form: Form, cells: Tensor, logits: IsLogits = False) -> Tensor:
-        """Labels are pooled. With two classes, 0/0 is its limit as the empty margin shrinks."""
+        """Compute MCC with the labels pooled. For two classes, 0/0 is replaced by its limit."""
         hits, predicted, targets = (
             margin.sum(1) if form.layout == "binary" else margin
             for margin in form.margins(cells, logits)
@@ -290,7 +290,7 @@ class _ConfusionMatrix(Counterpart, metrics.ConfusionMatrix):
         return super()._value(state, logits).nan_to_num(0)
 
     def plot(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes the stock arguments, such as `labels`."""
+        """Plot as the stock class does, with its arguments, such as `labels`."""
         return getattr(classification, type(self).__name__).plot(self, *args, **kwargs)
 
 
@@ -339,7 +339,7 @@ globals().update(BY_NAME)  # Old pickles name them here.
 
 
 def counterpart(stock: Metric, **sync: Any) -> Counterpart:
-    """A new metric with the stock one's options. Raises ValueError with a sentence about "it"."""
+    """Make our metric with a stock one's options, or raise ValueError with the reason."""
     name, given = type(stock).__name__, vars(stock)
     if name not in BY_NAME or type(stock) is not getattr(classification, name):
         if stock.is_differentiable:
