@@ -22,7 +22,7 @@ from deepml._per_sample.case_means import CaseMean
 from deepml._per_sample.terms import TermRows
 from deepml.reports import ClassificationReport, table
 from deepml.reports.rendering.cautions import cautions
-from deepml.reports.store.snapshot import IntervalOptions, ScoresByKey, Snapshot, estimate
+from deepml.reports.store.snapshot import IntervalOptions, ScoresByKey, Snapshot, estimate_key
 
 SIZES = 10, 30, 100, 300
 
@@ -54,7 +54,7 @@ def case_means(cases, method):
     kept = {"cases": torch.from_numpy(cases)[:, None, None]}
     scores = ScoresByKey({"dice": Scoring(rows, score)}, kept, False)
     snapshot = Snapshot(scores, Names(list(range(len(cases))), None, None), False)
-    found = estimate([snapshot], "dice", range(cases.shape[1]), IntervalOptions(method=method))
+    found = estimate_key([snapshot], "dice", range(cases.shape[1]), IntervalOptions(method=method))
     warned = [bool(cautions(snapshot, {"dice": {at: each}}, [])) for at, each in found.items()]
     return np.array([each.interval(0.95) for each in found.values()]), np.array(warned)
 

@@ -80,7 +80,7 @@ class Rows(ABC):
 
     def had_nan(self, rows: State) -> Tensor:
         """Mark the samples (N,) that are known to have had a NaN score."""
-        return rows[0].isnan().flatten(1).any(1)
+        return rows[0][..., None].isnan().flatten(1).any(1)
 
     def check_indices(self, rows: State) -> None:  # noqa: B027
         """Raise if rows from a file would send a compiled loop out of bounds."""

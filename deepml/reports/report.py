@@ -18,7 +18,7 @@ from deepml.reports.store.snapshot import (
     IntervalMethod,
     IntervalOptions,
     Snapshot,
-    estimate,
+    estimate_key,
     refusal,
 )
 
@@ -93,7 +93,7 @@ class Report(SampleStore):
                 over cases. "delong" is DeLong's, for an AUROC on samples without groups or weights.
         """
         options, label = IntervalOptions(level, resamples, seed, method), self._label(of_class)
-        result = estimate([self._snapshot()], key, [label], options)[label]
+        result = estimate_key([self._snapshot()], key, [label], options)[label]
         if result.method in REFUSED:
             raise refusal(result.method, key)
         return Interval(float(result.value), *result.interval(level))
@@ -161,7 +161,9 @@ class Report(SampleStore):
         """
         snapshot, chosen = self._snapshot(), IntervalOptions(**options)
         keys = methods.printed(snapshot.scores.scorings, len(snapshot.classes))
-        estimates = {key: estimate([snapshot], key, snapshot.labels(key), chosen) for key in keys}
+        estimates = {
+            key: estimate_key([snapshot], key, snapshot.labels(key), chosen) for key in keys
+        }
         models = {"": [snapshot]}
         said = methods.scores(models, keys, with_means=True)
         return methods.paragraph(said + methods.intervals(models, [estimates], chosen))
@@ -206,7 +208,7 @@ class Report(SampleStore):
         """Draw a bar and its interval for each class. Returns (figure, axes)."""
         snapshot, key, chosen = self._snapshot(), key or self._main_key, IntervalOptions(**options)
         one_of("key", key, tuple(filter(snapshot.has_classes, snapshot.scores.scorings)))
-        _, *classes = estimate([snapshot], key, snapshot.labels(key), chosen).values()
+        _, *classes = estimate_key([snapshot], key, snapshot.labels(key), chosen).values()
         ends = np.array([(each.value, *each.interval(chosen.level)) for each in classes])
         label = f"{formats.title(key)}, with {chosen.level * 100:g}% intervals"
         bounds = classes[-1].traits.lowest, classes[-1].traits.highest

@@ -48,7 +48,7 @@ def test_objects_in_colour_and_more_than_a_file_may_have_classes(tmp_path, capsy
     assert re.search("limit is 4,096.*--instances", refusal(capsys, "score", both[1], both[1]))
 
 
-def test_slips_with_instances(tmp_path, capsys):
+def test_mistakes_with_instances(tmp_path, capsys):
     both = folders(tmp_path, {"a": ((PRED > 0) * 255, TRUTH)})
     with pytest.warns(DeepmlWarning, match="0 and 255 counts as one object.*lesion_f1"):
         score_folders(*both, instances=True)

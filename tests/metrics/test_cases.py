@@ -67,7 +67,7 @@ RIGHT = {
     "threshold is a probability": (BinaryAccuracy(.7), [([.8, .9, -2.], [0, 1, 0])], 1),
     "positive is strictly above": (BinaryAccuracy(.7), [([.7, .71], [0, 1])], 1),
     "stated logits inside [0, 1]": (BinaryAccuracy(from_logits=True), [([.2, 0.], [1, 0])], 1),
-    "void does not vote": (BinaryAccuracy(ignore_index=9), [([.2, -5.], [0, 9])], 1),
+    "void makes no logits": (BinaryAccuracy(ignore_index=9), [([.2, -5.], [0, 9])], 1),
     "soft binary targets": (BinaryAccuracy(), [([.9, .1, .1], [.6, .5, .2])], 1),
     "(N,1) against (N,)": (Accuracy(), [([[2.], [-2.], [3.]], [1, 0, 0])], 2 / 3),
     "mean of batches": (Accuracy(), [([[1., 0.]] * 3, [0, 0, 0]), ([[1., 0.]], [1])], 3 / 4),

@@ -28,9 +28,9 @@ RENUMBERED = {
 }
 
 
-@pytest.mark.parametrize("slip", RENUMBERED)
-def test_shapes_that_agree_under_other_labels(slip, tmp_path):
-    *pair, options = RENUMBERED[slip]
+@pytest.mark.parametrize("mistake", RENUMBERED)
+def test_shapes_that_agree_under_other_labels(mistake, tmp_path):
+    *pair, options = RENUMBERED[mistake]
     both = folders(tmp_path, {"city_000000_000001_gtFine_labelIds": pair})
     with pytest.warns(DeepmlWarning, match="agree, but their labels differ.*--instances") as caught:
         score_folders(*both, **options)

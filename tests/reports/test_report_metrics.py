@@ -31,7 +31,7 @@ import deepml
 from deepml import metrics as m
 from deepml._stats.intervals import NOT_SMOOTH
 from deepml.reports import ClassificationReport, RegressionReport, SegmentationReport, compare
-from deepml.reports.store.snapshot import IntervalOptions, estimate
+from deepml.reports.store.snapshot import IntervalOptions, estimate_key
 
 RANKINGS = m.AUROC, m.MeanAveragePrecision, m.SensitivityAtSpecificity
 
@@ -74,7 +74,7 @@ def test_the_error_is_that_of_leaving_out_each_group(name):
     (preds, target), groups = data(name, 24), np.arange(24) % 5
     report = holding(name)
     report.update(preds, target, groups=groups)
-    found = estimate([report._snapshot()], "it", [None], IntervalOptions(resamples=20))[None]
+    found = estimate_key([report._snapshot()], "it", [None], IntervalOptions(resamples=20))[None]
     if found.traits.kind not in NOT_SMOOTH:
         # The oracles take logits, so any sample may be left out.
         without = [one_number(name, preds[groups != g], target[groups != g]) for g in range(5)]

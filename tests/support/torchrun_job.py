@@ -331,19 +331,19 @@ def metrics(folder):
         loader = data.DataLoader(pairs, 5, collate_fn=lambda some: tuple(zip(*some, strict=True)))
         Trainer(nn.Identity(), None, progress=False).evaluate(loader, {"it": trained})
         values[name] = [metric.compute() for metric in (alone, dealt, trained)]
-    padded, ranked, vote = m.Accuracy(), m.MeanAveragePrecision(), m.BinaryAccuracy()
+    padded, ranked, mixed = m.Accuracy(), m.MeanAveragePrecision(), m.BinaryAccuracy()
     for index in EvalSampler(range(3)):
         padded.update([[1, 0, 0][index]], [1])
     if RANK == 0:
         ranked.update([0.9, 0.6, 0.2], [1, 0, 1])
-    vote.update([0.2 if RANK else 5.0], [1])
+    mixed.update([0.2 if RANK else 5.0], [1])
     report = ClassificationReport()
     report.update([1], [1], ids=["same"])
     try:
         report.compute()
     except ValueError as error:
         values["duplicate"] = str(error)
-    return values | {"by hand": [metric.compute().item() for metric in (padded, ranked, vote)]}
+    return values | {"by hand": [metric.compute().item() for metric in (padded, ranked, mixed)]}
 
 
 if __name__ == "__main__":

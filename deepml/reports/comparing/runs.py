@@ -19,7 +19,7 @@ from deepml.reports.any_metrics import target_marks
 from deepml.reports.rendering.contents import class_sizes
 from deepml.reports.report import Report
 from deepml.reports.store import members
-from deepml.reports.store.snapshot import SAMPLE_WEIGHT, IntervalOptions, Snapshot, estimate
+from deepml.reports.store.snapshot import SAMPLE_WEIGHT, IntervalOptions, Snapshot, estimate_key
 
 Reports = Report | Sequence[Report]
 
@@ -137,7 +137,7 @@ class Runs:
         return [each.scorer(each.scores[key], [label]) for each in self.snapshots]
 
     def estimate(self, key: str, label: Label, options: IntervalOptions) -> Estimate:
-        return estimate(self.snapshots, key, [label], options)[label]
+        return estimate_key(self.snapshots, key, [label], options)[label]
 
     def has_value(self, key: str, label: Label) -> bool:
         as_given = np.ones((1, len(self.names.ids)))

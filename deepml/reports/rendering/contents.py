@@ -13,7 +13,7 @@ from deepml._stats.resampling import Array
 from deepml.reports.rendering import methods
 from deepml.reports.rendering.cautions import cautions
 from deepml.reports.rendering.formats import counted, listed
-from deepml.reports.store.snapshot import Estimates, IntervalOptions, Snapshot, estimate
+from deepml.reports.store.snapshot import Estimates, IntervalOptions, Snapshot, estimate_key
 
 NamedColumns = dict[str, Array]
 
@@ -26,7 +26,7 @@ def summarised(
 ) -> dict[str, Any]:
     """Return what `to_dict` gives: every key's values, overall and by class, and the note."""
     keys, names = snapshot.scores.scorings, snapshot.names
-    estimates = {key: estimate([snapshot], key, snapshot.labels(key), options) for key in keys}
+    estimates = {key: estimate_key([snapshot], key, snapshot.labels(key), options) for key in keys}
     summary: dict[str, Any] = {}
     classes: list[dict[str, Any]] = [{"class": name} for name in snapshot.classes]
     for key in keys:

@@ -57,7 +57,7 @@ _ESCAPES = str.maketrans(
         **{mark: "{" + mark + "}" for mark in "[*-"},
     }
 )
-_IN_CAPITALS = "ap assd auroc ece f1 hd hd95 mae mcc mse npv nsd pq r2 rmse rq sq"
+_IN_CAPITALS = "ap assd auc auroc ece f1 hd hd95 mae mcc mse npv nsd ppl ppv pq r2 rmse rq sq"
 _WORDS = {word: word.upper() for word in _IN_CAPITALS.split()}
 _WORDS |= {"iou": "IoU", "dice": "Dice", "brier": "Brier", "map": "mAP", "mar": "mAR"}
 

@@ -170,7 +170,7 @@ class Snapshot:
 Estimates = Mapping[str, Mapping[Label, Estimate]]
 
 
-def estimate(
+def estimate_key(
     runs: Sequence[Snapshot], key: str, labels: Sequence[Label], options: IntervalOptions
 ) -> dict[Label, Estimate]:
     """Estimate a key for each label, in one pass. Several runs give their mean, for one label."""

@@ -1,4 +1,4 @@
-"""Slips that have a valid reading get one warning, and the others advice that does no harm."""
+"""Mistakes that could be meant get one warning, and the others advice that does no harm."""
 
 import warnings
 
@@ -19,7 +19,7 @@ SCALED = torch.tensor([0, 1, 1, 0]) / 255
 CHANCES = torch.tensor([[0.1, 0.2, 0.3, 0.4], [0.4, 0.3, 0.2, 0.1]])
 ONE_HOT_LAST = functional.one_hot(MASK[None, :7, :9])
 
-SLIPS = {
+MISTAKES = {
     "one-hot": (lambda: m.Accuracy(5), EYE.roll(1, 0), EYE, "one-hot or multilabel"),
     "one-hot, classes unknown": (m.Accuracy, EYE.roll(1, 0), EYE.float(), "one-hot"),
     "one one-hot row": (lambda: m.Accuracy(5), EYE[:1], EYE[1:2], "one-hot"),
@@ -42,10 +42,10 @@ SLIPS = {
 }
 
 
-@pytest.mark.parametrize("kind", SLIPS)
+@pytest.mark.parametrize("kind", MISTAKES)
 @pytest.mark.parametrize("in_a_set", [False, True])
 def test_a_slip_warns_once(kind, in_a_set):
-    make, preds, target, message = SLIPS[kind]
+    make, preds, target, message = MISTAKES[kind]
     metric = m.MetricSet({"a": make(), "b": make()}) if in_a_set else make()
     with pytest.warns(DeepmlWarning, match=message) as caught:  # noqa: PT031
         fed(metric, *[(preds, target)] * 2).reset()
@@ -81,7 +81,7 @@ def test_right_input_gives_no_warning(kind):
     assert caught == []
 
 
-def test_empty_masks_and_an_earlier_loader_hide_no_slip():
+def test_empty_masks_and_an_earlier_loader_hide_no_mistake():
     metric = fed(m.IoU(), (torch.rand(4), SCALED * 255))
     metric.reset()
     metric.update(torch.rand(4), torch.zeros(4))
