@@ -54,12 +54,22 @@ class Batch(NamedTuple):
 def as_tensor(value: Any, name: str) -> Tensor:
     """Convert a value to a plain, dense, detached tensor with a batch dimension."""
     if type(value) is not Tensor:
-        value = value.as_subclass(Tensor) if isinstance(value, Tensor) else _convert(value, name)
+        value = _unwrapped(value, name) if isinstance(value, Tensor) else _convert(value, name)
     if value.requires_grad:
         value = value.detach()
     if value.layout is not torch.strided:
         value = value.to_dense()
     return value if value.ndim else value[None]
+
+
+def _unwrapped(value: Any, name: str) -> Tensor:
+    """Return a subclass's plain tensor. Those of torch.distributed hold no memory themselves."""
+    if hasattr(value, "full_tensor"):
+        raise ValueError(
+            f"{name} is a DTensor. Pass its full_tensor(), or its to_local() if the processes "
+            "hold different samples."
+        )
+    return (value.trigger_wait() if hasattr(value, "trigger_wait") else value).as_subclass(Tensor)
 
 
 def _convert(value: Any, name: str) -> Tensor:

@@ -126,6 +126,7 @@ class Counterpart(StreamingMetric):
         options = {k: v for k, v in self._arguments.items() if k in self._options}
         if (classes := self._settings.classes) != 1:
             options["num_labels" if self._task == "Multilabel" else "num_classes"] = classes
+        options["validate_args"] = False
         stock = _Call(functools.partial(getattr(classification, type(self).__name__), **options))
         return importlib.import_module("deepml").convert, (stock,), self.__getstate__()
 

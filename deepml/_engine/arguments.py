@@ -45,10 +45,14 @@ def recording(constructor: Callable[..., None]) -> Callable[..., None]:
         constructor(self, *args, **kwargs)
         given = dict(zip(names, args, strict=False)) | kwargs
         arguments = {name: plain(given[name]) for name in given if name not in SYNC_OPTIONS}
-        changed = [k for k, v in vars(self).items() if k not in before or v is not before[k]]
-        self._constructed(arguments, changed)
+        self._constructed(arguments, changed(self, before))
 
     return wrapped
+
+
+def changed(metric: Any, before: Mapping[str, Any]) -> set[str]:
+    """Name the attributes that have been set since `before`."""
+    return {k for k, v in vars(metric).items() if k not in before or v is not before[k]}
 
 
 def _reusable(value: Any) -> Any:
@@ -108,6 +112,7 @@ def was_given(metric: Any, name: str) -> bool:
 
 # A pickle leaves out what the constructor derives from its arguments, so it names no private class.
 _VERSION = 4
+_FIELDS = "version", "arguments", "states", "warned", "attributes"
 # torchmetrics has an entry for each state in these.
 _BY_STATE = "_defaults", "_reductions"
 
@@ -131,7 +136,9 @@ def pickled(metric: Any) -> dict[str, Any]:
     attributes = {k: v for k, v in attributes.items() if k not in states} | copies
     for table in _BY_STATE:
         attributes[table] = {k: v for k, v in attributes[table].items() if k not in states}
-    return {
+    # At the top, where a subclass's `__getstate__` expects its own attributes.
+    own = {k: attributes.pop(k) for k in [*attributes] if k not in (*_FIELDS, *_stock_attributes())}
+    return own | {
         "version": _VERSION,
         "arguments": metric._arguments,
         "states": states,
@@ -154,7 +161,8 @@ def restore(metric: Any, saved: dict[str, Any]) -> None:
         saved = _old_pickles.upgraded_metric(saved, defaults(base), base is type(metric))
     elif saved["version"] > _VERSION:
         raise ValueError("This metric was pickled by a newer deepml. Upgrade to open it.")
-    own, attributes = vars(metric), saved["attributes"]
+    own = vars(metric)
+    attributes = saved["attributes"] | {k: v for k, v in saved.items() if k not in _FIELDS}
     # Our constructor may read the subclass's own attributes.
     own.clear()
     own.update({k: v for k, v in attributes.items() if k not in _stock_attributes()})

@@ -65,7 +65,9 @@ class Members(nn.ModuleList):
         self._handle = Handle(self, self._first_device())
 
     def _first_device(self) -> torch.device:
-        return next((metric.device for metric in self._graph_members()[0]), torch.device("cpu"))
+        # While a cycle of references is unpickled, a member may not be restored yet.
+        devices = (vars(metric).get("_device") for metric in self._graph_members()[0])
+        return next(filter(None, devices), torch.device("cpu"))
 
     def _apply(self, *args: Any, **kwargs: Any) -> "Members":
         if torch.compiler.is_dynamo_compiling():

@@ -102,8 +102,11 @@ class StreamingMetric(Metric):
     def __init__(self, *, sample_weights: bool = False, **kwargs: Any) -> None:
         refuse_stock_arguments(type(self).__name__, kwargs)
         one_of("sample_weights", sample_weights, (False, True))
+        before = dict(vars(self))
         # A cached value skips a sync that other processes wait for.
         super().__init__(**{"compute_with_cache": False, **kwargs})
+        # A user's class may have another base, whose attributes a pickle has to hold.
+        self._inherited = arguments.changed(self, before)
         del vars(self)["update"], vars(self)["compute"]  # They would form a reference cycle.
         self._specs: dict[str, StateSpec] = {}
         self._weighted = bool(sample_weights)
@@ -114,9 +117,10 @@ class StreamingMetric(Metric):
     def _constructed(self, given: dict[str, Any], attributes: Collection[str]) -> None:
         """Note the arguments of our outermost constructor, and the attributes that it has set."""
         grows = any(spec.grows for spec in self._specs.values())
+        ours = set(attributes) - vars(self).pop("_inherited")
         vars(self).update(
             _arguments=given,
-            _derived=arguments.derived([*attributes, "_derived", "_handle", "_can_replay"]),
+            _derived=arguments.derived([*ours, "_derived", "_handle", "_can_replay"]),
             _handle=Handle(self, self.device, f"{type(self).__qualname__}{given}"),
             _can_replay=not (grows or self._works_on_host),
         )
@@ -367,7 +371,9 @@ class StreamingMetric(Metric):
     def metric_state(self) -> dict[str, Any]:
         """A copy of the states by name."""
         after_pending_updates()
-        return {k: v for k, v in self._copy_state_dict().items() if k != _UNLIKE_ANY_OTHER}
+        states = {k: v for k, v in self._copy_state_dict().items() if k != _UNLIKE_ANY_OTHER}
+        rows = (name for name, spec in self._specs.items() if spec.grows)
+        return states | {name: [part.clone() for part in states[name]] for name in rows}
 
     def _copy_state_dict(self) -> dict[str, Any]:
         with self._only_users_states():
@@ -604,7 +610,8 @@ class StreamingMetric(Metric):
 
 def add_together(measured: Sequence[tuple[StreamingMetric, State]]) -> None:
     """Add each metric's measured batch to its state: to all of them, or to none."""
-    buffers, parts, steps = [], [], []
+    by_dtype: dict[torch.dtype, list[tuple[Tensor, Tensor]]] = {}
+    steps: list[partial[Any]] = []
     with LOCK:
         for metric, batch in measured:
             own = metric._ready_on(batch[0].device)
@@ -616,12 +623,12 @@ def add_together(measured: Sequence[tuple[StreamingMetric, State]]) -> None:
                 elif spec.merge:
                     steps.append(partial(own[name].copy_, spec.merged([own[name], part])))
                 else:
-                    buffers.append(own[name])
-                    parts.append(part)
-        if len(buffers) == 1:
-            steps.append(partial(buffers[0].add_, parts[0]))
-        else:  # On a GPU, this is one launch for all buffers.
-            steps.append(partial(torch._foreach_add_, buffers, parts))
+                    by_dtype.setdefault(part.dtype, []).append((own[name], part))
+        for pairs in by_dtype.values():
+            if len(pairs) == 1:
+                steps.append(partial(Tensor.add_, *pairs[0]))
+            else:  # On a GPU, this is one launch.
+                steps.append(partial(torch._foreach_add_, *zip(*pairs, strict=True)))
         _all_at_once(steps[::-1])
 
 

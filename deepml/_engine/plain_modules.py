@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
+from torchmetrics import Metric
 
 from deepml._batch import losses
 from deepml._batch.arguments import as_list
@@ -99,7 +99,8 @@ class PlainModule(nn.Module):
                 self._drop(obstacle, call)
             elif self.kept is not None:
                 self.kept.append(call)
-            vars(self).update(sums=sums, kept_bytes=self.kept_bytes + _bytes(call))
+                self.kept_bytes += _bytes(call)
+            self.sums = sums
         return values.get("", values)
 
     def _values(self, preds: Any, target: Any, **info: Any) -> Values:
@@ -112,6 +113,8 @@ class PlainModule(nn.Module):
         """Say why this batch cannot be kept with the others, or return ""."""
         if not all(isinstance(call[side], Tensor) and call[side].ndim for side in _SIDES):
             return "they are not tensors with a row for each sample"
+        if any(call[side].layout != torch.strided for side in _SIDES):
+            return "they are sparse"
         if self.kept and _form(call) != _form(self.kept[0]):
             return _UNLIKE
         return _TOO_LARGE if self.kept_bytes + _bytes(call) > _MOST_BYTES else ""
@@ -166,7 +169,7 @@ class PlainModule(nn.Module):
         if len(forms) > 1:
             own = [_placed(_joined(parts), _CPU)] if parts else []
             parts = [call for each in gather_objects(own) for call in each]
-        if not any(forms[: dist.get_rank() if len(forms) > 1 else 0]) and self.kept:
+        if self.kept:  # On every process, since the module may use a collective.
             try:
                 with torch.no_grad():
                     values = self._values(**_placed(_joined(parts), self.kept[0]["preds"].device))
@@ -188,7 +191,9 @@ def _wants_one_call(module: nn.Module) -> bool:
     is_torchs = type(module).__module__ == nn.L1Loss.__module__
     has_tensors = any(True for _ in itertools.chain(module.parameters(), module.buffers()))
     is_sum = losses.option(module, "reduction", None) == "sum"
-    return not (is_torchs or has_tensors or is_sum or getattr(module, "batchwise", False))
+    # A metric inside would count the samples twice, and without their weights or spacing.
+    has_state = has_tensors or any(isinstance(part, Metric) for part in module.modules())
+    return not (is_torchs or has_state or is_sum or getattr(module, "batchwise", False))
 
 
 def _form(call: Call) -> tuple[Any, ...]:

@@ -20,6 +20,7 @@ _LONG_STREAM = 64 * WORTH_COMPILING
 _scores_so_far = 0
 # The version that torch 2.8 ships. Earlier ones cannot compile our kernels.
 _OLDEST_TRITON = "3.4"
+_OLDEST_GPU = 7, 0  # Volta, as for torch's own use of Triton.
 
 # Returns DEEPML_KERNEL as it is stored. `os.environ.get` would take a tenth of a small update.
 _environment: Any = os.environ
@@ -58,6 +59,9 @@ def choose(forced: str | bytes | None, device: torch.device, is_large: bool) -> 
         require("torch" if forced == "portable" else forced, f"DEEPML_KERNEL={forced}")
     is_interpreted = forced == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if forced == "portable" or device.type not in ("cpu", "cuda"):
+        return "portable"
+    is_gpu = device.type == "cuda" and torch.cuda.is_available()
+    if is_gpu and torch.cuda.get_device_capability(device) < _OLDEST_GPU:
         return "portable"
     if device.type == "cuda" or is_interpreted:
         return _if_usable("triton")

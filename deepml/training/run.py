@@ -187,9 +187,10 @@ class Run:
                 weights, trained = _copied(weights_of(self.model)), weights
         if hasattr(self.stepper.optimizer, "consolidate_state_dict"):
             self.stepper.optimizer.consolidate_state_dict()
-        device = self.processes.device
+        device, schedule = self.processes.device, self.stepper.schedule
         return {
             **(self._states(*self._parts()) if self.processes.rank == 0 else {}),
+            **({"scheduler": {"total": schedule.total}} if schedule.function else {}),
             "model": weights,
             "trained": trained,
             "average_updates": self.average.updates(self.model) if trained else {},
@@ -197,7 +198,7 @@ class Run:
             "switched": dict(sorted(self._switches().items() - self._first.items())),
             "kinds": self._kinds(),
             "steps": self.stepper.steps,
-            "planned_steps": self.stepper.schedule.planned_steps,
+            "planned_steps": schedule.planned_steps,
             "positions": gather_objects(self.passes and plain_values(self.passes.position())),
             "history": self.history,
             "best": dataclasses.asdict(self.best),
@@ -244,6 +245,7 @@ class Run:
         self.history.clear()
         self.history.update(saved["history"])
         self.stepper.steps, schedule.planned_steps = saved["steps"], saved["planned_steps"]
+        schedule.resumed_total = saved["scheduler"].get("total", 0)
         if saved["steps"] is None:  # Before version 4, they were not counted.
             estimate = epochs_in(self.history) * (schedule.plan.steps_per_epoch or 0)
             self.stepper.steps = schedule.planned_steps = estimate

@@ -57,6 +57,8 @@ class Schedule:
         if optimizer is not self._optimizer:
             self._optimizer, self._first_rates = optimizer, dict[int, Any]()
         self.plan = plan
+        # A function's number of steps: in this call, and in the checkpoint that it resumes.
+        self.total = self.resumed_total = 0
         is_function = isinstance(given, type) or (callable(given) and not hasattr(given, "step"))
         self.function = given if is_function else None
         if is_function:
@@ -89,25 +91,32 @@ class Schedule:
 
     def _note_rates(self) -> None:
         for index, group in enumerate(self._optimizer.param_groups):
-            rates = {key: group[key] for key in ("lr", "initial_lr") if key in group}
-            self._first_rates.setdefault(index, copy.deepcopy(rates))
+            # An earlier scheduler may have decayed "lr", even to 0.
+            self._first_rates.setdefault(index, copy.deepcopy(group.get("initial_lr", group["lr"])))
 
     def make(self, epochs_left: int, steps_done: int | None) -> None:
         """Call the user's function. With `steps_done`, its schedule spans the whole run."""
         if self.function is None or epochs_left <= 0:
             return
         self._note_rates()
-        for index, group in enumerate(self._optimizer.param_groups):
+        groups = self._optimizer.param_groups
+        loaded = [group["lr"] for group in groups]
+        for index, group in enumerate(groups):
             group.pop("initial_lr", None)
-            group.update(copy.deepcopy(self._first_rates[index]))
+            group["lr"] = copy.deepcopy(self._first_rates[index])
         total = epochs_left * (self.plan.steps_per_epoch or 0)
-        self._steps_left = total = total + (0 if steps_done is None else self.planned_steps)
+        self._steps_left = self.total = total = total + (
+            0 if steps_done is None else self.planned_steps
+        )
         self.scheduler = self.function(self._optimizer, total)
         _refuse_step_arguments(self.scheduler)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
             for _ in range(steps_done or 0):
                 self.after_step()
+        if total == self.resumed_total:  # The replay lacks what a callback did to the rates.
+            for group, rate in zip(groups, loaded, strict=True):
+                group["lr"] = rate
 
     def after_step(self) -> None:
         if self.function is not None:
@@ -152,7 +161,8 @@ def _refuse_other_length(scheduler: Any, plan: Plan, by_steps: bool) -> None:
     if steps not in lengths and (wrong := lengths if runs_out else lengths & miscounts):
         raise ValueError(
             f"The schedule spans {min(wrong)} steps, but after sharding and accumulation this run "
-            f"has {steps}. {_AS_FUNCTION}"
+            f"has {steps}. {_AS_FUNCTION} To train in stages, give fit all epochs, stop it from a "
+            "callback, and resume."
         )
 
 

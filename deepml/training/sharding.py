@@ -101,6 +101,11 @@ class Shards:
                 "twice. Use a DataLoader with a batch size, or an iterable data set that shards "
                 "itself."
             )
+        if processes.count > 1 and _wraps_a_loader(loader):
+            raise ValueError(
+                f"On several processes, the DataLoader inside a {type(loader).__name__} cannot be "
+                "sharded, and samples could count twice. Pass that DataLoader itself."
+            )
         may_be_endless = by_steps and length(loader) is None
         self._is_dealt = processes.count > 1 and has_indices and not may_be_endless
         self.is_shared_stream = processes.count > 1 and not self._is_dealt
@@ -112,6 +117,8 @@ class Shards:
         needs_places = has_indices and (self.indexed or self._is_dealt)
         needs_copy = by_steps and is_plain and not self.is_stateful
         self._feed = _Feed() if needs_places or (needs_copy and has_indices) else None
+        # Validation on the same loader would reset the iterator of its persistent workers.
+        needs_copy |= by_steps and not self.is_stateful and _has_persistent_workers(loader)
         self._overrides: dict[str, Any] = {"in_order": True} if self._feed or needs_copy else {}
         if self._feed:
             self._overrides["batch_sampler"] = self._feed
@@ -210,7 +217,7 @@ class Shards:
 
     def check_stream(self) -> None:
         """Refuse a stream that does not shard itself, ahead of its first use."""
-        if self.is_shared_stream and not isinstance(self.given, Iterator):
+        if self.is_shared_stream and not _is_one_shot(self.given):
             with self.preview() as batches:
                 self._refuse_same(next(iter(batches), None))
 
@@ -228,10 +235,10 @@ class Shards:
     def preview(self) -> Iterator[Iterable[Any]]:
         """Yield batches to look at, without using up a generator, workers or the random state."""
         loader, state = self.given, randomness.capture(self.processes.device, self.generators())
-        if getattr(loader, "persistent_workers", False):
+        if _has_persistent_workers(loader):
             loader = copy.copy(loader)
             vars(loader).update(persistent_workers=False)
-        yield () if isinstance(loader, Iterator) else loader
+        yield () if _is_one_shot(loader) else loader
         randomness.restore(state, self.processes.device, self.generators())
 
     def generators(self) -> list[torch.Generator]:
@@ -241,13 +248,13 @@ class Shards:
     @property
     def has_workers(self) -> bool:
         """Tell whether persistent workers are running. Only their start draws a seed."""
-        return getattr(self.loader, "persistent_workers", False) and bool(
-            self.loader._iterator is not None
-        )
+        return _has_persistent_workers(self.loader) and self.loader._iterator is not None
 
     def start_workers(self) -> None:
-        if getattr(self.loader, "persistent_workers", False) and not self.has_workers:
-            iter(self.loader)
+        # A subclass's `__iter__` may be a generator, which starts nothing.
+        for start in (iter, data.DataLoader.__iter__):
+            if _has_persistent_workers(self.loader) and not self.has_workers:
+                start(self.loader)
 
     def drop_workers(self) -> None:
         if self.has_workers:
@@ -405,3 +412,23 @@ def _padded(batches: Iterable[list[Any]], real: int) -> list[Share]:
         shares.append(Share(indices, min(real, len(indices))))
         real -= shares[-1].real
     return shares
+
+
+def _has_persistent_workers(loader: Any) -> bool:
+    return isinstance(loader, data.DataLoader) and loader.persistent_workers
+
+
+def _wraps_a_loader(loader: Any) -> bool:
+    """Tell whether an object holds a DataLoader of a map-style data set."""
+    return not isinstance(loader, data.DataLoader) and any(
+        isinstance(part, data.DataLoader) and not isinstance(part.dataset, data.IterableDataset)
+        for part in getattr(loader, "__dict__", {}).values()
+    )
+
+
+def _is_one_shot(loader: Any) -> bool:
+    """Tell whether drawing a batch uses it up for good."""
+    stream = getattr(loader, "dataset", None)
+    if isinstance(stream, data.IterableDataset) and not getattr(loader, "num_workers", 0):
+        return iter(stream) is iter(stream)
+    return isinstance(loader, Iterator)

@@ -15,6 +15,7 @@ from torchmetrics.wrappers import Running
 
 import deepml
 from deepml import metrics as m
+from deepml._batch.tensors import as_tensor
 
 every = pytest.mark.parametrize("name", CASES)
 REPLAYABLE = [name for name in CASES if CASES[name].make()._can_replay]
@@ -181,3 +182,10 @@ def test_a_refused_forward_of_a_subclass_leaves_no_trace_of_its_logits():
         metric([[3.0, -3.0, 1]], [[1, 7, 1]])
     metric.reset()
     assert fed(metric, ([[0.9, 0.2, 0.1]], [[1, 0, 0]])).compute() == 1
+
+
+def test_the_result_of_an_asynchronous_collective_is_read_as_its_tensor():
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    scores = AsyncCollectiveTensor(torch.tensor([[2.0, 0], [3, 1]]))
+    assert as_tensor(scores, "preds").data_ptr() == scores.elem.data_ptr()

@@ -5,9 +5,11 @@ import pickle
 import pickletools
 import re
 import sys
+import threading
 
 import pytest
 import torch
+import torchmetrics
 import torchmetrics.classification as stock
 from own_metrics import Tversky
 from project import STORED
@@ -118,3 +120,36 @@ def test_a_pickle_opens_without_its_extra_and_without_its_warnings(monkeypatch):
 def test_a_pickle_of_a_later_version_is_refused():
     with pytest.raises(ValueError, match="newer deepml"):
         m.IoU().__setstate__(m.IoU().__getstate__() | {"version": 5})
+
+
+class Recording(torchmetrics.Metric):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self._sizes = []
+
+
+class Locked(m.IoU, Recording):
+    def __getstate__(self):
+        state = super().__getstate__()
+        del state["lock"]
+        return state
+
+
+def test_a_subclass_finds_its_own_attributes_and_keeps_another_bases():
+    metric = Locked(3)
+    metric.lock, metric._sizes = threading.Lock(), [16]
+    assert copy.deepcopy(metric)._sizes == [16]
+
+
+def test_a_member_whose_hook_leads_to_its_set():
+    metric = m.IoU(3)
+    metric.register_forward_hook(m.MetricSet({"iou": metric}).reset)
+    metric.update([0, 1], [0, 1])
+    assert copy.deepcopy(metric).compute() == 1
+
+
+def test_rows_in_metric_state_are_copies():
+    metric = m.AUROC()
+    metric.update([0.2, 0.7], [0, 1])
+    metric.metric_state["scores"][0].neg_()
+    assert metric.compute() == 1

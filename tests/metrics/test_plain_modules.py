@@ -12,7 +12,7 @@ from torch import nn
 from deepml import Trainer
 from deepml._engine import plain_modules
 from deepml._warnings import DeepmlWarning
-from deepml.metrics import MetricSet
+from deepml.metrics import MeanAbsoluteError, MetricSet
 
 TARGET = torch.arange(40) % 10
 
@@ -105,3 +105,28 @@ def test_nothing_waits_for_a_device():
         [part[:, None] if part.ndim < 2 else part[..., None] for part in batch],
     )
     assert metrics.members[0].dropped[0] == "their shapes differ"
+
+
+def test_a_metric_inside_sees_each_sample_once_with_its_weight():
+    class Wrapper(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = MeanAbsoluteError(sample_weights=True)
+
+        def forward(self, preds, target):
+            return self.inner(preds, target)
+
+    both = MetricSet({"it": Wrapper()})
+    for _ in range(2):
+        both.update(torch.tensor([1.0, 5.0]), torch.zeros(2), sample_weight=[3, 1])
+    assert both.compute()["it"] == both["it"].inner.compute() == 2
+
+
+def test_a_sparse_target():
+    class Dense(nn.Module):
+        batchwise = True
+
+        def forward(self, preds, target):
+            return (preds - target.to_dense()).abs().mean()
+
+    assert MetricSet({"it": Dense()})(torch.zeros(2, 2), torch.eye(2).to_sparse())["it"] == 0.5

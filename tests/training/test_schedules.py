@@ -188,3 +188,22 @@ def test_a_rate_that_is_a_tensor():
     for _ in range(2):
         history = trainer.fit(BATCHES, epochs=2)
     assert history["lr"] == pytest.approx([0.1, 0.05] * 2)
+
+
+def test_a_function_starts_from_the_rate_before_an_earlier_schedule():
+    first, rates = recording(stock.CosineAnnealingLR)
+    first.fit(BATCHES)
+    options = {"lr_scheduler": stock.CosineAnnealingLR, "progress": False}
+    Trainer(first.model, first.optimizer, first.criterion, **options).fit(BATCHES)
+    assert rates == pytest.approx(2 * by_hand(stock.CosineAnnealingLR, 5))
+
+
+def test_resuming_keeps_a_rate_that_a_callback_set(tmp_path):
+    def tenth_and_stop(trainer, scores):
+        trainer.optimizer.param_groups[0]["lr"] /= 10
+        return True
+
+    for callbacks in ([tenth_and_stop], []):
+        trainer, rates = recording(stock.CosineAnnealingLR)
+        trainer.fit(BATCHES, epochs=2, callbacks=callbacks, checkpoint_dir=tmp_path, resume=True)
+    assert rates == pytest.approx([r / 10 for r in by_hand(stock.CosineAnnealingLR, 10)[5:]])

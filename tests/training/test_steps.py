@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import types
 
 import pytest
 import resumable
@@ -10,6 +11,7 @@ import toy
 from torch.utils import data
 
 from deepml.reports import ClassificationReport
+from deepml.training.sharding import Shards
 
 BATCHES = list(toy.loader())
 
@@ -165,3 +167,28 @@ def test_bad_lengths():
         toy.trainer().fit(BATCHES, steps_per_epoch=0)
     with pytest.raises(ValueError, match="generator is empty"):
         toy.trainer().fit(iter(BATCHES), steps_per_epoch=6)
+
+
+class Yielding(data.DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def test_validation_on_the_training_loader_leaves_its_place():
+    loader = Yielding(toy.loader().dataset, 5, num_workers=1, persistent_workers=True)
+    trainer, plain = toy.trainer(), toy.trainer()
+    trainer.fit(loader, loader, 2, steps_per_epoch=2)
+    toy.epoch_by_hand(plain, BATCHES[:4])
+    assert_same_weights(trainer, plain)
+
+
+def test_several_processes_refuse_a_wrapped_loader():
+    class Wrapper:
+        def __init__(self):
+            self.loader = toy.loader()
+
+        def __iter__(self):
+            return iter(self.loader)
+
+    with pytest.raises(ValueError, match="Pass that DataLoader itself"):
+        Shards(Wrapper(), types.SimpleNamespace(count=2))

@@ -59,11 +59,14 @@ def launch_for(
 ) -> Launch | None:
     """Return the launch of `make(batch, *options)` for this batch, or None if it has none."""
     plan, preds, target, *resizing = batch
+    pointers = preds.data_ptr(), target.data_ptr()
+    if 0 in pointers:  # An empty tensor, or a subclass that wraps another.
+        return None
     # A compiled kernel assumes the divisible sizes and the alignment that it first saw.
     signature = (
         *(make, plan, preds.device, *options, *resizing),
         *(preds.shape, preds.stride(), preds.dtype, target.shape, target.stride(), target.dtype),
-        *(preds.data_ptr() % 16 == 0, target.data_ptr() % 16 == 0),
+        *(pointers[0] % 16 == 0, pointers[1] % 16 == 0),
     )
     if (launcher := _launchers.get(signature)) is None and signature not in _launchers:
         if is_capturing():

@@ -51,6 +51,8 @@ def _on_device(run: Callable[..., None], index: int) -> Callable[..., None]:
     """Wrap a launch to select its device, since Triton launches on the current one."""
 
     def launch(*arguments: Any) -> None:
+        if torch.cuda.current_device() == index:
+            return run(*arguments)
         with torch.cuda.device(index):
             run(*arguments)
 

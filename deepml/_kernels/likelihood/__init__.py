@@ -24,8 +24,8 @@ from deepml._kernels.rows import (
 
 ScoringRule = Literal["log", "brier"]
 
-# The fused kernel compares each entry with every bin.
-_MOST_FUSED_BINS = 1024
+# The fused kernel compares each entry with every bin, so more bins leave too few programs.
+_MOST_FUSED_BINS = 64
 
 
 def by_sample(batch: Batch, rule: ScoringRule) -> tuple[Tensor, Tensor]:

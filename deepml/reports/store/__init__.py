@@ -263,7 +263,7 @@ class SampleStore(StreamingMetric):
                 )
         other = getattr(incoming_state, "metric_state", incoming_state)
         sides = []
-        if isinstance(other, dict) and other.keys() == self.metric_state.keys():
+        if isinstance(other, dict) and other.keys() >= self._specs.keys():
             sides = [list(self.__dict__["names"]), list(other["names"])]
             names.refuse_clashes(*sides)
         super().merge_state(incoming_state)
