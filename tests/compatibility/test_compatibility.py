@@ -242,9 +242,10 @@ def test_stored_report_of_the_command(capsys):
     assert "Version: deepml 0.1.0" in " ".join(capsys.readouterr().out.split())
 
 
-def test_pickles_that_name_no_private_class():
+@pytest.mark.parametrize("file", ["pickled_metrics_4.pt", "pickled_own_attributes_4.pt"])
+def test_pickles_that_name_no_private_class(file):
     """Each has seen the first five samples of its batch, or the first two of a list."""
-    stored = torch.load(STORED / "pickled_metrics_4.pt", weights_only=False)
+    stored = torch.load(STORED / file, weights_only=False)
     for name, (metric, preds, target, seen) in stored["registry"].items():
         assert_right(name, fed(metric, (preds[seen:], target[seen:])).compute(), preds, target)
     # These have seen [1, 1, 1, 1] against [1, 0, 0, 0].
