@@ -135,13 +135,10 @@ def test_a_subset_without_the_nan_score_has_a_value():
 )
 def test_a_file_with_impossible_rows_is_refused(name, change, tmp_path):
     report = report_of([record(BOX)], [record(BOX)])
-    next(
-        rows
-        for key, rows in report.metric_state.items()
-        if key.startswith(name) and "per" not in key
-    )[0] += change
+    key = next(key for key in report.metric_state if key.startswith(name) and "per" not in key)
+    getattr(report, key)[0] += change
     report.save(tmp_path / "report.npz")
-    with pytest.raises(ValueError, match="impossible"):
+    with pytest.raises(ValueError, match="damaged"):
         DetectionReport.load(tmp_path / "report.npz")
 
 
