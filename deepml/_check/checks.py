@@ -256,6 +256,8 @@ def _process_group(device: torch.device) -> Iterator[None]:
         try:
             yield
         finally:
+            if backend == "gloo":  # In torch 2.6, destroying a group with work in hand can hang.
+                dist.barrier()
             dist.destroy_process_group()
 
 

@@ -40,7 +40,7 @@ def scalars(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from scalars(f"{name}/{key}" if name else str(key), item)
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, (list, tuple)):  # torch 2.6 cannot trace a union.
         yield from scalars(name, dict(enumerate(value)))
     elif value is not None:
         value = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, float))

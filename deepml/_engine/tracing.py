@@ -41,7 +41,7 @@ def feed(owner: Any, preds: Any, target: Any, info: dict[str, Any], scored: bool
         compiled.count(token, buffers, *arguments)
     else:
         compiled.update(owner._handle.order, token, *arguments)
-    for metric, value in zip(metrics, values, strict=False):
+    for metric, value in zip(metrics[: len(values)], values, strict=True):
         object.__setattr__(metric, "_forward_cache", value)
     return values
 

@@ -1,7 +1,6 @@
 """Which kind of kernel runs on a device."""
 
 import functools
-import importlib
 import os
 from typing import Any
 
@@ -73,7 +72,8 @@ cached_choice = functools.cache(choose)
 
 def _if_usable(kernel: str) -> str:
     try:
-        package = importlib.import_module(kernel)
+        # On Python 3.10, importlib takes a lock each time, whose release can swallow Ctrl-C.
+        package = __import__(kernel)
     except ImportError:
         return "portable"
     if kernel == "numba":

@@ -11,6 +11,7 @@ from deepml._engine import faults
 from deepml._kernels import decode
 from deepml._kernels.counts import numpy_small
 
+with_fsdp2_on_a_cpu = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 lacks it")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
 
@@ -62,7 +63,7 @@ def test_a_device_that_is_not_there_is_named(device, capsys):
         checks.deterministic_mode,
         lambda device: checks.many_scores(device, 100),
         pytest.param(checks.host_states_in_a_group, marks=on_linux),
-        pytest.param(checks.fsdp2, marks=on_linux),
+        pytest.param(checks.fsdp2, marks=[on_linux, with_fsdp2_on_a_cpu]),
         pytest.param(checks.reduce_overhead, marks=pytest.mark.inductor),
     ],
 )

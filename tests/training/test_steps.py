@@ -144,6 +144,7 @@ def test_another_batch_size_begins_the_next_pass(tmp_path):
     assert dataset.loaded == [0, 1]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its random draws are those of torch 2.13")
 def test_the_stored_checkpoint_from_inside_a_pass(tmp_path):
     """It is of `run_by_steps`, killed in its second epoch."""
     (tmp_path / "stored").mkdir()
