@@ -8,7 +8,8 @@ from deepml._warnings import is_remaking
 
 def require(module: str, purpose: str, package: str | None = None) -> ModuleType:
     try:
-        return importlib.import_module(module)
+        # On Python 3.10, importlib takes a lock each time, whose release can swallow Ctrl-C.
+        return __import__(module, fromlist=["__name__"])
     except ImportError as error:
         package = package or module.partition(".")[0]
         raise ImportError(f"{purpose} needs {package}: pip install {package}") from error

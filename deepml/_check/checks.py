@@ -19,6 +19,7 @@ from deepml._check.cases import VOID, Peer, PredsAndTarget, Trial, masks
 from deepml._engine.source import Source
 from deepml._kernels import counts
 from deepml._kernels.choice import active_kernel
+from deepml.training.processes import destroy_group
 
 CPU = torch.device("cpu")
 _ROUNDS, _SHORTEST_ROUND = 5, 0.02
@@ -256,9 +257,7 @@ def _process_group(device: torch.device) -> Iterator[None]:
         try:
             yield
         finally:
-            if backend == "gloo":  # In torch 2.6, destroying a group with work in hand can hang.
-                dist.barrier()
-            dist.destroy_process_group()
+            destroy_group(device)
 
 
 def host_states_in_a_group(device: torch.device) -> None:

@@ -72,8 +72,7 @@ cached_choice = functools.cache(choose)
 
 def _if_usable(kernel: str) -> str:
     try:
-        # On Python 3.10, importlib takes a lock each time, whose release can swallow Ctrl-C.
-        package = __import__(kernel)
+        package = require(kernel, "This kernel")
     except ImportError:
         return "portable"
     if kernel == "numba":

@@ -116,8 +116,12 @@ class Processes:
 def _leave(device: torch.device) -> None:
     # After an error the others may be inside a collective, and an orderly exit would wait for them.
     if dist.is_initialized() and not hasattr(sys, "last_value"):
-        # torch 2.6 keeps the GIL as it frees a group, and so can deadlock with gloo's threads. It
-        # releases the GIL as it frees a backend, so the backend is freed last.
-        backend = dist.distributed_c10d._get_default_group()._get_backend(device)
-        dist.destroy_process_group()
-        del backend
+        destroy_group(device)
+
+
+def destroy_group(device: torch.device) -> None:
+    # torch 2.6 keeps the GIL as it frees a group, and so can deadlock with gloo's threads. It
+    # releases the GIL as it frees a backend, so the backend is freed last.
+    backend = dist.distributed_c10d._get_default_group()._get_backend(device)
+    dist.destroy_process_group()
+    del backend
