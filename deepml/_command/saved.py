@@ -114,11 +114,9 @@ def by_subgroup(models: Models, path: Path, by: str) -> dict[str, Models]:
 
 
 def _may_have_stray_labels(runs: Sequence[SavedRun]) -> bool:
-    """Tell whether all runs are multiclass CSV files, and one has no scores to name the classes."""
+    """Tell whether all runs are CSV files of labels, and one has no scores to name the classes."""
     return any("scores" not in run.settings for run in runs) and all(
-        isinstance(report, reports.ClassificationReport)
-        and "truth" in settings
-        and Run.of(report).options["is_multiclass"]
+        isinstance(report, reports.ClassificationReport) and "truth" in settings
         for report, _, settings in runs
     )
 
@@ -147,6 +145,8 @@ def _with_shared_classes(given: list[Any]) -> list[Any]:
     if all(list(report.class_names) == names for report in given):
         return given
     runs = list(map(Run.of, given))
+    if not all(run.options["is_multiclass"] for run in runs):
+        return given
     true = {tuple(run.snapshot.classes[at] for at in run.targets.unique().tolist()) for run in runs}
     if len(true) > 1:
         return given

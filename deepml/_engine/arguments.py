@@ -137,7 +137,8 @@ def pickled(metric: Any) -> dict[str, Any]:
     for table in _BY_STATE:
         attributes[table] = {k: v for k, v in attributes[table].items() if k not in states}
     # At the top, where a subclass's `__getstate__` expects its own attributes.
-    own = {k: attributes.pop(k) for k in [*attributes] if k not in (*_FIELDS, *_stock_attributes())}
+    nested = _stock_attributes().union(_FIELDS)
+    own = {k: attributes.pop(k) for k in [*attributes] if k not in nested}
     return own | {
         "version": _VERSION,
         "arguments": metric._arguments,

@@ -370,8 +370,7 @@ class StreamingMetric(Metric):
     @property
     def metric_state(self) -> dict[str, Any]:
         """A copy of the states by name."""
-        after_pending_updates()
-        states = {k: v for k, v in self._copy_state_dict().items() if k != _UNLIKE_ANY_OTHER}
+        states = states_of(self)
         rows = (name for name, spec in self._specs.items() if spec.grows)
         return states | {name: [part.clone() for part in states[name]] for name in rows}
 
@@ -552,7 +551,7 @@ class StreamingMetric(Metric):
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
         """Add the state of a metric with the same options, as if this one had seen its batches."""
-        other = getattr(incoming_state, "metric_state", incoming_state)
+        other = states_of(incoming_state)
         names = [name for name in self._defaults if name != _UNLIKE_ANY_OTHER]
         if not isinstance(other, dict) or other.keys() != set(names):
             got = list(other) if isinstance(other, dict) else type(other).__name__
@@ -606,6 +605,14 @@ class StreamingMetric(Metric):
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         arguments.restore(self, saved)
+
+
+def states_of(source: Any) -> Any:
+    """Return a metric's states by name, without copying our rows. Anything else stays as it is."""
+    if not isinstance(source, StreamingMetric):
+        return getattr(source, "metric_state", source)
+    after_pending_updates()
+    return {k: v for k, v in source._copy_state_dict().items() if k != _UNLIKE_ANY_OTHER}
 
 
 def add_together(measured: Sequence[tuple[StreamingMetric, State]]) -> None:

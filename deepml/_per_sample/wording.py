@@ -11,6 +11,8 @@ from deepml._engine.averaging import Averaging
 POOLED = ", from counts pooled over the {sample}s"
 BY_CASE = ", scored in each {sample} and averaged over the {sample}s"
 IN_SPACING = "lengths are in the unit of the given voxel spacing, and otherwise in voxels"
+PRECISION = "precision, TP / (TP + FP)"
+RECALL = "recall (sensitivity), TP / (TP + FN)"
 EQUAL = "the classes' scores are averaged with equal weight"
 _AVERAGES = {
     "macro": EQUAL,

@@ -76,6 +76,12 @@ def read(path: Path, texts: Sequence[str | int], numbers: Sequence[str] = ()) ->
     return Sheet(path, header, np.concatenate(numbering), words, joined)
 
 
+def header_of(path: Path) -> list[str]:
+    """Return the columns' names, without reading the whole file."""
+    with opened(path, "CSV") as file:
+        return next(_pieces(path, file, set()))[1][0]
+
+
 def folded(name: str) -> str:
     """Normalise a column's name: without case, spaces and underscores."""
     return re.sub(r"[\s_]", "", _plain([name])[0]).casefold()

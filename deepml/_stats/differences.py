@@ -68,6 +68,7 @@ class Swaps(NamedTuple):
         return 0 < self.drawn < wanted and self.p_value * self.drawn < _FEW_AS_FAR
 
 
+IDENTICAL = Difference(0.0, 0.0, 0.0, 1.0, Procedure.SAME)
 UNTESTED = Difference(math.nan, math.nan, math.nan, math.nan)
 
 

@@ -24,6 +24,7 @@ from deepml._engine.averaging import Counts
 from deepml._engine.counting import CountingMetric
 from deepml._engine.overrides import built_in
 from deepml._engine.states import State
+from deepml._per_sample import wording
 from deepml._per_sample.base import ReportContext, Scoring
 from deepml._per_sample.counts import (
     F_SCORE,
@@ -172,7 +173,7 @@ class Precision(ConfusionMetric):
     tensor(0.5000)
     """
 
-    _description = "precision, TP / (TP + FP)"
+    _description = wording.PRECISION
     _ratio = PRECISION
 
     @built_in
@@ -187,7 +188,7 @@ class Recall(ConfusionMetric):
     tensor(0.3333)
     """
 
-    _description = "recall (sensitivity), TP / (TP + FN)"
+    _description = wording.RECALL
     _ratio = RECALL
 
     @built_in

@@ -13,7 +13,7 @@ from deepml._batch.arguments import one_of, positive_int, shares
 from deepml._batch.records import BoxFormats, IouType, check_lists, parse_box_format
 from deepml._batch.tally import FLAGS, NAN_SCORES, IsLogits
 from deepml._engine import names
-from deepml._engine.metric import StreamingMetric
+from deepml._engine.metric import StreamingMetric, states_of
 from deepml._engine.overrides import built_in
 from deepml._engine.source import AnySource, Listed, Source
 from deepml._engine.states import State
@@ -158,7 +158,7 @@ class DetectionAP(StreamingMetric):
 
     def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
         """Add the images of a metric with the same options. Their ids must differ."""
-        other = getattr(incoming_state, "metric_state", incoming_state)
+        other = states_of(incoming_state)
         if isinstance(other, dict) and "names" in other:
             names.refuse_clashes(self.__dict__["names"], other["names"])
         super().merge_state(incoming_state)

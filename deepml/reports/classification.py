@@ -50,8 +50,8 @@ from deepml.reports.store.snapshot import Snapshot
 
 _FORMULAS: dict[str, tuple[str, averaging.Formula, Ratio]] = {
     "f1": ("the F1 score", averaging.f_beta, F_SCORE),
-    "precision": ("precision, TP / (TP + FP)", averaging.precision, PRECISION),
-    "recall": ("recall (sensitivity), TP / (TP + FN)", averaging.recall, RECALL),
+    "precision": (wording.PRECISION, averaging.precision, PRECISION),
+    "recall": (wording.RECALL, averaging.recall, RECALL),
 }
 
 

@@ -54,9 +54,7 @@ def study(
     if not truth_column or not (pred or columns):
         raise ValueError("Give PREDS and TRUTH, or one CSV with --truth and --pred or --scores.")
     truths, preds = [truth_column], [pred] if pred else []
-    if "," in truth_column and not (
-        path.is_file() and truth_column in sheets.read(path, []).header
-    ):
+    if "," in truth_column and not (path.is_file() and truth_column in sheets.header_of(path)):
         truths, preds = _split(truth_column), _split(pred)
     if regression and (columns or keys or cuts or truths[1:] or positive is not None):
         raise ValueError(
@@ -161,10 +159,7 @@ def _of_labels(
         effect = "which lowers the means over classes and widens their intervals"
         settings |= {"only_predicted": f"{few_quoted(stray)}, {effect}"} if stray else {}
     only_ranks = scale == "a scale of their own" and not has_cut
-    unasked = [] if scores is None else [*_OF_RANKS]
-    unasked += ["specificity", "npv"] if data.task == "binary" and not only_ranks else []
     task = 1 if data.task == "binary" else len(data.names), data.task == "multiclass"
-    members = {key: _METRICS[key](*task) for key in (*unasked, *keys)}
     report: Any
     if only_ranks:
         # Logits are ranked as they are.
@@ -172,6 +167,9 @@ def _of_labels(
         report = MetricReport(members, class_names=data.names)
         report.update(scores, data.target, ids, groups)
     else:
+        unasked = [] if scores is None else [*_OF_RANKS]
+        unasked += ["specificity", "npv"] if data.task == "binary" else []
+        members = {key: _METRICS[key](*task) for key in (*unasked, *keys)}
         options: dict[str, Any] = {"class_names": data.names}
         options["from_logits"] = scale and scale == "logits"
         if cuts or scale == "a scale of their own":

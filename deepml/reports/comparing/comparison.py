@@ -11,7 +11,7 @@ from deepml._batch.arguments import one_of
 from deepml._engine.names import Id
 from deepml._per_sample.base import Label, Score
 from deepml._stats import differences
-from deepml._stats.differences import SMALLEST_SHOWN, Difference, Procedure
+from deepml._stats.differences import SMALLEST_SHOWN, Difference
 from deepml._stats.intervals import Kind, Method
 from deepml._stats.resampling import Array
 from deepml.reports.comparing.runs import Reports, Runs
@@ -156,7 +156,7 @@ def paired(
     ((left, right),), results = pairs, {}
     for label in labels:
         if not differs[label].any() and _is_one_model(a, b, key, label, options):
-            results[label] = Difference(0.0, 0.0, 0.0, 1.0, Procedure.SAME)
+            results[label] = differences.IDENTICAL
         elif traits[label].kind is Kind.PROPORTION and (changes := _changes(left, right, label)):
             results[label] = differences.paired_shares(*changes, options.level)
     if len(results) == len(labels):
@@ -188,7 +188,7 @@ def _delong(a: Runs, b: Runs, key: str, label: Label, level: float) -> Differenc
     if a.snapshot.has_nan or b.snapshot.has_nan:
         return differences.UNTESTED
     if all(map(len, first)) and all(map(np.array_equal, first, second)):
-        return Difference(0.0, 0.0, 0.0, 1.0, Procedure.SAME)
+        return differences.IDENTICAL
     return differences.paired_areas(first, second, level)
 
 

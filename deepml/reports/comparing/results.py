@@ -145,12 +145,13 @@ class TableResults:
                 elif not grid.rows[best[0]].differs_in_groups(grid.rows[name]):
                     others[name, column] = best[0]
         shown = [test.p_value for test in self.against_baseline.values()]
-        for family in grouped((bool(shown) or cell[1], cell) for cell in others).values():
+        by_column = grouped((column, (name, column)) for name, column in others)
+        for family in [list(others)] if shown else by_column.values():
             swaps = swaps_for(len(family) + len(shown), level, shown=False)
-            batches = grouped(((others[cell], cell[0], cell[1].key), cell[1]) for cell in family)
+            batches = grouped(((others[b, column], b, column.key), column) for b, column in family)
             for (a, b, _), columns in batches.items():
                 self._test(a, b, columns, swaps)
-            own = [self.tests[others[cell], cell[0], cell[1]].p_value for cell in family]
+            own = [self.tests[others[b, column], b, column].p_value for b, column in family]
             p_values |= zip(family, holm(own + shown), strict=False)
         return {cell for cell, p in p_values.items() if p >= 0 and not significant(p, level)}
 

@@ -16,7 +16,7 @@ from deepml._batch.samples import weights_of
 from deepml._batch.tally import FLAGS, NAN_SCORES, OUTSIDE_UNIT, IsLogits
 from deepml._engine import arguments, faults, names
 from deepml._engine.collectives import Route
-from deepml._engine.metric import StreamingMetric, add_together
+from deepml._engine.metric import StreamingMetric, add_together, states_of
 from deepml._engine.overrides import built_in
 from deepml._engine.source import AnySource, Listed, Source
 from deepml._engine.states import State
@@ -261,7 +261,7 @@ class SampleStore(StreamingMetric):
                     "Cannot merge: the reports have the same names in another order, so their "
                     "numbers mean different things. Number them alike in every fold."
                 )
-        other = getattr(incoming_state, "metric_state", incoming_state)
+        other = states_of(incoming_state)
         sides = []
         if isinstance(other, dict) and other.keys() >= self._specs.keys():
             sides = [list(self.__dict__["names"]), list(other["names"])]
